@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace infini::ops::gpu {
+
+/// A box is this many 16-bit elements wide: the 128 bytes that the swizzle spans.
+inline constexpr int kSlabColumns = 64;
+
+struct TensorMapAxis {
+  int64_t size;
+  int64_t stride;  ///< In elements.
+  int box;         ///< The extent of one copy, at most 256.
+};
+
+/// The driver's encoder, found through the runtime so that nothing links libcuda.
+inline PFN_cuTensorMapEncodeTiled_v12000 TensorMapEncoder() {
+  static void* const encoder = [] {
+    void* found = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
+    return found;
+  }();
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(encoder);
+}
+
+/// Describes to TMA a tensor of 16-bit elements: `columns` contiguous ones, then the `outer` axes,
+/// innermost first. Boxes are `kSlabColumns` wide and land with the 128-byte swizzle. Returns
+/// false where TMA cannot address the tensor: empty, not aligned to 16 bytes, reversed or too big.
+template <int kOuter>
+bool EncodeTensorMap(CUtensorMap& map, const void* data, int64_t columns,
+                     const TensorMapAxis (&outer)[kOuter]) {
+  constexpr int64_t kMaxSize = INT32_MAX;  // Coordinates are signed 32-bit.
+  constexpr int64_t kMaxStrideBytes = (int64_t{1} << 40) - 1;
+  if (columns < 1 || columns > kMaxSize || reinterpret_cast<uintptr_t>(data) % 16 != 0) {
+    return false;
+  }
+  cuuint64_t sizes[kOuter + 1] = {static_cast<cuuint64_t>(columns)};
+  cuuint64_t strides_bytes[kOuter];
+  cuuint32_t box[kOuter + 1] = {kSlabColumns};
+  cuuint32_t steps[kOuter + 1] = {1};
+  for (int i = 0; i < kOuter; ++i) {
+    const int64_t stride_bytes = outer[i].size == 1 ? 16 : 2 * outer[i].stride;
+    if (outer[i].size < 1 || outer[i].size > kMaxSize || stride_bytes <= 0 ||
+        stride_bytes > kMaxStrideBytes || stride_bytes % 16 != 0) {
+      return false;
+    }
+    sizes[i + 1] = outer[i].size;
+    strides_bytes[i] = stride_bytes;
+    box[i + 1] = outer[i].box;
+    steps[i + 1] = 1;
+  }
+  const auto encode = TensorMapEncoder();
+  return encode != nullptr &&
+         encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kOuter + 1, const_cast<void*>(data), sizes,
+                strides_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+}  // namespace infini::ops::gpu
