@@ -1,0 +1,61 @@
+// Transcendental functions, within a few units in the last place. All of them keep NaN. The
+// polynomials are minimax fits on the interval each one serves.
+
+#pragma once
+
+#include "cpu/simd/vector.h"
+
+namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
+
+/// Horner's rule; the coefficients start with the highest power.
+template <typename... Rest>
+INFINI_OPS_SIMD_INLINE Vector Polynomial(Vector x, float highest, Rest... rest) {
+  Vector sum = Broadcast(highest);
+  ((sum = Fma(sum, x, Broadcast(rest))), ...);
+  return sum;
+}
+
+/// Overflows to infinity. Results below 2.5e-38 are exactly 0, which keeps slow denormals out of
+/// softmax.
+INFINI_OPS_SIMD_INLINE Vector Exp(Vector x) {
+  constexpr float kLowest = -86.6F;
+  constexpr float kOverflowing = 89.0F;
+  // Adding 1.5 * 2^23 rounds to an integer n; the 126 leaves the exponent field of 2^(n - 1) in the
+  // low bits. 2^n itself would not fit when n is 128.
+  constexpr float kRounder = 0x1.8p23F + 126;
+  constexpr float kLog2E = 1.44269504F;
+  constexpr float kLn2High = 0x1.62e4p-1F;
+  constexpr float kLn2Low = 1.42860682e-6F;
+
+  const Vector clamped = Min(Broadcast(kOverflowing), Max(Broadcast(kLowest), x));
+  const Vector shifted = Fma(clamped, Broadcast(kLog2E), Broadcast(kRounder));
+  const Vector n = shifted - kRounder;
+  const Vector r = Fma(n, Broadcast(-kLn2Low), Fma(n, Broadcast(-kLn2High), clamped));
+  const Vector twice_exp_r = Polynomial(r, 2 * 0.00831250753F, 2 * 0.041890271F, 2 * 0.166671157F,
+                                        2 * 0.499992311F, 2.0F, 2.0F);
+  const auto half_scale = BitCast<Vector>(BitCast<BitVector>(shifted) << 23);
+  return Select(x < kLowest, Vector{}, twice_exp_r * half_scale);
+}
+
+INFINI_OPS_SIMD_INLINE Vector Sigmoid(Vector x) { return 1.0F / (1.0F + Exp(-x)); }
+
+INFINI_OPS_SIMD_INLINE Vector Tanh(Vector x) {
+  const Vector a = Abs(x);
+  const Vector square = a * a;
+  const Vector series = Polynomial(square, -0.0057170447F, 0.0206505861F, -0.0537434965F,
+                                   0.133314908F, -0.333332837F);
+  const Vector near_zero = Fma(a * square, series, a);
+  const Vector far = 1.0F - 2.0F / (Exp(a + a) + 1.0F);
+  return CopySign(Select(a < 0.625F, near_zero, far), x);
+}
+
+INFINI_OPS_SIMD_INLINE Vector Erf(Vector x) {
+  const Vector a = Min(Broadcast(4.0F), Abs(x));  // erf(4) rounds to 1.
+  const Vector near_zero = a * Polynomial(a * a, 7.88912294e-05F, -0.000802084222F, 0.00518953567F,
+                                          -0.0268544443F, 0.112836003F, -0.37612626F, 1.12837911F);
+  const Vector log_erfc = Polynomial(a - 1.0F, 0.000154234614F, -0.00171362597F, 0.00974934548F,
+                                     -0.0414245464F, -0.843135357F, -2.63896561F, -1.84960556F);
+  return CopySign(Select(a < 1.0F, near_zero, 1.0F - Exp(log_erfc)), x);
+}
+
+}  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL
