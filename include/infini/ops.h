@@ -1,0 +1,13 @@
+#pragma once
+
+/// \file
+/// The whole public interface. Link with `-linfiniops`.
+
+#include "infini/ops/operator.h"
+
+// Written by the build: one line for each header that declares an operator.
+#include "infini/ops/native_operators.h"
+
+#if __has_include("infini/ops/aten_operators.h")
+#include "infini/ops/aten_operators.h"
+#endif
