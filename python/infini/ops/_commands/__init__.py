@@ -1,0 +1,50 @@
+"""The command line. Each module here is a command, and its docstring is the help.
+
+A command defines `add_arguments(parser)` and `run(arguments) -> int`. All of them are imported to
+build the parser, so each imports what is heavy inside `run`.
+"""
+
+import argparse
+import importlib
+import os
+import pkgutil
+import signal
+import sys
+from collections.abc import Sequence
+
+
+class CommandError(Exception):
+    """A failure the user can mend, shown as one line with no traceback."""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m infini.ops", description="Operators for LLM inference."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for entry in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{entry.name}")
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(
+            entry.name.replace("_", "-"), help=summary, description=module.__doc__
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command and returns the exit status."""
+    try:
+        arguments = _parser().parse_args(argv)
+        return int(arguments.run(arguments))
+    except CommandError as error:
+        print("error:", " ".join(str(error).split("\n")), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\ninterrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader left, as `head` does. Keep the flush at exit from failing too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

@@ -1,0 +1,144 @@
+"""Generate text with a Llama, Qwen2, Qwen3 or Mistral checkpoint."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import math
+import secrets
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from infini.ops._commands import CommandError
+
+if TYPE_CHECKING:
+    from infini.ops.runner.ranks import Ranks
+    from infini.ops.runner.text import Text
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_PROMPT = "Explain in a few sentences why the sky is blue."
+
+
+def _within(kind: type[float], low: float, high: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        value = kind(text)
+        if not low <= value <= high:
+            raise argparse.ArgumentTypeError(f"must be between {low} and {high}, got {text}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse names the type in its own errors.
+    return parse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prompt", action="append", help="what to answer; repeat it for a batch of prompts")
+    add("--raw", action="store_true", help="continue the prompt, without the chat template")
+    add("--max-tokens", type=_within(int, 1, 2**31 - 1), default=256, help="default: 256")
+    add("--batch", type=_within(int, 1, 4096), default=1, help="answers to each prompt")
+
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--model", default=DEFAULT_MODEL, help="a folder or a hub name; default: %(default)s")
+    add("--random-weights", metavar="SHAPE", help="llama-3-8b, smollm2-135m or a config.json")
+
+    add = parser.add_argument_group("placement").add_argument
+    add("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
+    add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the checkpoint's")
+    add("--tensor-parallel", action="store_true", help="shard over the ranks of torchrun")
+
+    add = parser.add_argument_group(
+        "sampling", "Defaults come from the checkpoint's generation_config.json, else greedy."
+    ).add_argument
+    add("--temperature", type=_within(float, 0, 1e6), help="0 is greedy")
+    add("--top-k", type=_within(int, 0, 2**31 - 1), help="0 keeps every token")
+    add("--top-p", type=_within(float, 0, 1), help="1 keeps every token")
+    add("--seed", type=_within(int, 0, 2**63 - 1), help="default: a fresh one")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from infini.ops.runner.errors import RunnerError
+    from infini.ops.runner.ranks import join
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        with join(arguments.device, arguments.tensor_parallel) as ranks:
+            _generate(arguments, ranks)
+    except RunnerError as error:
+        raise CommandError(error) from error
+    except MemoryError as error:
+        raise CommandError(f"out of memory: {error}") from error
+    return 0
+
+
+def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
+    from infini.ops.runner.arrays import arrays_for
+    from infini.ops.runner.checkpoint import Checkpoint, Source
+    from infini.ops.runner.engine import Engine, room_to_generate
+    from infini.ops.runner.random_weights import RandomWeights
+    from infini.ops.runner.weights import load_weights
+
+    source: Source
+    if arguments.random_weights is None:
+        source = Checkpoint(arguments.model)
+    else:
+        source = RandomWeights(arguments.random_weights)
+
+    text = source.text()
+    prompts = [text.encode(p, chat=not arguments.raw) for p in arguments.prompt or [DEFAULT_PROMPT]]
+    prompts = [prompt for prompt in prompts for _ in range(arguments.batch)]
+    max_tokens = min(arguments.max_tokens, room_to_generate(source.config, prompts))
+    sampling = source.generation.sampling(
+        arguments.temperature,
+        arguments.top_k,
+        arguments.top_p,
+        secrets.randbits(63) if arguments.seed is None else arguments.seed,
+    )
+    if ranks.is_first and source.generation.unapplied:
+        settings = ", ".join(source.generation.unapplied)
+        print(f"note: generation_config.json's {settings} cannot be applied", file=sys.stderr)
+
+    arrays = arrays_for(ranks)
+    weights = load_weights(source, arrays, ranks, arguments.dtype)
+    engine = Engine(weights, arrays, ranks, prompts, max_tokens, sampling)
+
+    steps = engine.generate(text.end_tokens | source.generation.end_tokens)
+    if not ranks.is_first:
+        for _ in steps:
+            pass
+        return
+    summary = _stream(steps, text, len(prompts))
+    if max_tokens < arguments.max_tokens:
+        print(f"note: the model's context leaves room for {max_tokens} tokens", file=sys.stderr)
+    prompt_tokens = sum(map(len, prompts))
+    place = f"{ranks.device}, {weights.dtype}"
+    print(f"[{place}] {prompt_tokens} prompt tokens {summary}", file=sys.stderr)
+
+
+def _stream(steps: Iterator[dict[int, int]], text: Text, batch: int) -> str:
+    """Prints the first sequence as it comes and the others at the end. Returns the timings."""
+    decoders = [text.decoder() for _ in range(batch)]
+    answers = [""] * batch
+    decoded = 0
+    start = time.perf_counter()
+    first = last = math.nan
+    for tokens in steps:
+        last = time.perf_counter()
+        if math.isnan(first):
+            first = last
+        else:
+            decoded += len(tokens)
+        for sequence, token in tokens.items():
+            piece = decoders[sequence](token)
+            if sequence == 0:
+                print(piece, end="", flush=True)
+            else:
+                answers[sequence] += piece
+    print(flush=True)
+    for number, answer in enumerate(answers[1:], start=2):
+        print(f"--- {number} of {batch} ---\n{answer}", flush=True)
+
+    summary = f"in {first - start:.2f} s; {batch + decoded} generated"
+    return summary + (f" at {decoded / (last - first):.1f} tokens/s" if decoded else "")

@@ -1,0 +1,97 @@
+"""Memory for the runner. The operators own none, so it comes from NumPy or from PyTorch."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeAlias
+
+import ml_dtypes  # noqa: F401  (Teaches NumPy bfloat16.)
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from infini.ops.runner.ranks import Ranks
+
+Array: TypeAlias = Any  # A NumPy array or a torch tensor: both slice and reshape alike.
+
+# Runs a step the given number of times, and yields the tokens that each one leaves.
+Loop: TypeAlias = Callable[[int], Iterator[list[int]]]
+
+_CACHE_LINE_BYTES = 64
+
+
+class Arrays(Protocol):
+    prefill_chunk: int  # How many tokens of a prompt go through the model at once.
+
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> Array: ...
+
+    def free_bytes(self) -> int:
+        """An upper bound on what can still be allocated."""
+
+    def write(self, out: Array, values: ArrayLike) -> None:
+        """Copies host values in, converting their dtype."""
+
+    def read(self, array: Array) -> NDArray[Any]:
+        """Copies an array to the host."""
+
+    def fill_normal(self, out: Array, mean: float, deviation: float, seed: int) -> None: ...
+
+    def loop(self, step: Callable[[], None], tokens: Array) -> Loop:
+        """Prepares to repeat `step`, which writes `tokens`. Preparing may run it."""
+
+
+def eager_loop(step: Callable[[], None], tokens: Array) -> Loop:
+    def loop(count: int) -> Iterator[list[int]]:
+        for _ in range(count):
+            step()
+            yield tokens.tolist()
+
+    return loop
+
+
+def host_memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+class NumpyArrays:
+    prefill_chunk = 512
+
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> Array:
+        # NumPy aligns to 16 bytes only, and then every 64-byte load straddles two cache lines.
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        memory = np.zeros(size + _CACHE_LINE_BYTES, np.uint8)
+        start = -memory.ctypes.data % _CACHE_LINE_BYTES
+        return memory[start : start + size].view(dtype).reshape(shape)
+
+    def free_bytes(self) -> int:
+        return host_memory_bytes()
+
+    def write(self, out: Array, values: ArrayLike) -> None:
+        out[...] = values
+
+    def read(self, array: Array) -> NDArray[Any]:
+        return np.array(array)
+
+    def fill_normal(self, out: Array, mean: float, deviation: float, seed: int) -> None:
+        # Drawing billions of values takes minutes, so each row is a window on one short draw.
+        rows = out.reshape(-1, out.shape[-1])
+        count, width = rows.shape
+        draw = np.random.default_rng(seed).normal(mean, deviation, count + width - 1)
+        rows[...] = np.lib.stride_tricks.sliding_window_view(draw.astype(out.dtype), width)
+
+    def loop(self, step: Callable[[], None], tokens: Array) -> Loop:
+        return eager_loop(step, tokens)
+
+
+def arrays_for(ranks: Ranks) -> Arrays:
+    """NumPy for one CPU process. PyTorch for a GPU's memory, and for `torch.distributed`."""
+    if ranks.device == "cpu" and ranks.size == 1:
+        return NumpyArrays()
+    from infini.ops.runner.torch_arrays import TorchArrays
+
+    return TorchArrays(ranks.device)
+
+
+def require_memory(arrays: Arrays, size_bytes: int, what: str) -> None:
+    """Fails now, with the numbers, where the system might otherwise kill the process later."""
+    if size_bytes > (free := arrays.free_bytes()):
+        raise MemoryError(f"{size_bytes / 1e9:.1f} GB needed for {what}, {free / 1e9:.1f} GB there")

@@ -1,0 +1,151 @@
+"""A checkpoint in the Hugging Face layout. It is only ever read as data: no pickle, no code."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any, Protocol
+
+import ml_dtypes  # noqa: F401  (Teaches NumPy, and so safetensors, bfloat16.)
+from safetensors import SafetensorError, safe_open
+
+from infini.ops.runner.arrays import Array, Arrays
+from infini.ops.runner.config import GenerationConfig, ModelConfig
+from infini.ops.runner.errors import RunnerError
+from infini.ops.runner.hub import fetch
+from infini.ops.runner.settings import Settings
+from infini.ops.runner.text import TOKENIZER_FILES, Text, TokenizerText
+
+_SINGLE_FILE = "model.safetensors"
+_INDEX_FILE = "model.safetensors.index.json"
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_ELEMENTS_PER_READ = 4 << 20
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class Source(Protocol):
+    """Where a model comes from."""
+
+    config: ModelConfig
+    generation: GenerationConfig
+
+    def text(self) -> Text: ...
+
+    def dtype(self) -> str:
+        """The dtype that the weights are stored in."""
+
+    def has(self, name: str) -> bool: ...
+
+    def check(self, expected: Shapes) -> None:
+        """Raises unless the tensors are exactly the expected ones."""
+
+    def read(self, name: str, part: tuple[slice, ...], arrays: Arrays, out: Array) -> None:
+        """Copies a part of a tensor into `out`."""
+
+
+@dataclass(frozen=True)
+class _Stored:
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@contextmanager
+def _open(file: Path) -> Iterator[Any]:
+    if not file.is_file():
+        raise RunnerError(f"{file} is missing")
+    try:
+        with safe_open(file, framework="numpy") as opened:
+            yield opened
+    except (SafetensorError, OSError) as error:
+        raise RunnerError(f"{file} is truncated or not a safetensors file ({error})") from error
+
+
+class Checkpoint:
+    """A `Source` in a folder or on the hub. Weights are fetched last, once all else is accepted."""
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._folder = fetch(
+            model, ["config.json", "generation_config.json", _INDEX_FILE, *TOKENIZER_FILES]
+        )
+        config = Settings.read(self._folder / "config.json")
+        generation = Settings.read(self._folder / "generation_config.json", optional=True)
+        self.config = ModelConfig.parse(config)
+        self.generation = GenerationConfig.parse(generation, config)
+
+    def text(self) -> Text:
+        return TokenizerText(self._folder)
+
+    def dtype(self) -> str:
+        matrices = [stored for stored in self._tensors.values() if len(stored.shape) == 2]
+        dtypes = {_DTYPES.get(stored.dtype, "float32") for stored in matrices}
+        return dtypes.pop() if len(dtypes) == 1 else "float32"
+
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
+    def check(self, expected: Shapes) -> None:
+        for name, shape in expected.items():
+            stored = self._tensors.get(name)
+            if stored is None:
+                raise RunnerError(f"{self._folder} lacks {name}, which config.json calls for")
+            if stored.dtype not in _DTYPES:
+                raise RunnerError(
+                    f"{stored.file}: {name} must be F32, F16 or BF16, got {stored.dtype}"
+                )
+            if stored.shape != shape:
+                raise RunnerError(
+                    f"{stored.file}: {name} must have shape {list(shape)} to match config.json, "
+                    f"got {list(stored.shape)}"
+                )
+        for name, stored in self._tensors.items():
+            # Old checkpoints saved the rotary frequencies, which follow from the config.
+            if name not in expected and not name.endswith("rotary_emb.inv_freq"):
+                raise RunnerError(
+                    f"{stored.file} holds {name}, which config.json does not call for"
+                )
+
+    def read(self, name: str, part: tuple[slice, ...], arrays: Arrays, out: Array) -> None:
+        # The file is mapped anew for each piece. Pages of a mapping count as this process's memory
+        # for as long as it lasts, so keeping it would double the peak.
+        stored = self._tensors[name]
+        rows, *columns = part
+        step = max(1, _ELEMENTS_PER_READ // math.prod(stored.shape[1:]))
+        for first in range(0, len(out), step):
+            piece = out[first : first + step]
+            start = (rows.start or 0) + first
+            with _open(stored.file) as file:
+                arrays.write(piece, file.get_slice(name)[start : start + len(piece), *columns])
+
+    @cached_property
+    def _tensors(self) -> dict[str, _Stored]:
+        names = self._weight_files()
+        folder = fetch(self._model, names)
+        if names == [_SINGLE_FILE] and not (folder / _SINGLE_FILE).exists():
+            raise RunnerError(
+                f"{self._model} has neither {_SINGLE_FILE} nor {_INDEX_FILE} "
+                "(pickled .bin and .pth weights are never loaded)"
+            )
+        tensors: dict[str, _Stored] = {}
+        for path in (folder / name for name in names):
+            with _open(path) as file:
+                for name in file.keys():  # noqa: SIM118  (Not a mapping.)
+                    if name in tensors:
+                        raise RunnerError(f"{name} is in both {tensors[name].file} and {path}")
+                    view = file.get_slice(name)
+                    tensors[name] = _Stored(path, tuple(view.get_shape()), view.get_dtype())
+        return tensors
+
+    def _weight_files(self) -> list[str]:
+        if (self._folder / _SINGLE_FILE).exists() or not (self._folder / _INDEX_FILE).exists():
+            return [_SINGLE_FILE]
+        weight_map = Settings.read(self._folder / _INDEX_FILE).section("weight_map")
+        for tensor, name in weight_map.values.items():
+            path = PurePosixPath(str(name))
+            if path.is_absolute() or ".." in path.parts or path.suffix != ".safetensors":
+                raise weight_map.error(tensor, "a .safetensors file inside the model's folder")
+        return sorted(set(weight_map.values.values()))

@@ -1,0 +1,43 @@
+"""`Ranks` over `torch.distributed`: NCCL between GPUs, gloo between CPUs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import distributed
+
+from infini.ops.runner.errors import RunnerError
+from infini.ops.runner.ranks import Ranks
+
+
+@contextmanager
+def _talking_to_other_ranks() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise RunnerError(f"lost contact with another rank: {cause}") from error
+
+
+class DistributedRanks(Ranks):
+    def sum(self, array: Any) -> None:
+        with _talking_to_other_ranks():
+            distributed.all_reduce(array)
+
+    def broadcast(self, array: Any) -> None:
+        with _talking_to_other_ranks():
+            distributed.broadcast(array, src=0)
+
+
+@contextmanager
+def process_group(device: str) -> Iterator[Ranks]:
+    """Joins the ranks that the launcher's environment describes."""
+    with _talking_to_other_ranks():
+        if device == "cpu":
+            distributed.init_process_group("gloo")
+        else:
+            distributed.init_process_group("nccl", device_id=torch.device(device))
+    yield DistributedRanks(device, distributed.get_rank(), distributed.get_world_size())
+    # Not after a failure: NCCL would wait for ranks that are stuck or gone.
+    distributed.destroy_process_group()

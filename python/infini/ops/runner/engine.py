@@ -1,0 +1,143 @@
+"""Generation for a fixed batch of prompts: pages, prefill, then decode steps that feed themselves."""
+
+import itertools
+from collections.abc import Iterator, Sequence, Set
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from infini import ops
+from infini.ops.runner.arrays import Array, Arrays, require_memory
+from infini.ops.runner.config import ModelConfig, Sampling
+from infini.ops.runner.errors import RunnerError
+from infini.ops.runner.model import PAGE_SIZE, Activations, Decode, Model, Prefill
+from infini.ops.runner.ranks import Ranks
+from infini.ops.runner.weights import Weights
+
+
+def room_to_generate(config: ModelConfig, prompts: Sequence[Sequence[int]]) -> int:
+    """Checks the prompts, and returns how many more tokens fit in the model's context."""
+    for prompt in prompts:
+        if not prompt:
+            raise RunnerError("the prompt is empty")
+        if len(prompt) >= config.context:
+            raise RunnerError(
+                f"the prompt has {len(prompt)} tokens, and the model's context of "
+                f"{config.context} must hold it and the answer"
+            )
+        if max(prompt) >= config.vocab_size:
+            raise RunnerError(
+                f"the tokenizer gave token {max(prompt)}, but the model has {config.vocab_size}"
+            )
+    return config.context - max(map(len, prompts))
+
+
+class Engine:
+    """All that a decode step reads or changes is on the device, so a GPU replays it as one graph."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        arrays: Arrays,
+        ranks: Ranks,
+        prompts: Sequence[Sequence[int]],
+        max_tokens: int,
+        sampling: Sampling,
+    ) -> None:
+        self._weights, self._arrays, self._ranks = weights, arrays, ranks
+        self._prompts, self._max_tokens = prompts, max_tokens
+        config, batch = weights.config, len(prompts)
+
+        # Nothing is ever freed, so each sequence gets a run of pages, and its next slot is its last
+        # plus one. A server would deal pages from a free list and fill `slots` for each step.
+        positions = max(map(len, prompts)) + max_tokens
+        pages = -(-positions // PAGE_SIZE)
+        self._first_slots = np.arange(batch) * pages * PAGE_SIZE
+        token_elements = 2 * config.num_layers * weights.num_kv_heads * config.head_dim
+        cache_bytes = batch * pages * PAGE_SIZE * token_elements * np.dtype(weights.dtype).itemsize
+        require_memory(arrays, cache_bytes, f"a cache of {batch} x {positions} tokens")
+        self._model = Model(weights, arrays, ranks, batch * pages, positions)
+
+        self._counters = self._array([np.zeros(batch), self._first_slots], "int64")
+        self._decode = Decode(
+            tokens=arrays.zeros((batch,), "int32"),
+            positions=self._counters[0],
+            slots=self._counters[1],
+            block_table=self._array(np.arange(batch * pages).reshape(batch, pages), "int32"),
+            lengths=arrays.zeros((batch,), "int32"),
+        )
+        self._activations = Activations(weights, arrays, batch)
+        self.logits = arrays.zeros((batch, config.vocab_size), weights.dtype)
+
+        self._one_int32, self._one_int64 = self._array([1], "int32"), self._array([1], "int64")
+        self._top_k = self._array([sampling.top_k], "int32")
+        self._top_p = self._array([sampling.top_p], "float32")
+        self._temperature = self._array([sampling.temperature], "float32")
+        self._seed = self._array([sampling.seed], "int64")
+        self._decode_loop = arrays.loop(self.decode_step, self._decode.tokens)
+
+    def generate(self, end_tokens: Set[int] = frozenset()) -> Iterator[dict[int, int]]:
+        """Yields, step by step, the new token of each sequence that has not ended before."""
+        self.prefill()
+        first = self._arrays.read(self._decode.tokens).tolist()
+        running = list(range(len(self._prompts)))
+        for tokens in itertools.chain([first], self._decode_loop(self._max_tokens - 1)):
+            yield {sequence: tokens[sequence] for sequence in running}
+            running = [sequence for sequence in running if tokens[sequence] not in end_tokens]
+            if not running:
+                break
+        ops.check_errors(self._ranks.device)
+
+    def prefill(self) -> None:
+        """Fills the cache from the prompts and samples each sequence's first token."""
+        chunk = self._arrays.prefill_chunk
+        activations = self._activations
+        for sequence, prompt in enumerate(self._prompts):
+            row = slice(sequence, sequence + 1)
+            for start in range(0, len(prompt), chunk):
+                end = min(start + chunk, len(prompt))
+                positions = np.arange(start, end)
+                step = Prefill(
+                    tokens=self._array(prompt[start:end], "int32"),
+                    positions=self._array(positions, "int64"),
+                    slots=self._array(self._first_slots[sequence] + positions, "int64"),
+                    block_table=self._decode.block_table[row],
+                    query_offsets=self._array([0, end - start], "int32"),
+                    key_offsets=self._array([0, end], "int32"),
+                    length=end,
+                )
+                if activations.tokens != end - start:
+                    activations = Activations(self._weights, self._arrays, end - start)
+                logits = self.logits[row] if end == len(prompt) else None
+                self._model.forward(step, activations, logits)
+
+        lengths = np.array([len(prompt) for prompt in self._prompts])
+        self._arrays.write(self._decode.lengths, lengths)
+        self._arrays.write(self._counters, [lengths - 1, self._first_slots + lengths - 1])
+        self._sample()
+
+    def decode_step(self) -> None:
+        """Runs each sequence's latest token through the model and samples the next."""
+        ops.add(self._counters, self._one_int64, self._counters)
+        ops.add(self._decode.lengths, self._one_int32, self._decode.lengths)
+        self._model.forward(self._decode, self._activations, self.logits)
+        self._sample()
+
+    def _sample(self) -> None:
+        # The position is the random stream's offset: it differs at every step of a sequence.
+        ops.top_k_top_p_sample_infinilm(
+            self.logits,
+            self._top_k,
+            self._top_p,
+            self._temperature,
+            self._seed,
+            self._decode.positions,
+            self._decode.tokens,
+        )
+        # Ranks on unlike processors may round differently, and must not part ways.
+        self._ranks.broadcast(self._decode.tokens)
+
+    def _array(self, values: ArrayLike, dtype: str) -> Array:
+        array = self._arrays.zeros(np.shape(values), dtype)
+        self._arrays.write(array, np.asarray(values, dtype))
+        return array

@@ -1,0 +1,90 @@
+"""A model of a given shape with random weights, for measuring speed with no download."""
+
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from infini.ops.runner.arrays import Array, Arrays
+from infini.ops.runner.checkpoint import Shapes
+from infini.ops.runner.config import DTYPES, GenerationConfig, ModelConfig
+from infini.ops.runner.errors import RunnerError
+from infini.ops.runner.settings import Settings
+from infini.ops.runner.text import Text
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "llama-3-8b": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500000.0,
+    },
+    "smollm2-135m": {
+        "model_type": "llama",
+        "vocab_size": 49152,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 100000.0,
+        "tie_word_embeddings": True,
+    },
+}
+
+
+class _NumberedText:
+    """Stands in for a tokenizer: a prompt is its bytes, and tokens print as their ids."""
+
+    end_tokens: frozenset[int] = frozenset()
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+
+    def encode(self, prompt: str, *, chat: bool) -> list[int]:
+        return [byte % self._vocab_size for byte in prompt.encode(errors="replace")]
+
+    def decoder(self) -> Callable[[int], str]:
+        return "{} ".format
+
+
+class RandomWeights:
+    """A `Source` made from the name of a preset or the path of a `config.json`."""
+
+    generation = GenerationConfig()
+
+    def __init__(self, shape: str) -> None:
+        path = Path(shape)
+        if shape in PRESETS:
+            self._settings = Settings(shape, PRESETS[shape])
+        elif path.exists():
+            self._settings = Settings.read(path / "config.json" if path.is_dir() else path)
+        else:
+            presets = ", ".join(PRESETS)
+            raise RunnerError(f"--random-weights must be {presets} or a config.json, got {shape!r}")
+        self.config = ModelConfig.parse(self._settings)
+
+    def text(self) -> Text:
+        return _NumberedText(self.config.vocab_size)
+
+    def dtype(self) -> str:
+        key = "dtype" if self._settings.has("dtype") else "torch_dtype"
+        return self._settings.choice(key, DTYPES, "bfloat16")
+
+    def has(self, name: str) -> bool:
+        return False
+
+    def check(self, expected: Shapes) -> None:
+        pass
+
+    def read(self, name: str, part: tuple[slice, ...], arrays: Arrays, out: Array) -> None:
+        mean = 1.0 if name.endswith("norm.weight") else 0.0
+        arrays.fill_normal(out, mean, 0.02, seed=zlib.crc32(name.encode()))

@@ -1,0 +1,80 @@
+"""The processes that share a model, and the device of this one."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from infini import ops
+from infini.ops.runner.errors import RunnerError
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """One process alone. `DistributedRanks` has the same methods for several."""
+
+    device: str = "cpu"
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def share(self, count: int, unit: int = 1) -> slice:
+        """This rank's part of `count` items, each `unit` long. Parts differ by at most one item."""
+        first, end = count * self.rank // self.size, count * (self.rank + 1) // self.size
+        return slice(first * unit, end * unit)
+
+    def sum(self, array: Any) -> None:
+        """Replaces `array` by its sum over the ranks."""
+
+    def broadcast(self, array: Any) -> None:
+        """Replaces `array` by the first rank's."""
+
+
+def _why_no_gpu(index: int) -> str | None:
+    if not ops.Linear.active_implementation_indices("cuda"):
+        return "this build has no GPU kernels, or the machine no GPU (see the info command)"
+    try:
+        import torch
+    except ImportError:
+        return "the runner takes GPU memory from PyTorch, which is not installed"
+    if index >= torch.cuda.device_count():
+        return f"PyTorch {torch.__version__} sees {torch.cuda.device_count()} GPUs"
+    return None
+
+
+def choose_device(requested: str | None, default_index: int = 0) -> str:
+    """Returns `cpu` or `cuda:N`."""
+    if requested is None:
+        return "cpu" if _why_no_gpu(0) else choose_device("cuda", default_index)
+    if requested == "cpu":
+        if not ops.Linear.active_implementation_indices("cpu"):
+            raise RunnerError("cannot run on cpu: this build has no CPU kernels")
+        return "cpu"
+    match = re.fullmatch(r"(?:cuda|nvidia)(?::(\d+))?", requested)
+    if match is None:
+        raise RunnerError(f"--device must be cpu, cuda or cuda:N, got {requested!r}")
+    index = int(match[1] or default_index)
+    if cause := _why_no_gpu(index):
+        raise RunnerError(f"cannot run on cuda:{index}: {cause}")
+    return f"cuda:{index}"
+
+
+@contextmanager
+def join(device: str | None, tensor_parallel: bool) -> Iterator[Ranks]:
+    if not tensor_parallel:
+        yield Ranks(choose_device(device))
+        return
+    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        raise RunnerError(
+            "--tensor-parallel needs a launcher: "
+            "torchrun --nproc-per-node N -m infini.ops generate --tensor-parallel"
+        )
+    from infini.ops.runner.distributed import process_group
+
+    with process_group(choose_device(device, int(os.environ.get("LOCAL_RANK", "0")))) as ranks:
+        yield ranks

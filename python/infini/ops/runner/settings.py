@@ -1,0 +1,92 @@
+"""Reading a checkpoint's text and JSON files, with errors that name the file and the key."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from infini.ops.runner.errors import RunnerError
+
+T = TypeVar("T")
+
+
+def read_text(path: Path) -> str:
+    """Reads UTF-8, UTF-16 or UTF-32, with or without a BOM, and with any line ends."""
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise RunnerError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise RunnerError(f"{path} is not UTF-8 text: {error}") from error
+    return text.replace("\r\n", "\n")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A JSON object. A key set to null counts as absent."""
+
+    origin: str
+    values: dict[str, Any]
+
+    @staticmethod
+    def read(path: Path, *, optional: bool = False) -> Settings:
+        if optional and not path.exists():
+            return Settings(str(path), {})
+        try:
+            values = json.loads(read_text(path))
+        except (ValueError, RecursionError) as error:
+            raise RunnerError(f"{path} is not valid JSON: {error}") from error
+        if not isinstance(values, dict):
+            raise RunnerError(f"{path} must hold a JSON object, got {values!r:.40}")
+        return Settings(str(path), values)
+
+    def error(self, key: str, expectation: str) -> RunnerError:
+        got = json.dumps(self.values[key], ensure_ascii=False) if key in self.values else "nothing"
+        return RunnerError(f"{self.origin}: {key} must be {expectation}, got {got:.120}")
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def _get(self, key: str, default: object) -> Any:
+        return self.values[key] if self.has(key) else default
+
+    def count(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not minimum <= value < 2**31 or value % 1:
+            raise self.error(key, f"an integer from {minimum} to {2**31 - 1}")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not 0 <= value < math.inf or not (value or zero):
+            raise self.error(key, "a number, 0 or more" if zero else "a positive number")
+        return float(value)
+
+    def flag(self, key: str) -> bool:
+        value = self._get(key, False)
+        if not isinstance(value, bool):
+            raise self.error(key, "true or false")
+        return value
+
+    def choice(self, key: str, supported: tuple[T, ...], default: T | None = None) -> T:
+        value = self._get(key, default)
+        if value not in supported:
+            raise self.error(key, " or ".join(json.dumps(option) for option in supported))
+        return supported[supported.index(value)]
+
+    def section(self, key: str) -> Settings:
+        value = self._get(key, {})
+        if not isinstance(value, dict):
+            raise self.error(key, "an object")
+        return Settings(f"{self.origin}: {key}", value)
+
+    def token_ids(self, key: str) -> frozenset[int]:
+        value = self._get(key, [])
+        ids = value if isinstance(value, list) else [value]
+        if not all(type(token) in (int, float) and token % 1 == 0 for token in ids):
+            raise self.error(key, "a token id or a list of them")
+        return frozenset(map(int, ids))
