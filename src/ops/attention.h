@@ -1,15 +1,13 @@
-#ifndef INFINI_OPS_SRC_OPS_ATTENTION_H_
-#define INFINI_OPS_SRC_OPS_ATTENTION_H_
+#pragma once
 
 // The primitive that every attention operator lowers to, and the rules that all its kernels share:
 // where a sequence lies, which keys a query sees, and which indices are out of range.
-
-#include <infini/ops/data_type.h>
 
 #include <cstdint>
 #include <string_view>
 
 #include "core/float_formats.h"
+#include "infini/ops/data_type.h"
 
 namespace infini::ops {
 namespace attention {
@@ -50,10 +48,18 @@ struct Indices {
   INFINI_OPS_HOST_DEVICE explicit operator bool() const { return name != nullptr; }
 
   INFINI_OPS_HOST_DEVICE int64_t At(int64_t row, int64_t column = 0) const {
+    return Widen(Fetch(row, column));
+  }
+
+  // `At` in two steps. A GPU thread waits for the load only in the second.
+  INFINI_OPS_HOST_DEVICE uint64_t Fetch(int64_t row, int64_t column) const {
     const int64_t offset = row * row_stride + column * column_stride;
-    if (dtype == DataType::kInt64) return static_cast<const int64_t*>(data)[offset];
-    const int32_t bits = static_cast<const int32_t*>(data)[offset];
-    return dtype == DataType::kInt32 ? int64_t{bits} : int64_t{static_cast<uint32_t>(bits)};
+    if (dtype == DataType::kInt64) return static_cast<const uint64_t*>(data)[offset];
+    return static_cast<const uint32_t*>(data)[offset];
+  }
+
+  INFINI_OPS_HOST_DEVICE int64_t Widen(uint64_t bits) const {
+    return dtype == DataType::kInt32 ? static_cast<int32_t>(bits) : static_cast<int64_t>(bits);
   }
 };
 
@@ -292,5 +298,3 @@ struct Attention {
 };
 
 }  // namespace infini::ops
-
-#endif  // INFINI_OPS_SRC_OPS_ATTENTION_H_
