@@ -86,10 +86,13 @@ void RunRanges(int64_t count, int64_t grain, Callback callback, const void* body
 
 void RunChunks(int64_t count, int64_t chunk, Callback callback, const void* body) {
   chunk = std::clamp<int64_t>(chunk, 1, count);
-  std::atomic<int64_t> next = 0;
-  ParallelRun((count + chunk - 1) / chunk, [&](int /*thread*/, int /*num_threads*/) {
-    for (int64_t begin = next.fetch_add(chunk); begin < count; begin = next.fetch_add(chunk)) {
-      callback(body, begin, std::min(count, begin + chunk));
+  const int64_t num_chunks = (count + chunk - 1) / chunk;
+  std::atomic<int64_t> dealt = 0;
+  // A thread's first chunk is fixed, so that one chunk each costs no contention.
+  ParallelRun(num_chunks, [&](int thread, int num_threads) {
+    for (int64_t index = thread; index < num_chunks; index = num_threads + dealt++) {
+      callback(body, index * chunk, std::min(count, (index + 1) * chunk));
+      if (num_chunks == num_threads) break;
     }
   });
 }

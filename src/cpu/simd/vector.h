@@ -8,6 +8,8 @@
 #include <immintrin.h>
 #endif
 
+#include "core/float_formats.h"
+
 #define INFINI_OPS_SIMD_INLINE [[gnu::always_inline]] inline
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
@@ -27,11 +29,6 @@ using IntVector [[gnu::vector_size(kLanes * 4)]] = int32_t;
 using BitVector [[gnu::vector_size(kLanes * 4)]] = uint32_t;
 
 inline constexpr float kInfinity = __builtin_huge_valf();
-
-template <typename To, typename From>
-INFINI_OPS_SIMD_INLINE To BitCast(From from) {
-  return __builtin_bit_cast(To, from);
-}
 
 // Subtracting zero, unlike adding it, keeps -0.
 INFINI_OPS_SIMD_INLINE Vector Broadcast(float value) { return value - Vector{}; }

@@ -1,0 +1,214 @@
+// The method for many rows, and for any strides.
+//
+// A block of `y` is packed with one line in each lane and stays in L2. Panels of `x` pass by it,
+// each copied to L1 while the next is prefetched. `x` is the larger factor, usually the weights,
+// which are thus read once, in the order they lie in, and never transposed. A `Unit` multiplies one
+// panel by one or two vectors of lanes: `VectorUnit` below, or AMX.
+
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/product/method.h"
+#include "cpu/product/packing.h"
+#include "cpu/scratch.h"
+
+namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
+
+/// Brings a panel to L2 a few cache lines at a time, between the steps of a multiplication.
+class PanelPrefetcher {
+ public:
+  PanelPrefetcher() = default;
+  PanelPrefetcher(const void* data, int64_t num_lines, int64_t stride_bytes, int64_t size_bytes,
+                  int64_t num_steps)
+      : line_(static_cast<const char*>(data)),
+        lines_left_(num_lines),
+        stride_bytes_(stride_bytes),
+        size_bytes_(size_bytes),
+        per_step_(CeilDiv<int64_t>(num_lines * CeilDiv<int64_t>(size_bytes, kCacheLineBytes),
+                                   num_steps)) {}
+
+  INFINI_OPS_SIMD_INLINE void Step() {
+    for (int64_t i = 0; i < per_step_ && lines_left_ > 0; ++i) {
+      __builtin_prefetch(line_ + offset_, 0, 2);
+      offset_ += kCacheLineBytes;
+      if (offset_ >= size_bytes_) {
+        offset_ = 0;
+        line_ += stride_bytes_;
+        --lines_left_;
+      }
+    }
+  }
+
+ private:
+  const char* line_ = nullptr;
+  int64_t offset_ = 0;
+  int64_t lines_left_ = 0;
+  int64_t stride_bytes_ = 0;
+  int64_t size_bytes_ = 0;
+  int64_t per_step_ = 0;
+};
+
+/// What a unit multiplies. Strides count words.
+struct PanelProduct {
+  const uint32_t* x;
+  int64_t x_stride;  // Between lines.
+  const uint32_t* y;
+  int64_t y_stride;  // Between vectors of lanes.
+  int64_t num_words;
+  float* sums;
+  int64_t sums_stride;
+  bool accumulate;  // Add to `sums`, rather than set them.
+};
+
+/// Broadcasts each word of `x` against vectors of `y`, with all sums in registers.
+template <typename WordFormat>
+struct VectorUnit {
+  using Words = WordFormat;
+  static constexpr int kPanelLines = kLanes == 16 ? 12 : 6;
+  static constexpr int kPanelWords = 256;
+  // The padding keeps the lines of a panel out of each other's cache sets.
+  static constexpr int kPanelStride = kPanelWords + 16;
+  static constexpr int kWordsPerStep = 4;
+  static constexpr bool kReadsInPlace = false;
+  static constexpr int64_t kMaxLanes = kLanes == 16 ? 512 : 256;
+  static constexpr int64_t kBlockWords = kMaxLanes * kPanelWords;
+  static constexpr int64_t kMaxSums = kMaxLanes * 384;
+  static constexpr int64_t kLoadCost = kLanes * 2;
+
+  template <int kVectors>
+  [[gnu::noinline]] static void Multiply(const PanelProduct& product, PanelPrefetcher& shared) {
+    PanelPrefetcher prefetcher = shared;  // A copy can live in registers.
+    Vector sums[kPanelLines][kVectors] = {};
+    const uint32_t* y = product.y;
+    const int64_t y_stride = product.y_stride;
+    for (const uint32_t *x = product.x, *end = x + product.num_words; x < end;) {
+      prefetcher.Step();
+#pragma GCC unroll 1
+      for (int word = 0; word < kWordsPerStep; ++word, ++x, y += kLanes) {
+#pragma GCC unroll 12
+        for (int i = 0; i < kPanelLines; ++i) {
+#pragma GCC unroll 2
+          for (int v = 0; v < kVectors; ++v) {
+            sums[i][v] = Words::Dot(LoadWords(y + v * y_stride), BitVector{} + x[i * kPanelStride],
+                                    sums[i][v]);
+          }
+        }
+      }
+    }
+    shared = prefetcher;
+    const PanelProduct out = product;
+#pragma GCC unroll 12
+    for (int i = 0; i < kPanelLines; ++i) {
+#pragma GCC unroll 2
+      for (int v = 0; v < kVectors; ++v) {
+        float* target = out.sums + i * out.sums_stride + v * kLanes;
+        Store(target, out.accumulate ? Words::Add(Load(target), sums[i][v]) : sums[i][v]);
+      }
+    }
+  }
+};
+
+template <typename Unit>
+class Blocked {
+ public:
+  /// `swapped` puts `a` in the lanes.
+  static constexpr Method Get(bool swapped) {
+    constexpr int64_t kMaxLines = Unit::kMaxSums / Unit::kMaxLanes;
+    if (swapped) {
+      return {Multiply,
+              true,
+              {kLanes, Unit::kPanelLines, Unit::kMaxLanes, 4096, Unit::kMaxSums, Unit::kLoadCost}};
+    }
+    return {Multiply,
+            false,
+            {Unit::kPanelLines, kLanes, 2 * kMaxLines, Unit::kMaxLanes, Unit::kMaxSums,
+             Unit::kLoadCost}};
+  }
+
+ private:
+  using Words = typename Unit::Words;
+  using T = typename Words::Element;
+  static constexpr int64_t kPanelDepth = Unit::kPanelWords * Words::kPerWord;
+
+  static void Multiply(const Factor& x, const Factor& y, int64_t depth, float* sums,
+                       int64_t stride) {
+    [[maybe_unused]] const Unit unit;  // AMX is configured while it lives.
+    // The fewer lanes there are, the deeper a block can be, and the longer the runs read from `x`.
+    const int64_t num_lanes = RoundUp<int64_t>(y.count, kLanes);
+    const int64_t block_depth =
+        Lesser(CeilDiv<int64_t>(depth, kPanelDepth),
+               CeilDiv<int64_t>(Unit::kBlockWords / Unit::kPanelWords, num_lanes)) *
+        kPanelDepth;
+    const int64_t y_stride = (block_depth / Words::kPerWord + 1) * kLanes;
+    const Scratch<uint32_t> block(num_lanes / kLanes * y_stride);
+    const Scratch<uint32_t> panel(Unit::kPanelLines * Unit::kPanelStride);
+
+    for (int64_t begin = 0; begin < depth; begin += block_depth) {
+      const int64_t end = Lesser(depth, begin + block_depth);
+      PackLanes<Words>(Slice<T>(y, 0, y.count, begin), end - begin, block.data(), y_stride);
+      for (int64_t line = 0; line < x.count; line += Unit::kPanelLines) {
+        for (int64_t d = begin; d < end; d += kPanelDepth) {
+          const bool last = d + kPanelDepth >= end;
+          PanelPrefetcher prefetcher =
+              last ? Prefetcher(x, line + Unit::kPanelLines, begin, end, y.count)
+                   : Prefetcher(x, line, d + kPanelDepth, end, y.count);
+          const int64_t panel_depth = Lesser(end - d, kPanelDepth);
+          PanelProduct product{.x = panel.data(),
+                               .x_stride = Unit::kPanelStride,
+                               .y = block.data() + (d - begin) / Words::kPerWord * kLanes,
+                               .y_stride = y_stride,
+                               .num_words = CeilDiv<int64_t>(panel_depth, Words::kPerWord),
+                               .sums = sums + line * stride,
+                               .sums_stride = stride,
+                               .accumulate = d > 0};
+          const Factor lines = Slice<T>(x, line, Unit::kPanelLines, d);
+          if (y.count <= 2 * kLanes && CanReadInPlace(lines, panel_depth)) {
+            product.x = static_cast<const uint32_t*>(lines.data);
+            product.x_stride = lines.line_stride / Words::kPerWord;
+          } else {
+            PackLines<Words>(lines, panel_depth, Unit::kPanelLines, panel.data(),
+                             Unit::kPanelStride);
+          }
+          MultiplyPanel(product, y.count, prefetcher);
+        }
+      }
+    }
+  }
+
+  static bool CanReadInPlace(const Factor& lines, int64_t depth) {
+    return Unit::kReadsInPlace && lines.count == Unit::kPanelLines && lines.depth_stride == 1 &&
+           lines.line_stride % Words::kPerWord == 0 &&
+           depth % (Unit::kWordsPerStep * Words::kPerWord) == 0;
+  }
+
+  static PanelPrefetcher Prefetcher(const Factor& x, int64_t line, int64_t begin, int64_t end,
+                                    int64_t num_lanes) {
+    if (line >= x.count || x.depth_stride != 1) return {};
+    constexpr int64_t kSize = sizeof(T);
+    const int64_t depth = Lesser(end - begin, kPanelDepth);
+    const int64_t num_steps = CeilDiv<int64_t>(num_lanes, 2 * kLanes) *
+                              CeilDiv<int64_t>(depth, Unit::kWordsPerStep * Words::kPerWord);
+    return {x.At<T>(line, begin), Lesser(x.count - line, Unit::kPanelLines), x.line_stride * kSize,
+            depth * kSize, num_steps};
+  }
+
+  static void MultiplyPanel(PanelProduct product, int64_t num_lanes, PanelPrefetcher& prefetcher) {
+    for (; num_lanes > kLanes; num_lanes -= 2 * kLanes) {
+      Unit::template Multiply<2>(product, prefetcher);
+      product.y += 2 * product.y_stride;
+      product.sums += 2 * kLanes;
+    }
+    if (num_lanes > 0) Unit::template Multiply<1>(product, prefetcher);
+  }
+};
+
+/// Whether `a` rather than `b` goes in the lanes: a factor that is not dense in depth must, since
+/// panels would have to gather it, and otherwise the smaller one does.
+inline bool PutsAInLanes(const ProductShape& shape, int64_t a_depth_stride,
+                         int64_t b_depth_stride) {
+  if ((a_depth_stride == 1) != (b_depth_stride == 1)) return b_depth_stride == 1;
+  return shape.m <= shape.n;
+}
+
+}  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

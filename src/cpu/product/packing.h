@@ -1,0 +1,97 @@
+// Copies parts of a factor, with any strides, into the layouts that the blocked method reads.
+
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/product/method.h"
+#include "cpu/product/words.h"
+#include "cpu/simd/transpose.h"
+
+namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
+
+/// The part of `factor` that starts at `line` and `depth` and has at most `max_count` lines.
+template <typename T>
+Factor Slice(const Factor& factor, int64_t line, int64_t max_count, int64_t depth) {
+  return {factor.At<T>(line, depth), Lesser(factor.count - line, max_count), factor.line_stride,
+          factor.depth_stride};
+}
+
+/// Writes `packed[line * stride + word]` for `num_lines` lines. Missing lines, and words up to a
+/// whole vector, are zero.
+template <typename Words>
+void PackLines(const Factor factor, int64_t depth, int num_lines, uint32_t* packed,
+               int64_t stride) {
+  using T = typename Words::Element;
+  constexpr int kStep = kLanes * Words::kPerWord;
+  for (int line = 0; line < num_lines; ++line) {
+    uint32_t* target = packed + line * stride;
+    int64_t d = 0;
+    if (line < factor.count) {
+      const T* source = factor.At<T>(line, 0);
+      for (; factor.depth_stride == 1 && d + kStep <= depth; d += kStep, target += kLanes) {
+        StoreWords(target, Words::Along(source + d, 1, kStep));
+      }
+      for (; d < depth; d += kStep, target += kLanes) {
+        StoreWords(target, Words::Along(factor.At<T>(line, d), factor.depth_stride,
+                                        Taken(depth - d, kStep)));
+      }
+    }
+    for (; d < depth; d += kStep, target += kLanes) StoreWords(target, BitVector{});
+  }
+}
+
+/// `PackLanes` for one group of lines that is read along its depth.
+template <typename Words>
+void PackLanesByTransposing(const Factor group, int64_t depth, uint32_t* packed) {
+  using T = typename Words::Element;
+  constexpr int kStep = kLanes * Words::kPerWord;
+  for (int64_t d = 0; d < depth; d += kStep, packed += kLanes * kLanes) {
+    const T* source = group.At<T>(0, d);
+    int64_t stride = group.line_stride;
+    const bool whole = group.count == kLanes && group.depth_stride == 1 && d + kStep <= depth;
+    if (!whole)
+      PackLines<Words>(Slice<T>(group, 0, kLanes, d), Lesser(depth - d, kStep), kLanes, packed,
+                       kLanes);
+    BitVector square[kLanes];
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) {
+      square[i] =
+          whole ? Words::Along(source + i * stride, 1, kStep) : LoadWords(packed + i * kLanes);
+    }
+    Transpose(square);
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) StoreWords(packed + i * kLanes, square[i]);
+  }
+}
+
+/// `PackLanes` for lines that lie side by side in memory.
+template <typename Words>
+void PackAdjacentLanes(const Factor factor, int64_t depth, uint32_t* packed, int64_t group_stride) {
+  using T = typename Words::Element;
+  const int64_t padded_depth = RoundUp<int64_t>(depth, kLanes * Words::kPerWord);
+  for (int64_t d = 0; d < padded_depth; d += Words::kPerWord, packed += kLanes) {
+    ForEachVector(factor.count, [&](int64_t line, int count) {
+      const T* next = d + 1 < depth ? factor.At<T>(line, d + 1) : nullptr;
+      StoreWords(packed + line / kLanes * group_stride,
+                 d < depth ? Words::Across(factor.At<T>(line, d), next, count) : BitVector{});
+    });
+  }
+}
+
+/// Puts each line in a lane: `packed[line / kLanes * group_stride + word * kLanes + line %
+/// kLanes]`. Lines and words are zero-padded to multiples of `kLanes`.
+template <typename Words>
+void PackLanes(const Factor& factor, int64_t depth, uint32_t* packed, int64_t group_stride) {
+  if constexpr (requires { &Words::Across; }) {
+    if (factor.line_stride == 1 && factor.depth_stride != 1) {
+      return PackAdjacentLanes<Words>(factor, depth, packed, group_stride);
+    }
+  }
+  for (int64_t line = 0; line < factor.count; line += kLanes, packed += group_stride) {
+    PackLanesByTransposing<Words>(Slice<typename Words::Element>(factor, line, kLanes, 0), depth,
+                                  packed);
+  }
+}
+
+}  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

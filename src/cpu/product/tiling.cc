@@ -1,0 +1,46 @@
+#include "cpu/product/tiling.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "cpu/parallel.h"
+
+namespace infini::ops::cpu {
+namespace {
+
+// The time that one tile takes, in element loads. Writing an output costs a few.
+int64_t TileCost(int64_t m, int64_t n, int64_t k, const TileLimits& limits) {
+  return (m * n / limits.load_cost + m + n) * k + m * n;
+}
+
+}  // namespace
+
+Tiling ChooseTiling(const ProductShape& shape, const TileLimits& limits) {
+  const auto [batch, m, n, k] = shape;
+  const int64_t threads =
+      std::clamp<int64_t>(batch * TileCost(m, n, k, limits) / GrainFor(1), 1, MaxThreads());
+
+  Tiling best{};
+  int64_t best_time = std::numeric_limits<int64_t>::max();
+  const int64_t fewest_m_parts = CeilDiv(m, limits.max_m);
+  for (int64_t m_parts = fewest_m_parts; m_parts < fewest_m_parts + threads; ++m_parts) {
+    const int64_t tile_m = RoundUp(CeilDiv(m, m_parts), limits.m_step);
+    const int64_t m_tiles = CeilDiv(m, tile_m);
+
+    // Cut `n` into as many parts as fit the rounds that the fewest parts would need anyway.
+    const int64_t fewest_n_parts = CeilDiv(n, std::min(limits.max_n, limits.max_area / tile_m));
+    const int64_t rounds = CeilDiv(batch * m_tiles * fewest_n_parts, threads);
+    const int64_t n_parts = rounds * threads / (batch * m_tiles);
+    const int64_t tile_n = RoundUp(CeilDiv(n, n_parts), limits.n_step);
+
+    const int64_t cost = TileCost(std::min(tile_m, m), tile_n, k, limits);
+    if (rounds * cost < best_time) {
+      best_time = rounds * cost;
+      best = {tile_m, tile_n, m_tiles, CeilDiv(n, tile_n), GrainFor(cost)};
+    }
+    if (tile_m == limits.m_step) break;
+  }
+  return best;
+}
+
+}  // namespace infini::ops::cpu
