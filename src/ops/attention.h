@@ -135,8 +135,8 @@ INFINI_OPS_HOST_DEVICE constexpr T Max(T a, T b) {
 // A query that sees no key gives zeros and an `lse` of +inf. `scale` may be zero or negative. Keys,
 // values and page ids outside `VisibleKeys` of a whole sequence may hold anything.
 //
-// Kernels may assume that `batch`, `num_heads`, `max_queries` and `value_dim` are positive, and on
-// the CPU that every index has been checked. `head_dim` and every key count may be 0.
+// Kernels may assume `HasOutput()`, and on the CPU that every index has been checked. `head_dim`
+// and every key count may be 0, and a dimension of size 1 has stride 0.
 struct Attention {
   static constexpr std::string_view kName = "attention";
 
@@ -167,6 +167,7 @@ struct Attention {
     attention::Indices key_offsets;  // `[batch + 1]` running totals, paged or not.
     attention::Indices key_lengths;  // `[batch]`, not counting `appended_keys`.
     int appended_keys = 0;
+    int max_cached_keys = attention::kMaxLength;  // A limit on `key_lengths` besides the capacity.
     int max_keys = 0;  // With offsets or lengths, only a hint for planning the work.
 
     attention::Indices kv_entry_ids;  // `[batch]`: each sequence's entry, if not its own index.
@@ -185,6 +186,10 @@ struct Attention {
     attention::HeadValues k_scale, v_scale;  // By KV head, for fp8.
 
     INFINI_OPS_HOST_DEVICE int group_size() const { return num_heads / num_kv_heads; }
+
+    INFINI_OPS_HOST_DEVICE bool HasOutput() const {
+      return batch > 0 && num_heads > 0 && max_queries > 0 && value_dim > 0;
+    }
 
     // The number of positions that one sequence can address.
     INFINI_OPS_HOST_DEVICE int64_t capacity() const {
@@ -269,7 +274,7 @@ struct Attention {
         length = end - begin;
       } else if (key_lengths) {
         const int64_t cached = key_lengths.At(sequence.index);
-        const int64_t limit = longest - appended_keys + 1;
+        const int64_t limit = attention::Min<int64_t>(longest - appended_keys, max_cached_keys) + 1;
         if (cached < 0 || cached >= limit) return {key_lengths.name, cached, limit};
         length = cached + appended_keys;
       }
