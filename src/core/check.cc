@@ -118,6 +118,12 @@ void RequireFloat(std::string_view name, const Tensor& tensor) {
   RequireDataType(name, tensor, {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32});
 }
 
+void RequireAnyFloat(std::string_view name, const Tensor& tensor) {
+  RequireDataType(
+      name, tensor,
+      {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32, DataType::kFloat64});
+}
+
 void RequireIndices(std::string_view name, const Tensor& tensor) {
   RequireDataType(name, tensor, {DataType::kInt32, DataType::kInt64});
 }

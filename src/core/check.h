@@ -74,8 +74,9 @@ void RequireShape(std::string_view name, const Tensor& tensor, const Tensor::Sha
 
 void RequireDataType(std::string_view name, const Tensor& tensor,
                      std::initializer_list<DataType> allowed);
-void RequireFloat(std::string_view name, const Tensor& tensor);    // fp16, bf16 or fp32
-void RequireIndices(std::string_view name, const Tensor& tensor);  // int32 or int64
+void RequireFloat(std::string_view name, const Tensor& tensor);     // fp16, bf16 or fp32
+void RequireAnyFloat(std::string_view name, const Tensor& tensor);  // fp64 too
+void RequireIndices(std::string_view name, const Tensor& tensor);   // int32 or int64
 
 void RequireSameDataType(std::string_view name, const Tensor& tensor, std::string_view source_name,
                          const Tensor& source);
