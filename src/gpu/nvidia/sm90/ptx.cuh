@@ -64,6 +64,31 @@ __device__ __forceinline__ void ClusterSync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+/// The two halves of `ClusterSync`, for work to go between them.
+__device__ __forceinline__ void ClusterArrive() {
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+}
+
+__device__ __forceinline__ void ClusterWait() {
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+__device__ __forceinline__ void StoreShared(uint32_t shared, float4 value) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(shared), "f"(value.x), "f"(value.y),
+               "f"(value.z), "f"(value.w)
+               : "memory");
+}
+
+/// Reads an address that `MapToBlock` gave.
+__device__ __forceinline__ float4 LoadFromCluster(uint32_t mapped) {
+  float4 value;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+               : "r"(mapped)
+               : "memory");
+  return value;
+}
+
 /// The address of this block's `shared` in block `rank` of the cluster.
 __device__ __forceinline__ uint32_t MapToBlock(uint32_t shared, uint32_t rank) {
   uint32_t mapped;
@@ -139,6 +164,28 @@ __device__ __forceinline__ void TmaLoad(uint32_t shared, const CUtensorMap& map,
       " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared),
       "l"(&map), "r"(full.address()), "r"(x), "r"(y), "r"(z), "r"(w)
       : "memory");
+}
+
+/// How long L2 keeps what a copy reads, encoded as `createpolicy` does.
+enum class CachePolicy : uint64_t {
+  kEvictNormal = 0x1000000000000000,
+  kEvictFirst = 0x12f0000000000000,
+};
+
+__device__ __forceinline__ void TmaLoad(uint32_t shared, const CUtensorMap& map, Mbarrier& full,
+                                        int x, int y, int z, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(shared),
+      "l"(&map), "r"(full.address()), "r"(x), "r"(y), "r"(z), "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
+/// Starts bringing the box at the coordinates into L2.
+__device__ __forceinline__ void TmaPrefetch(const CUtensorMap& map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x),
+               "r"(y), "r"(z)
+               : "memory");
 }
 
 /// As `TmaLoad`, to the same address and barrier in each block whose bit is set in `blocks`.
