@@ -8,6 +8,6 @@
 // Written by the build: one line for each header that declares an operator.
 #include "infini/ops/native_operators.h"
 
-#if __has_include("infini/ops/aten_operators.h")
-#include "infini/ops/aten_operators.h"
+#if __has_include("infini/ops/aten.h")
+#include "infini/ops/aten.h"
 #endif

@@ -1,0 +1,79 @@
+cmake_minimum_required(VERSION 3.24)
+project(InfiniOps VERSION 0.1.0 LANGUAGES CXX)
+
+find_program(NVIDIA_SMI nvidia-smi)
+find_program(NVCC nvcc PATHS /usr/local/cuda/bin)
+set(has_nvidia OFF)
+if(NVIDIA_SMI AND NVCC)
+  execute_process(COMMAND ${NVIDIA_SMI} -L OUTPUT_VARIABLE gpus ERROR_QUIET)
+  if(gpus MATCHES "GPU 0")
+    set(has_nvidia ON)
+  endif()
+endif()
+
+option(WITH_CPU "Build the CPU kernels" ON)
+option(WITH_NVIDIA "Build the NVIDIA kernels" ${has_nvidia})
+option(WITH_TORCH "Build the PyTorch backend against the installed torch" OFF)
+option(WITH_PYTHON "Build the Python extension module" OFF)
+option(WITH_TESTS "Build the C++ tests" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+# The kernels unroll by hand what pays, and the rest gains nothing from -O3 but build time.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-semantic-interposition>")
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+include(cmake/OperatorHeaders.cmake)
+
+file(GLOB sources CONFIGURE_DEPENDS src/core/*.cc src/ops/*.cc)
+add_library(infiniops SHARED ${sources})
+add_library(infini::ops ALIAS infiniops)
+target_include_directories(infiniops
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+         $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>
+         $<INSTALL_INTERFACE:include>
+  PRIVATE src)
+target_compile_features(infiniops PUBLIC cxx_std_17)
+target_link_libraries(infiniops PRIVATE ${CMAKE_DL_LIBS})
+target_link_options(infiniops PRIVATE
+  LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:-Bsymbolic-functions)
+
+# Compiles a back end's sources with options of their own, into the one shared library.
+function(infini_ops_add_objects name)
+  add_library(${name} OBJECT ${ARGN})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
+  target_sources(infiniops PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_subdirectory(src/cpu)
+if(WITH_NVIDIA)
+  include(cmake/Nvidia.cmake)
+endif()
+if(WITH_TORCH)
+  add_subdirectory(src/torch)
+endif()
+if(WITH_PYTHON)
+  add_subdirectory(src/python)
+endif()
+if(WITH_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+
+install(TARGETS infiniops EXPORT InfiniOps LIBRARY DESTINATION lib)
+install(DIRECTORY include/ ${PROJECT_BINARY_DIR}/include/ DESTINATION include)

@@ -1,0 +1,59 @@
+set(INFINI_OPS_CUDA_ARCHITECTURES "" CACHE STRING
+    "Such as 80;90a. Empty: those of this machine's GPUs, or 80;90a if it has none")
+
+set(architectures ${INFINI_OPS_CUDA_ARCHITECTURES})
+if(NOT architectures AND has_nvidia)
+  execute_process(COMMAND ${NVIDIA_SMI} --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE capabilities)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" architectures "${capabilities}")
+  string(REPLACE "." "" architectures "${architectures}")
+endif()
+if(NOT architectures)
+  set(architectures 80 90a)
+endif()
+list(TRANSFORM architectures REPLACE "^90$" "90a")
+list(REMOVE_DUPLICATES architectures)
+
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  if(NOT NVCC)
+    message(FATAL_ERROR "WITH_NVIDIA needs nvcc: put it on PATH or set CUDACXX")
+  endif()
+  set(CMAKE_CUDA_COMPILER ${NVCC})
+endif()
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+enable_language(CUDA)
+find_package(CUDAToolkit 12.0 REQUIRED)
+set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+# Compiles the files that match `patterns` for the architectures from `oldest` to `newest`.
+function(add_cuda_objects name oldest newest patterns)
+  set(targets "")
+  foreach(architecture IN LISTS architectures)
+    string(REGEX MATCH "[0-9]+" number ${architecture})
+    if(number GREATER_EQUAL oldest AND number LESS_EQUAL newest)
+      list(APPEND targets -gencode=arch=compute_${architecture},code=sm_${architecture})
+      if(architecture STREQUAL number)
+        # PTX as well, which the driver compiles for later GPUs.
+        list(APPEND targets -gencode=arch=compute_${number},code=compute_${number})
+      endif()
+    endif()
+  endforeach()
+  file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+  if(targets AND sources)
+    infini_ops_add_objects(${name} ${sources})
+    set_target_properties(${name} PROPERTIES CUDA_STANDARD 17)
+    target_compile_definitions(${name} PRIVATE
+      INFINI_OPS_NVIDIA INFINI_OPS_GPU_RUNTIME="runtime/nvidia.h")
+    target_compile_options(${name} PRIVATE ${targets} --expt-relaxed-constexpr -Xfatbin=-compress-all)
+  endif()
+endfunction()
+
+add_cuda_objects(infiniops_gpu 80 999 "src/gpu/*.cu;src/gpu/nvidia/*.cu")
+add_cuda_objects(infiniops_sm90 90 90 "src/gpu/nvidia/sm90/*.cu")
+if(NOT TARGET infiniops_gpu)
+  message(FATAL_ERROR "The NVIDIA kernels need sm_80 or later, got ${architectures}; "
+                      "build with -DWITH_NVIDIA=OFF")
+endif()
+
+# The static runtime opens the driver on first use, so the library loads on a machine with none.
+target_link_libraries(infiniops PRIVATE CUDA::cudart_static)

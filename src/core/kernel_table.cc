@@ -1,0 +1,93 @@
+#include "core/kernel_table.h"
+
+#include <tuple>
+#include <utility>
+
+#include "core/check.h"
+#include "core/named_registry.h"
+#include "core/torch_plugin.h"
+#include "core/trace.h"
+
+namespace infini::ops {
+namespace {
+
+bool IsAvailable(const Kernel& kernel) {
+  return kernel.is_available == nullptr || kernel.is_available();
+}
+
+}  // namespace
+
+void KernelTable::Add(const Kernel& kernel) {
+  kernels_[static_cast<std::size_t>(kernel.platform)].Insert(kernel, [&](const Kernel& other) {
+    return std::tie(kernel.slot, other.level, other.priority) <
+           std::tie(other.slot, kernel.level, kernel.priority);
+  });
+}
+
+void KernelTable::SetLowering(Lowering lower, std::vector<const KernelTable*> targets) {
+  lower_ = lower;
+  targets_ = std::move(targets);
+}
+
+bool KernelTable::CanLower(Device::Type platform) const {
+  for (const KernelTable* target : targets_) {
+    if (!target->HasNative(platform)) return false;
+  }
+  return lower_ != nullptr;
+}
+
+bool KernelTable::HasNative(Device::Type platform) const {
+  const auto first = kernels(platform).begin();
+  return (first != kernels(platform).end() && (*first).slot == kNativeSlot) || CanLower(platform);
+}
+
+SlotSet KernelTable::Slots(Device::Type platform) const {
+  SlotSet slots = HasNative(platform) ? SlotBit(kNativeSlot) : 0;
+  for (const Kernel& kernel : kernels(platform)) {
+    if (kernel.slot != kNativeSlot && IsAvailable(kernel)) slots |= SlotBit(kernel.slot);
+  }
+  return slots;
+}
+
+bool KernelTable::TryKernels(const Context& context, const void* args, SlotSet slots) const {
+  for (const Kernel& kernel : kernels(context.device.type())) {
+    if ((slots & SlotBit(kernel.slot)) == 0 || kernel.level > context.level) continue;
+    if (IsAvailable(kernel) && kernel.run(context, args)) {
+      TraceKernel(kernel.slot, kernel.level, kernel.name);
+      return true;
+    }
+  }
+  return false;
+}
+
+void KernelTable::Run(const Context& context, const void* args) const {
+  constexpr SlotSet kNative = SlotBit(kNativeSlot);
+  const SlotSet wanted = context.slot ? SlotBit(*context.slot) : ~SlotSet{0};
+  if ((wanted & kNative) != 0) {
+    if (TryKernels(context, args, kNative)) return;
+    if (CanLower(context.device.type())) return lower_(context, args);
+  }
+  std::string remedy;
+  if (wanted != kNative) {
+    remedy = LoadTorchPlugin();
+    if (TryKernels(context, args, wanted & ~kNative)) return;
+  }
+  Fail(Error::Kind::kUnsupported, "no implementation",
+       context.slot ? Join({" in slot ", *context.slot}) : "", " takes these arguments on ",
+       context.device, remedy.empty() ? "" : "; ", remedy);
+}
+
+KernelTable& KernelTableOf(std::string_view op) {
+  return NamedRegistry<KernelTable>::Instance().FindOrMake(op);
+}
+
+bool RegisterKernel(const Kernel& kernel) noexcept {
+  KernelTableOf(kernel.op).Add(kernel);
+  return true;
+}
+
+void RunKernel(const KernelTable& table, const Context& context, const void* args) {
+  table.Run(context, args);
+}
+
+}  // namespace infini::ops

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/atomic_list.h"
+#include "core/kernel.h"
+#include "core/platform.h"
+
+namespace infini::ops {
+
+// Bit `i` stands for slot `i`.
+using SlotSet = std::uint32_t;
+
+inline constexpr SlotSet SlotBit(std::size_t slot) { return slot < 32 ? SlotSet{1} << slot : 0; }
+
+// The kernels of one operator or primitive.
+class KernelTable {
+ public:
+  using Lowering = void (*)(const Context& context, const void* args);
+
+  void Add(const Kernel& kernel);
+
+  // `lower` is the last resort of the native slot, wherever all of `targets` are native.
+  void SetLowering(Lowering lower, std::vector<const KernelTable*> targets);
+
+  const AtomicList<Kernel>& kernels(Device::Type platform) const {
+    return kernels_[static_cast<std::size_t>(platform)];
+  }
+
+  bool HasNative(Device::Type platform) const;
+  SlotSet Slots(Device::Type platform) const;
+
+  void Run(const Context& context, const void* args) const;
+
+ private:
+  bool CanLower(Device::Type platform) const;
+  bool TryKernels(const Context& context, const void* args, SlotSet slots) const;
+
+  AtomicList<Kernel> kernels_[kPlatformCount];
+  Lowering lower_ = nullptr;
+  std::vector<const KernelTable*> targets_;
+};
+
+}  // namespace infini::ops

@@ -1,0 +1,145 @@
+#include "core/platform.h"
+
+#include <atomic>
+#include <cstdlib>
+
+#include "core/atomic_list.h"
+#include "core/check.h"
+#include "infini/ops/operator.h"
+
+namespace infini::ops {
+namespace {
+
+using Type = Device::Type;
+
+constexpr std::string_view kPlatformNames[kPlatformCount] = {
+    "cpu", "nvidia", "cambricon", "ascend", "metax", "moore", "iluvatar", "hygon"};
+constexpr std::string_view kLevelNames[] = {"baseline", "avx2", "avx512", "amx",
+                                            "portable", "sm80", "sm90"};
+
+const Platform* platforms[kPlatformCount];
+std::atomic<const char*> forced_levels[kPlatformCount];
+AtomicList<void (*)()> caches;
+
+std::size_t IndexOf(Type type) {
+  const auto index = static_cast<std::uint8_t>(type);
+  Require(index < kPlatformCount, "there is no device type numbered ", static_cast<int>(type));
+  return index;
+}
+
+Level LevelNamed(Device device, std::string_view source, std::string_view name) {
+  const Span<Level> levels = PlatformOf(device).Levels(device.index());
+  for (const Level level : levels) {
+    if (LevelName(level) == name) return level;
+  }
+  std::string choices;
+  for (const Level level : levels) choices += Join({choices.empty() ? "" : ", ", LevelName(level)});
+  Fail(Error::Kind::kUnsupported, source, " must be a level that ", device, " has (", choices,
+       "), got '", name, "'");
+}
+
+}  // namespace
+
+bool RegisterPlatform(Type type, const Platform* platform) noexcept {
+  platforms[static_cast<std::size_t>(type)] = platform;
+  return true;
+}
+
+const Platform* FindPlatform(Type type) { return platforms[IndexOf(type)]; }
+
+bool HasDevice(Type type) {
+  return FindPlatform(type) != nullptr && FindPlatform(type)->DeviceCount() > 0;
+}
+
+const Platform& PlatformOf(Device device) {
+  const Platform* platform = FindPlatform(device.type());
+  if (platform == nullptr) {
+    Fail(Error::Kind::kUnsupported, "this build has no support for ", PlatformName(device.type()),
+         "; rebuild where its compiler and a device are found, or turn on its WITH_ option");
+  }
+  const int count = platform->DeviceCount();
+  if (device.index() < 0 || device.index() >= count) {
+    Fail(Error::Kind::kUnsupported, "there is no device ", PlatformName(device.type()), ":",
+         device.index(), "; this machine has ", count);
+  }
+  return *platform;
+}
+
+std::string_view PlatformName(Type type) { return kPlatformNames[IndexOf(type)]; }
+
+Type PlatformNamed(std::string_view name) {
+  for (std::size_t i = 0; i < kPlatformCount; ++i) {
+    if (kPlatformNames[i] == name) return static_cast<Type>(i);
+  }
+  if (name == "cuda") return CudaLikePlatform();
+  if (name == "mlu") return Type::kCambricon;
+  if (name == "npu") return Type::kAscend;
+  if (name == "musa") return Type::kMoore;
+  Fail(Error::Kind::kArgument,
+       "device must be cpu, nvidia, cambricon, ascend, metax, moore, iluvatar, hygon, cuda, mlu, "
+       "npu or musa, got '",
+       name, "'");
+}
+
+Type CudaLikePlatform() {
+  for (const Type type : {Type::kMetax, Type::kIluvatar, Type::kHygon}) {
+    if (FindPlatform(type) != nullptr) return type;
+  }
+  return Type::kNvidia;
+}
+
+std::string Device::ToString() const {
+  if (*this == Device()) return "cpu";
+  return Join({PlatformName(type_), ":", index_});
+}
+
+std::string_view LevelName(Level level) { return kLevelNames[static_cast<std::size_t>(level)]; }
+
+Level ActiveLevel(Device device) {
+  static constexpr const char* kVariables[] = {"INFINI_OPS_CPU_ISA", "INFINI_OPS_GPU_LEVEL"};
+  static const std::string kSettings[] = {
+      std::getenv(kVariables[0]) != nullptr ? std::getenv(kVariables[0]) : "",
+      std::getenv(kVariables[1]) != nullptr ? std::getenv(kVariables[1]) : ""};
+  const char* forced = forced_levels[IndexOf(device.type())].load(std::memory_order_relaxed);
+  if (forced != nullptr) return LevelNamed(device, "level", forced);
+  const int which = device.type() == Type::kCpu ? 0 : 1;
+  if (!kSettings[which].empty()) return LevelNamed(device, kVariables[which], kSettings[which]);
+  const Span<Level> levels = PlatformOf(device).Levels(device.index());
+  return levels[levels.size() - 1];
+}
+
+void ForceLevel(Device device, std::optional<std::string_view> name) {
+  // The names are literals, so each ends in a zero and outlives the caller's copy.
+  const char* literal = name ? LevelName(LevelNamed(device, "level", *name)).data() : nullptr;
+  forced_levels[IndexOf(device.type())] = literal;
+}
+
+DeviceGuard::DeviceGuard(Device device)
+    : platform_(PlatformOf(device)),
+      index_(device.index()),
+      previous_(platform_.ExchangeDevice(index_)) {}
+
+DeviceGuard::~DeviceGuard() {
+  if (previous_ == index_) return;
+  try {
+    platform_.ExchangeDevice(previous_);
+  } catch (const Error&) {
+    // The device is lost, and the next call on it says so.
+  }
+}
+
+void CheckErrors(Device device, void* stream) {
+  const DeviceGuard guard(device);
+  PlatformOf(device).CheckErrors(device.index(), stream);
+}
+
+bool RegisterCache(void (*clear)()) noexcept {
+  caches.Append(clear);
+  return true;
+}
+
+void detail::ClearCaches() {
+  for (const auto clear : caches) clear();
+}
+
+}  // namespace infini::ops

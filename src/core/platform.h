@@ -1,0 +1,71 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/context.h"
+#include "infini/ops/value.h"
+
+namespace infini::ops {
+
+inline constexpr std::size_t kPlatformCount = 8;
+
+// What the dispatcher needs from a kind of device. Each one that is built registers itself.
+class Platform {
+ public:
+  virtual ~Platform() = default;
+
+  // Zero, not an error, when the driver is missing.
+  virtual int DeviceCount() const = 0;
+  virtual std::string Describe(int index) const = 0;
+
+  // The levels that this device can run, ascending.
+  virtual Span<Level> Levels(int index) const = 0;
+
+  // Makes `index` the thread's current device and gives the one that was.
+  virtual int ExchangeDevice(int index) const = 0;
+
+  // See `infini::ops::CheckErrors`. The device is current.
+  virtual void CheckErrors(int index, void* stream) const = 0;
+};
+
+// Gives true, to initialize a constant with. `platform` must live for ever.
+bool RegisterPlatform(Device::Type type, const Platform* platform) noexcept;
+
+// Null if it is not in this build.
+const Platform* FindPlatform(Device::Type type);
+bool HasDevice(Device::Type type);
+// Fails unless this build and this machine have the device.
+const Platform& PlatformOf(Device device);
+
+std::string_view PlatformName(Device::Type type);
+// Also takes PyTorch's names: `cuda`, `mlu`, `npu` and `musa`.
+Device::Type PlatformNamed(std::string_view name);
+// The platform in this build that PyTorch and DLPack call CUDA.
+Device::Type CudaLikePlatform();
+
+std::string_view LevelName(Level level);
+
+// The device's highest level, unless `INFINI_OPS_CPU_ISA` or `INFINI_OPS_GPU_LEVEL` names another.
+Level ActiveLevel(Device device);
+// Overrides those variables, so that one test process covers every level.
+void ForceLevel(Device device, std::optional<std::string_view> name);
+
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(Device device);
+  ~DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  const Platform& platform_;
+  int index_;
+  int previous_;
+};
+
+// `clear` runs on every `clear_cache()`. Gives true, to initialize a constant with.
+bool RegisterCache(void (*clear)()) noexcept;
+
+}  // namespace infini::ops

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/float_formats.h"
+#include "gpu/device.h"
+
+namespace infini::ops::gpu {
+
+// The widest load, and how many elements of a type it holds.
+inline constexpr int kVectorBytes = 16;
+template <typename T>
+inline constexpr int kVectorSize = kVectorBytes / sizeof(T);
+
+// The built-in type that moves `kBytes` in one instruction.
+template <int kBytes>
+using Word = std::conditional_t<
+    kBytes == 16, uint4,
+    std::conditional_t<kBytes == 8, uint2,
+                       std::conditional_t<kBytes == 4, std::uint32_t,
+                                          std::conditional_t<kBytes == 2, std::uint16_t, char>>>>;
+
+// `kSize` neighbouring elements in registers. Addresses must be aligned to the whole vector.
+template <typename T, int kSize>
+struct Vector {
+  static_assert(sizeof(Word<sizeof(T) * kSize>) == sizeof(T) * kSize);
+
+  __device__ __forceinline__ static Vector Load(const T* address) {
+    return {*reinterpret_cast<const decltype(word)*>(address)};
+  }
+
+  __device__ __forceinline__ void Store(T* address) const {
+    *reinterpret_cast<decltype(word)*>(address) = word;
+  }
+
+  // `i` must be a constant after unrolling, or the vector moves to local memory.
+  __device__ __forceinline__ T operator[](int i) const { return BitCast<Elements>(word).at[i]; }
+
+  __device__ __forceinline__ void ToFloats(float (&floats)[kSize]) const {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) floats[i] = ToFloat((*this)[i]);
+  }
+
+  __device__ __forceinline__ static Vector FromFloats(const float (&floats)[kSize]) {
+    Elements elements;
+    if constexpr (sizeof(T) == 2 && kSize % 2 == 0) {
+      std::uint32_t pairs[kSize / 2];
+#pragma unroll
+      for (int i = 0; i < kSize / 2; ++i) pairs[i] = NarrowPair(floats[2 * i], floats[2 * i + 1]);
+      elements = BitCast<Elements>(pairs);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) elements.at[i] = FromFloat<T>(floats[i]);
+    }
+    return {BitCast<decltype(word)>(elements)};
+  }
+
+  Word<sizeof(T) * kSize> word;
+
+ private:
+  struct Elements {
+    T at[kSize];
+  };
+
+  // Conversions run at a quarter of the arithmetic rate, so two in one instruction matter.
+  __device__ __forceinline__ static std::uint32_t NarrowPair(float low, float high) {
+#ifdef INFINI_OPS_PTX
+    std::uint32_t pair;
+    if constexpr (std::is_same_v<T, Half>) {
+      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    } else {
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    }
+    return pair;
+#else
+    return FromFloat<T>(low).bits | std::uint32_t{FromFloat<T>(high).bits} << 16;
+#endif
+  }
+};
+
+}  // namespace infini::ops::gpu
