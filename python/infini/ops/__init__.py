@@ -1,0 +1,34 @@
+"""Operators for LLM inference. Each writes into outputs that the caller has allocated.
+
+Every operator is a function, such as `rms_norm`, and a class, such as `RmsNorm`.
+"""
+
+# Operators such as `max` and `sum` become globals here, so this file uses no built-in that they
+# could hide.
+
+from infini.ops import _operators
+from infini.ops._devices import check_errors as check_errors
+from infini.ops._operators import Operator as Operator
+from infini.ops.errors import ArgumentError as ArgumentError
+from infini.ops.errors import ArgumentTypeError as ArgumentTypeError
+from infini.ops.errors import BackendError as BackendError
+from infini.ops.errors import BadIndexError as BadIndexError
+from infini.ops.errors import Error as Error
+from infini.ops.errors import OutOfMemoryError as OutOfMemoryError
+from infini.ops.errors import UnsupportedError as UnsupportedError
+
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> object:
+    if name == "__all__":
+        return [name for name in __dir__() if not name.startswith("_")]
+    found = _operators.find(name)
+    if found is None:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = found
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_operators.names()})

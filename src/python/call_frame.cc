@@ -1,0 +1,182 @@
+#include "python/call_frame.h"
+
+#include <new>
+#include <utility>
+
+#include "core/check.h"
+
+namespace nb = nanobind;
+
+namespace infini::ops::python {
+namespace {
+
+nb::object IntakeFunction(const char* name) {
+  static const nb::handle kModule = nb::module_::import_("infini.ops._intake").release();
+  return kModule.attr(name);
+}
+
+std::string_view TextOf(nb::handle string) {
+  Py_ssize_t size = 0;
+  const char* text = PyUnicode_AsUTF8AndSize(string.ptr(), &size);
+  if (text == nullptr) throw nb::python_error();
+  return {text, static_cast<std::size_t>(size)};
+}
+
+std::optional<Scalar> IntegerOf(nb::handle integer) {
+  int overflow = 0;
+  const std::int64_t value = PyLong_AsLongLongAndOverflow(integer.ptr(), &overflow);
+  if (overflow == 0) return Scalar::Int(value);
+  const std::uint64_t large = PyLong_AsUnsignedLongLong(integer.ptr());
+  if (PyErr_Occurred() == nullptr) return Scalar::UInt(large);
+  PyErr_Clear();
+  return std::nullopt;
+}
+
+}  // namespace
+
+CallFrame::CallFrame(PyObject* const* objects, std::size_t positional, PyObject* keyword_names) {
+  const std::size_t named = keyword_names == nullptr ? 0 : PyTuple_GET_SIZE(keyword_names);
+  for (std::size_t i = 0; i < positional + named; ++i) {
+    if (value_count_ == kMaxParameters) {
+      Fail(Error::Kind::kArgumentType, "too many arguments: got ", positional + named);
+    }
+    if (i >= positional) {
+      const std::string_view name = TextOf(PyTuple_GET_ITEM(keyword_names, i - positional));
+      if (name == "stream" || name == "implementation_index") {
+        TakeOption(name, objects[i]);
+        continue;
+      }
+      new (&keywords_[keyword_count_++]) std::string_view(name);
+    }
+    new (&values_[value_count_]) Value(Convert(objects[i]));
+    ++value_count_;
+  }
+}
+
+void CallFrame::TakeOption(std::string_view name, nb::handle object) {
+  if (object.is_none()) return;
+  const bool is_stream = name == "stream";
+  if (is_stream && !PyLong_CheckExact(object.ptr())) {
+    object = Keep(IntakeFunction("stream_handle")(object));
+  }
+  const Value value = Convert(object);
+  if (value.kind() != Value::Kind::kScalar || value.scalar().kind != Scalar::Kind::kInt) {
+    Fail(Error::Kind::kArgumentType, name, " must be None or an integer, got ", value);
+  }
+  Require(value.scalar().integer >= 0, name, " must not be negative, got ", value);
+  if (is_stream) {
+    stream_ = PyLong_AsVoidPtr(object.ptr());
+  } else {
+    slot_ = value.scalar().integer;
+  }
+}
+
+nb::handle CallFrame::Keep(nb::object object) { return kept_.emplace_back(std::move(object)); }
+
+template <typename View>
+Value CallFrame::Import(View view) {
+  try {
+    StreamSource stream{};
+    const Imported* imported = nullptr;
+    if (tensor_count_ < kMaxParameters) {
+      imported = new (&tensors_[tensor_count_]) Imported{view(stream), stream};
+      ++tensor_count_;
+    } else {
+      imported = &more_tensors_.emplace_front(Imported{view(stream), stream});
+    }
+    total_elements_ += imported->tensor.numel();
+    return Value(imported->tensor);
+  } catch (const Error& error) {
+    if (!unreadable_) unreadable_ = {value_count_, error};
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    const nb::str message(error.value());
+    const std::string_view text = TextOf(message);
+    const std::string first_line(text.substr(0, text.find('\n')));
+    if (!unreadable_) unreadable_ = {value_count_, {Error::Kind::kArgument, first_line}};
+  }
+  static const Tensor kPlaceholder(nullptr, {0});
+  return Value(kPlaceholder);
+}
+
+Value CallFrame::Convert(nb::handle object) {
+  PyObject* const raw = object.ptr();
+  if (object.is_none()) return {};
+  if (PyBool_Check(raw)) return Value(Scalar::Bool(raw == Py_True));
+  if (PyFloat_CheckExact(raw)) return Value(Scalar::Float(PyFloat_AS_DOUBLE(raw)));
+  if (PyUnicode_Check(raw)) return Value(TextOf(object));
+  if (PyList_Check(raw) || PyTuple_Check(raw)) return ConvertList(object);
+  if (PyLong_Check(raw)) {
+    const std::optional<Scalar> integer = IntegerOf(object);
+    return integer ? Value(*integer) : Value(std::string_view("an integer beyond 64 bits"));
+  }
+  const Route route = RouteOf(object);
+  if (route.exchange_api != nullptr) {
+    return Import([&](StreamSource& stream) { return ViewByExchange(object, route, stream); });
+  }
+  if (route.is_numpy) return Import([&](StreamSource&) { return ViewOfNumPy(object, false); });
+  return ConvertOther(object);
+}
+
+Value CallFrame::ConvertOther(nb::handle object) {
+  if (PyComplex_Check(object.ptr())) {
+    return Value(Scalar::Complex(PyComplex_RealAsDouble(object.ptr()),
+                                 PyComplex_ImagAsDouble(object.ptr())));
+  }
+  const nb::object plain = IntakeFunction("as_number_or_dtype")(object);
+  if (nb::isinstance<nb::str>(plain)) return Value(kStringToDataType.at(TextOf(plain)));
+  if (!plain.is_none()) return Convert(plain);
+  if (!nb::cast<bool>(IntakeFunction("is_tensor")(object))) return Unusable(object);
+  return Import([&](StreamSource& stream) {
+    return ViewOfExport(Keep(IntakeFunction("export")(object)), stream);
+  });
+}
+
+Value CallFrame::ConvertList(nb::handle list) {
+  // A copy, since another thread may change a list while we run without the GIL.
+  const nb::handle elements = Keep(nb::tuple(list));
+  std::vector<Scalar>& scalars = scalar_lists_.emplace_front();
+  std::vector<Value>& tensors = tensor_lists_.emplace_front();
+  for (const nb::handle element : elements) {
+    if (PyList_Check(element.ptr()) || PyTuple_Check(element.ptr())) return Unusable(list);
+    const Value value = Convert(element);
+    if (value.kind() == Value::Kind::kScalar) {
+      scalars.push_back(value.scalar());
+    } else if (value.kind() == Value::Kind::kTensor || value.is_none()) {
+      tensors.push_back(value);
+    } else {
+      return Unusable(list);
+    }
+  }
+  if (!scalars.empty() && !tensors.empty()) return Unusable(list);
+  return tensors.empty() ? Value(Span<Scalar>(scalars)) : Value(Span<Value>(tensors));
+}
+
+// Describes the object in a string, which then shows in the error of the parameter it was for.
+Value CallFrame::Unusable(nb::handle object) {
+  return Value(TextOf(Keep(IntakeFunction("describe")(object))));
+}
+
+ResolvedCall CallFrame::Resolve(const detail::OperatorEntry& entry) const {
+  const CallSite site{{values_, value_count_}, {keywords_, keyword_count_}};
+  if (!unreadable_) return {entry, site, slot_};
+  std::string name = Join({"argument ", unreadable_->position + 1});
+  try {
+    name = ResolvedCall(entry, site, slot_).NameOf(values_[unreadable_->position]);
+  } catch (const Error&) {
+    // The call is wrong in another way too, so the position has to do.
+  }
+  Fail(unreadable_->error.kind(), name, " cannot be used: ", unreadable_->error.what());
+}
+
+void* CallFrame::StreamOn(Device device) const {
+  if (stream_ != nullptr || device.type() == Device::Type::kCpu) return stream_;
+  for (std::size_t i = 0; i < tensor_count_; ++i) {
+    if (tensors_[i].tensor.device() != device) continue;
+    if (void* stream = tensors_[i].stream.Current()) return stream;
+    if (tensors_[i].stream.exchange_api != nullptr) break;
+  }
+  return nullptr;
+}
+
+}  // namespace infini::ops::python

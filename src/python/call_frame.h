@@ -1,0 +1,76 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <forward_list>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/arguments.h"
+#include "core/dispatch.h"
+#include "python/intake.h"
+
+namespace infini::ops::python {
+
+// One Python call's arguments as `Value`s, with whatever those point to. A call with no list
+// takes no heap memory.
+class CallFrame {
+ public:
+  // In the form of `METH_FASTCALL | METH_KEYWORDS`.
+  CallFrame(PyObject* const* objects, std::size_t positional, PyObject* keyword_names);
+
+  ResolvedCall Resolve(const detail::OperatorEntry& entry) const;
+
+  // The `stream` argument, or else the current stream of the framework that owns the tensors.
+  void* StreamOn(Device device) const;
+
+  std::size_t total_elements() const { return total_elements_; }
+
+ private:
+  struct Imported {
+    Tensor tensor;
+    StreamSource stream;
+  };
+
+  // A tensor that could not be read. Its error waits until its parameter's name is known.
+  struct Unreadable {
+    std::size_t position;
+    Error error;
+  };
+
+  Value Convert(nanobind::handle object);
+  Value ConvertList(nanobind::handle list);
+  Value ConvertOther(nanobind::handle object);
+  Value Unusable(nanobind::handle object);
+  template <typename View>
+  Value Import(View view);
+  nanobind::handle Keep(nanobind::object object);
+  void TakeOption(std::string_view name, nanobind::handle object);
+
+  // Unions leave the unused places uninitialized.
+  union {
+    Value values_[kMaxParameters];
+  };
+  union {
+    std::string_view keywords_[kMaxParameters];
+  };
+  union {
+    Imported tensors_[kMaxParameters];
+  };
+  std::size_t value_count_ = 0;
+  std::size_t keyword_count_ = 0;
+  std::size_t tensor_count_ = 0;
+  std::size_t total_elements_ = 0;
+
+  std::forward_list<Imported> more_tensors_;
+  std::forward_list<std::vector<Scalar>> scalar_lists_;
+  std::forward_list<std::vector<Value>> tensor_lists_;
+  std::vector<nanobind::object> kept_;
+  std::optional<Unreadable> unreadable_;
+
+  std::optional<std::size_t> slot_;
+  void* stream_ = nullptr;
+};
+
+}  // namespace infini::ops::python

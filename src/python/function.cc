@@ -1,0 +1,107 @@
+#include "python/function.h"
+
+#include <exception>
+#include <optional>
+
+#include "core/dispatch.h"
+#include "python/call_frame.h"
+
+namespace nb = nanobind;
+
+namespace infini::ops::python {
+namespace {
+
+// Below this many elements a CPU call takes a few microseconds, which is not worth risking the
+// wait for another thread to give the GIL back.
+constexpr std::size_t kElementsWorthReleasing = std::size_t{1} << 15;
+
+struct Function {
+  const detail::OperatorEntry& entry;
+  std::string doc;
+  std::string deprecation;
+  detail::Mode mode;
+  PyMethodDef method{};
+  nb::object warned_under{};  // The list of warning filters at the last warning.
+};
+
+// Once, and again only if the filters are replaced, as `warnings.catch_warnings` does.
+void WarnOfDeprecation(Function& function) {
+  static const nb::handle kWarnings = nb::module_::import_("warnings").release();
+  const nb::object filters = kWarnings.attr("filters");
+  if (filters.is(function.warned_under)) return;
+  if (PyErr_WarnEx(PyExc_DeprecationWarning, function.deprecation.c_str(), 1) != 0) {
+    throw nb::python_error();
+  }
+  function.warned_under = filters;
+}
+
+void Run(const Function& function, const CallFrame& frame) {
+  const ResolvedCall call = frame.Resolve(function.entry);
+  Handle handle;
+  handle.set_stream(frame.StreamOn(call.device()));
+  const bool is_long = call.device().type() == Device::Type::kCpu &&
+                       frame.total_elements() >= kElementsWorthReleasing;
+  if (!is_long) return call.Execute(function.mode, handle);
+
+  // Not a scope guard: while the interpreter exits, taking the GIL back unwinds a daemon thread,
+  // which aborts the process if it happens in a destructor.
+  PyThreadState* const thread = PyEval_SaveThread();
+  std::exception_ptr failure;
+  try {
+    call.Execute(function.mode, handle);
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  PyEval_RestoreThread(thread);
+  if (failure) std::rethrow_exception(failure);
+}
+
+PyObject* Call(PyObject* self, PyObject* const* objects, Py_ssize_t positional,
+               PyObject* keyword_names) {
+  auto& function = *static_cast<Function*>(PyCapsule_GetPointer(self, nullptr));
+  try {
+    if (!function.deprecation.empty()) WarnOfDeprecation(function);
+    NameErrors(function.entry.name,
+               [&] { Run(function, CallFrame(objects, positional, keyword_names)); });
+    Py_RETURN_NONE;
+  } catch (const Error& error) {
+    RaiseInPython(error);
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::exception& error) {
+    RaiseInPython({Error::Kind::kBackend, function.entry.name + ": " + error.what()});
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+nb::object MakeFunction(const std::string& name, const std::string& doc,
+                        const std::string& deprecation, bool check_only) {
+  // Never freed: Python may use a method's definition until it has exited.
+  auto* function = new Function{detail::FindOperator(name), doc, deprecation,
+                                check_only ? detail::Mode::kCheckOnly : detail::Mode::kRun};
+  function->method = {function->entry.name.c_str(),
+                      reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(Call)),
+                      METH_FASTCALL | METH_KEYWORDS, function->doc.c_str()};
+  const nb::object self = nb::steal(PyCapsule_New(function, nullptr, nullptr));
+  PyObject* const callable = self.is_valid() ? PyCFunction_NewEx(&function->method, self.ptr(),
+                                                                 nb::str("infini.ops").ptr())
+                                             : nullptr;
+  if (callable == nullptr) throw nb::python_error();
+  return nb::steal(callable);
+}
+
+void RaiseInPython(const Error& error) {
+  // In the order of `Error::Kind`.
+  static constexpr const char* kClasses[] = {"ArgumentError",    "ArgumentTypeError",
+                                             "BadIndexError",    "UnsupportedError",
+                                             "OutOfMemoryError", "BackendError"};
+  const nb::object errors = nb::steal(PyImport_ImportModule("infini.ops.errors"));
+  if (!errors.is_valid()) return;
+  const nb::object type =
+      nb::steal(PyObject_GetAttrString(errors.ptr(), kClasses[static_cast<int>(error.kind())]));
+  if (type.is_valid()) PyErr_Format(type.ptr(), "%s", error.what());
+}
+
+}  // namespace infini::ops::python

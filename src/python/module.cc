@@ -1,0 +1,124 @@
+// `infini.ops._core`: what the package builds its functions, classes and reports from.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/check.h"
+#include "core/dispatch.h"
+#include "core/platform.h"
+#include "core/trace.h"
+#include "python/function.h"
+
+namespace nb = nanobind;
+
+namespace infini::ops::python {
+namespace {
+
+struct Doc {
+  std::string_view name;
+  std::string_view text;
+};
+
+constexpr Doc kDocs[] = {
+#include "operator_docs.inc"
+};
+
+std::string_view DocOf(std::string_view name) {
+  for (const Doc& doc : kDocs) {
+    if (doc.name == name) return doc.text;
+  }
+  return "";
+}
+
+// Operator name to `(schemas, comment)`. A schema is `(text, parameters)`, and a parameter is
+// `(name, type, default, may_be_on_host)`.
+nb::dict DescribeOperators() {
+  nb::dict operators;
+  for (const detail::OperatorEntry* entry : NativeOperators()) {
+    nb::list schemas;
+    for (const Schema& schema : entry->schemas) {
+      nb::list parameters;
+      for (const Parameter& p : schema.parameters) {
+        parameters.append(nb::make_tuple(p.name, p.type_text, p.default_text, p.may_be_on_host));
+      }
+      schemas.append(nb::make_tuple(schema.text, parameters));
+    }
+    operators[entry->name.c_str()] = nb::make_tuple(schemas, DocOf(entry->name));
+  }
+  return operators;
+}
+
+std::vector<std::string_view> BuiltPlatforms() {
+  std::vector<std::string_view> names;
+  for (std::size_t i = 0; i < kPlatformCount; ++i) {
+    const auto type = static_cast<Device::Type>(i);
+    if (FindPlatform(type) != nullptr) names.push_back(PlatformName(type));
+  }
+  return names;
+}
+
+void BindDevices(nb::module_& module) {
+  module.def("built_platforms", BuiltPlatforms);
+  module.def("device_count", [](std::string_view name) {
+    const Platform* platform = FindPlatform(PlatformNamed(name));
+    return platform == nullptr ? 0 : platform->DeviceCount();
+  });
+  module.def("describe_device", [](std::string_view name, int index) {
+    return PlatformOf({PlatformNamed(name), index}).Describe(index);
+  });
+  module.def("levels", [](std::string_view name, int index) {
+    std::vector<std::string_view> levels;
+    for (const Level level : PlatformOf({PlatformNamed(name), index}).Levels(index)) {
+      levels.push_back(LevelName(level));
+    }
+    return levels;
+  });
+  module.def("active_level", [](std::string_view name, int index) {
+    return LevelName(ActiveLevel({PlatformNamed(name), index}));
+  });
+  module.def(
+      "force_level",
+      [](std::string_view name, std::optional<std::string_view> level) {
+        ForceLevel(PlatformNamed(name), level);
+      },
+      nb::arg(), nb::arg().none());
+  module.def(
+      "check_errors",
+      [](std::string_view name, int index, std::uintptr_t stream) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        CheckErrors({PlatformNamed(name), index}, reinterpret_cast<void*>(stream));
+      },
+      nb::call_guard<nb::gil_scoped_release>());
+}
+
+void BindOperators(nb::module_& module) {
+  module.def("operators", DescribeOperators);
+  module.def("make_function", MakeFunction);
+  module.def("clear_caches", detail::ClearCaches);
+  module.def("active_slots", [](std::string_view op, std::string_view platform) {
+    return detail::ActiveSlots(detail::FindOperator(op), PlatformNamed(platform));
+  });
+  module.def("kernels_run_by", [](const nb::callable& body) {
+    const KernelLog log;
+    body();
+    return log.kernels();
+  });
+}
+
+}  // namespace
+}  // namespace infini::ops::python
+
+NB_MODULE(_core, module) {
+  nb::register_exception_translator([](const std::exception_ptr& failure, void*) {
+    try {
+      std::rethrow_exception(failure);
+    } catch (const infini::ops::Error& error) {
+      infini::ops::python::RaiseInPython(error);
+    }
+  });
+  infini::ops::python::BindDevices(module);
+  infini::ops::python::BindOperators(module);
+}
