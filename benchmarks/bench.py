@@ -1,0 +1,108 @@
+"""What a suite measures with: each contender on the same rotating inputs, in one table."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from benchmarks import timing
+
+OURS = "infini"
+
+# Enough inputs to overflow any L2 or L3 cache, but no more calls than a graph times well.
+_ROTATED_BYTES = 300e6
+_MOST_INPUT_SETS = 64
+
+
+@dataclasses.dataclass
+class Result:
+    device: str
+    operator: str
+    case: str
+    microseconds: dict[str, float]  # By contender.
+    bytes_moved: float = 0
+    flops: float = 0
+    ceiling: float = 0  # Bytes per second; 0 if not measured.
+
+    def __str__(self) -> str:
+        ours = self.microseconds[OURS]
+        peers = {name: time for name, time in self.microseconds.items() if name != OURS}
+        line = f"{self.operator:24} {self.case:34} {ours:10.2f} us"
+        if peers:
+            line += f" {min(peers.values()) / ours:6.2f}x"
+        if self.flops:
+            line += f" {self.flops / ours / 1e6:8.2f} TFLOP/s"
+        if self.bytes_moved:
+            rate = self.bytes_moved / ours * 1e6
+            line += f" {rate / 1e9:7.1f} GB/s"
+            line += f" ({rate / self.ceiling:4.0%} of ceiling)" if self.ceiling else ""
+        return line + "".join(f" | {name} {time:.2f}" for name, time in peers.items())
+
+
+@dataclasses.dataclass
+class Bench:
+    device: str  # "cpu" or "cuda".
+    quick: bool = False  # No `torch.compile` peers, no ceilings, and short timings.
+    only: str = ""  # A pattern on "operator case".
+    results: list[Result] = dataclasses.field(default_factory=list)
+
+    @functools.cached_property
+    def ceilings(self) -> dict[str, float]:
+        """Bytes per second for "read" and "copy"."""
+        ceilings = timing.measure_ceilings(self.device)
+        print(", ".join(f"{name} ceiling {rate / 1e9:.1f} GB/s" for name, rate in ceilings.items()))
+        return ceilings
+
+    def wants(self, operator: str, case: str) -> bool:
+        return re.search(self.only, f"{operator} {case}") is not None
+
+    def randn(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        if self.device != "cpu":
+            return torch.randn(shape, dtype=dtype, device=self.device)
+        # Drawing hundreds of megabytes on the CPU would take longer than the benchmark.
+        count, period = torch.Size(shape).numel(), 65521
+        values = torch.randn(min(count, period)).to(dtype)
+        return values.repeat(-(-count // period))[:count].view(shape)
+
+    def compiled(self, formula: Callable[..., object]) -> dict[str, Callable[..., object]]:
+        """The `torch.compile` peer for `formula`, where the method has one."""
+        if self.quick or self.device == "cpu":
+            return {}
+        torch.compiler.reset()
+        return {"compile": torch.compile(formula, dynamic=False)}
+
+    def compare(
+        self,
+        operator: str,
+        case: str,
+        make_inputs: Callable[[], tuple[Any, ...]],
+        contenders: Mapping[str, Callable[..., object]],
+        check: Callable[..., object],
+        *,
+        bytes_moved: float = 0,
+        flops: float = 0,
+        ceiling: str = "copy",
+    ) -> None:
+        """Times `contender(*inputs)` for each, after `check(*inputs)` has verified ours."""
+        if not self.wants(operator, case):
+            return
+        check(*make_inputs())
+        inputs = [make_inputs()]
+        size = sum(x.nbytes for x in inputs[0] if isinstance(x, torch.Tensor))
+        while len(inputs) * size < _ROTATED_BYTES and len(inputs) < _MOST_INPUT_SETS:
+            inputs.append(make_inputs())
+        timer = timing.time_on_host if self.device == "cpu" else timing.time_on_gpu
+        seconds = 0.02 if self.quick else 0.1
+        times = {
+            name: timer([functools.partial(contender, *one) for one in inputs], seconds)
+            for name, contender in contenders.items()
+        }
+        rate = self.ceilings[ceiling] if bytes_moved and not self.quick else 0
+        self.record(Result(self.device, operator, case, times, bytes_moved, flops, rate))
+
+    def record(self, result: Result) -> None:
+        self.results.append(result)
+        print(result, flush=True)

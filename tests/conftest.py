@@ -1,0 +1,66 @@
+"""Runs each test that takes `target` on every device, level and slot."""
+
+import pytest
+import torch
+
+from infini import ops
+from infini.ops import _core
+from tests.support.target import Target
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", action="append", help="cpu or cuda (default: all present)")
+    parser.addoption("--level", action="append", help="such as avx2 or sm90 (default: all present)")
+
+
+def _devices(config):
+    return config.getoption("device") or ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+
+
+def _has_torch_backend(device):
+    return 1 in ops.Add.active_implementation_indices(device)
+
+
+def _targets(config, slots):
+    """`(device, level, slot)`: the native slot at each level, and `slots` at the highest."""
+    wanted = config.getoption("level")
+    for device in _devices(config):
+        levels = _core.levels(device, 0)
+        yield from ((device, level, 0) for level in levels if not wanted or level in wanted)
+        if slots and not wanted and _has_torch_backend(device):
+            yield from ((device, levels[-1], slot) for slot in slots)
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        slots = [slot for mark in metafunc.definition.iter_markers("slots") for slot in mark.args]
+        targets = list(_targets(metafunc.config, slots))
+        ids = [f"{device}-{f'slot{slot}' if slot else level}" for device, level, slot in targets]
+        metafunc.parametrize("target", targets, ids=ids, indirect=True)
+    elif "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", _devices(metafunc.config), indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if "cuda" not in _devices(config):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("cuda")])
+        items[:] = [item for item in items if not item.get_closest_marker("cuda")]
+
+
+@pytest.fixture
+def target(request):
+    device, level, slot = request.param
+    _core.force_level(device, level)
+    yield Target(device, level, slot)
+    _core.force_level(device, None)
+
+
+@pytest.fixture
+def device(request):
+    """`"cpu"` or `"cuda"`, for a test that one level is enough for."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.default_generator.manual_seed(0)

@@ -1,0 +1,123 @@
+"""`rms_norm`, `fused_add_rms_norm` and `add_rms_norm`."""
+
+import pytest
+import torch
+
+from infini import ops
+from tests.support import FLOATS, LAYOUTS, assert_close, assert_same_bits, cases, smoke
+
+CASES = [
+    smoke((4, 576), "contiguous"),
+    *(((3, 5, 72), layout) for layout in LAYOUTS),
+    *(((3, width), "contiguous") for width in (1, 7, 8, 9, 63, 65, 4096)),
+    # Around what a GPU block holds in registers: 2048 vectors, or elements if unaligned.
+    *(((2, width), "contiguous") for width in (2047, 2049, 8192, 8200, 16384, 16392)),
+    ((300, 1024), "contiguous"),
+    ((40,), "strided"),
+    ((0, 16), "contiguous"),
+    ((4, 0), "contiguous"),
+]
+
+
+def reference(input, weight, eps):
+    x = input.cpu().double()
+    scaled = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    return scaled if weight is None else scaled * weight.cpu().double()
+
+
+def random_inputs(shape, dtype):
+    return [torch.randn(size).to(dtype) for size in (shape, shape, shape[-1:])]
+
+
+@cases("dtype", FLOATS)
+@cases("shape, layout", CASES)
+def test_rms_norm(target, shape, layout, dtype):
+    input, _, weight = (target.input(x, layout) for x in random_inputs(shape, dtype))
+    out = target.output(shape, dtype, layout)
+    target.run(ops.rms_norm, input, weight, 1e-2, out)
+    assert_close(out, reference(input, weight, 1e-2), terms=shape[-1])
+
+
+@cases("dtype", FLOATS)
+@cases("shape, layout", CASES)
+def test_fused_add_rms_norm(target, shape, layout, dtype):
+    x, r, weight = random_inputs(shape, dtype)
+    input, residual = target.inout(x, layout), target.inout(r)
+    target.run(ops.fused_add_rms_norm, input, residual, target.input(weight, layout), 1e-2)
+    assert_same_bits(residual, x + r)
+    assert_close(input, reference(x + r, weight, 1e-2), terms=shape[-1])
+
+
+def test_weight_is_optional_when_fused(target):
+    rows = target.inout([[1.0, 1.0], [2.0, 3.0]])
+    target.run(ops.fused_add_rms_norm, rows[0], rows[1], None, 0.0)
+    assert_close(rows, [[3 / 12.5**0.5, 4 / 12.5**0.5], [3, 4]])
+
+
+@pytest.mark.smoke
+@cases("outputs", ["separate", "in place", "crossed"])
+def test_add_rms_norm(target, outputs):
+    x, r, weight = random_inputs((3, 20000), torch.bfloat16)
+    input, residual = target.inout(x), target.inout(r)
+    out, residual_out = {
+        "separate": (target.output(x.shape, x.dtype), target.output(x.shape, x.dtype, "padded")),
+        "in place": (input, residual),
+        "crossed": (residual, input),
+    }[outputs]
+    with pytest.warns(DeprecationWarning, match="fused_add_rms_norm"):
+        target.run(ops.add_rms_norm, input, residual, target.input(weight), out, residual_out)
+    assert_same_bits(residual_out, x + r)
+    assert_close(out, reference(x + r, weight, 1e-6))
+
+
+def test_eps_defaults_to_1e_6_and_out_may_be_input(target):
+    x = target.inout([1e-3, -1e-3])
+    target.run(ops.rms_norm, x, target.input([1.0, 1.0]), x)
+    assert_close(x, [0.5**0.5, -(0.5**0.5)])
+
+
+def test_squares_may_overflow_fp16(target):
+    x = target.inout(torch.tensor([300, -400], dtype=torch.float16))
+    target.run(ops.rms_norm, x, target.input(torch.ones_like(x)), x)
+    assert_close(x, [0.84853, -1.13137])
+
+
+def test_a_row_does_not_depend_on_the_batch(target):
+    x, _, weight = random_inputs((1024, 4096), torch.bfloat16)
+    x, weight = x.to(target.device), weight.to(target.device)
+    whole, chunked = torch.empty_like(x), torch.empty_like(x)
+    target.run(ops.rms_norm, x, weight, whole)
+    sizes = [1, 1, 2, 255, 255, 510]
+    for rows, out in zip(x.split(sizes), chunked.split(sizes), strict=True):
+        target.run(ops.rms_norm, rows, weight, out)
+    assert_same_bits(chunked, whole)
+
+
+def test_offsets_beyond_32_bits(target):
+    # Only the pages that are touched become resident.
+    memory = torch.empty(4 * 2**30 + 2, dtype=torch.float16, device=target.device)
+    rows = memory.as_strided((5, 2), (2**30, 1)).copy_(torch.tensor([3.0, 4.0]))
+    target.run(ops.rms_norm, rows, target.input(torch.ones(2, dtype=torch.float16)), rows)
+    assert_close(rows, [[0.84853, 1.13137]] * 5)
+
+
+def test_more_rows_than_a_grid_holds(target):
+    x = target.inout(torch.full((2**20 + 3, 1), -2.0))
+    target.run(ops.rms_norm, x, target.input([3.0]), 0.0, x)
+    assert_close(x, torch.full(x.shape, -3.0))
+
+
+@cases(
+    "change, error, pattern",
+    [
+        ({"weight": torch.ones(7)}, ValueError, r"weight must have shape \[8\].*got \[7\]"),
+        ({"weight": torch.ones(8).half()}, TypeError, "weight must have dtype float32.*float16"),
+        ({"out": torch.ones(3, 8)}, ValueError, r"out must have shape \[2, 8\].*got \[3, 8\]"),
+        ({"input": torch.ones(2, 8).int()}, TypeError, "input must have dtype.*got int32"),
+        ({"input": torch.tensor(1.0)}, ValueError, r"input must have rank 1 or more"),
+    ],
+)
+def test_errors(target, change, error, pattern):
+    tensors = {"input": torch.ones(2, 8), "weight": torch.ones(8), "out": torch.zeros(2, 8)}
+    arguments = {name: target.inout(x) for name, x in (tensors | change).items()}
+    target.refuses(error, f"rms_norm: {pattern}", ops.rms_norm, **arguments)
