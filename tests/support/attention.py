@@ -1,0 +1,199 @@
+"""Random attention problems, their float64 results, and the ways to lay out their keys."""
+
+import dataclasses
+import functools
+import itertools
+import math
+
+import torch
+
+from tests.support.cases import case_id
+
+# One unit in the last place for the narrow types. In fp32 the exponential magnifies the rounding
+# of a score, which is itself a long sum.
+_TOLERANCE = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-17}
+
+
+@dataclasses.dataclass
+class Expected:
+    out: torch.Tensor
+    # The root of the sum of the squares of each output's terms. Kernels round the weights to the
+    # dtype, and those errors add up like this.
+    spread: torch.Tensor
+    lse: torch.Tensor
+
+    def map(self, change):
+        return Expected(change(self.out), change(self.spread), change(self.lse))
+
+    @staticmethod
+    def join(parts, combine):
+        fields = zip(*((part.out, part.spread, part.lse) for part in parts), strict=True)
+        return Expected(*map(combine, fields))
+
+    def check(self, out, lse=None):
+        """`lse` is laid out like `out`, without the last dimension."""
+        assert out.shape == self.out.shape
+        allowed = _TOLERANCE[out.dtype] * (self.out.abs() + 2 * self.spread) + 2**-20
+        wrong = ~((out.cpu().double() - self.out).abs() <= allowed)
+        if wrong.any():
+            places = wrong.nonzero()
+            first, last = tuple(places[0].tolist()), tuple(places[-1].tolist())
+            raise AssertionError(
+                f"{len(places)} of {out.numel()} wrong, from {first} to {last}: "
+                f"got {out[first].item()}, expected {self.out[first].item()}"
+            )
+        if lse is not None:
+            torch.testing.assert_close(lse.cpu().double(), self.lse[..., 0], rtol=1e-5, atol=1e-4)
+
+
+def attend(q, k, v, *, scale=None, bias=0.0, softcap=0.0):
+    """`[..., head, token, dim]` in float64. A `bias` of -inf hides a key."""
+    q, k, v = (x.cpu().double() for x in (q, k, v))
+    if min(q.ndim, k.ndim) > 2 and 1 < k.shape[-3] < q.shape[-3]:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = q @ k.mT * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores + bias
+    lse = scores.logsumexp(-1, keepdim=True)
+    weights = scores.softmax(-1).masked_fill(lse == -math.inf, 0)
+    spread = (weights.square() @ v.square()).sqrt()
+    return Expected(weights @ v, spread, lse.masked_fill(lse == -math.inf, math.inf))
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A batch for the flash operators. `lengths` holds each sequence's queries and keys."""
+
+    lengths: tuple
+    dtype: torch.dtype = torch.float16
+    heads: tuple = (4, 2)
+    dim: int = 64
+    value_dim: int | None = None
+    page: int | None = None
+    causal: bool = False
+    window: tuple = (-1, -1)
+    scale: float | None = None
+    softcap: float = 0.0
+    alibi: str | None = None  # "head" or "sequence".
+    fp8: torch.dtype | None = None
+    layout: str = "contiguous"
+    indices: torch.dtype = torch.int32
+
+    def __str__(self):
+        lengths = "+".join(map(case_id, self.lengths[:4])) + "..." * (len(self.lengths) > 4)
+        fields = dataclasses.fields(self)[1:]
+        changed = {f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default}
+        return f"{lengths}-{case_id(changed)}"
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def out_dim(self):
+        return self.dim if self.value_dim is None else self.value_dim
+
+    @functools.cached_property
+    def tensors(self):
+        """The lists `q`, `k` and `v`, each sequence `[token, head, dim]`."""
+        generator = torch.Generator().manual_seed(1)
+
+        def draw(which, heads, dim, size, dtype):
+            counts = [pair[which] for pair in self.lengths]
+            values = size * torch.randn(sum(counts), heads, dim, generator=generator)
+            return list(values.to(dtype).split(counts))
+
+        # Large queries make a few keys stand out, so that a wrong one shows.
+        return (
+            draw(0, self.heads[0], self.dim, 2, self.dtype),
+            draw(1, self.heads[1], self.dim, 1, self.fp8 or self.dtype),
+            draw(1, self.heads[1], self.out_dim, 1, self.fp8 or self.dtype),
+        )
+
+    @property
+    def slopes(self):
+        if self.alibi is None:
+            return None
+        slopes = torch.linspace(0.01, 0.3, len(self.lengths) * self.heads[0]).view(-1, self.heads[0])
+        return slopes if self.alibi == "sequence" else slopes[-1]
+
+    @property
+    def fp8_scales(self):
+        """One for each KV head for the keys, and one in all for the values."""
+        if self.fp8 is None:
+            return None, None
+        return torch.linspace(0.5, 1.25, self.heads[1]), torch.tensor([1.5])
+
+    def options(self, target):
+        """The keywords that both flash operators take."""
+        tensors = {"alibi_slopes": self.slopes}
+        tensors["k_scale"], tensors["v_scale"] = self.fp8_scales
+        return {
+            "softmax_scale": self.scale,
+            "causal": self.causal,
+            "window_size": self.window,
+            "softcap": self.softcap,
+            **{name: target.input(x, "strided") for name, x in tensors.items() if x is not None},
+        }
+
+    def offsets(self, which):
+        """The running totals of queries (0) or keys (1)."""
+        totals = itertools.accumulate((pair[which] for pair in self.lengths), initial=0)
+        return torch.tensor(list(totals)).to(self.indices)
+
+    def key_lengths(self):
+        return torch.tensor([keys for _, keys in self.lengths]).to(self.indices)
+
+    def attend(self, index, q, k, v):
+        """The result, `[token, head, dim]`, for these tensors as sequence `index`."""
+        k, v = k.double(), v.double()
+        if self.fp8:
+            k, v = (x * scale[:, None] for x, scale in zip((k, v), self.fp8_scales, strict=True))
+        ahead = torch.arange(len(k)) - (torch.arange(len(q))[:, None] + len(k) - len(q))
+        left, right = (math.inf if size < 0 else size for size in self.window)
+        visible = (ahead >= -left) & (ahead <= (0 if self.causal else right))
+        bias = torch.where(visible, 0.0, -math.inf).double()
+        if self.alibi:
+            slopes = self.slopes.expand(len(self.lengths), -1)[index].double()
+            bias = bias - slopes[:, None, None] * ahead.abs()
+        by_head = (x.transpose(0, 1) for x in (q, k, v))
+        result = attend(*by_head, scale=self.scale, bias=bias, softcap=self.softcap)
+        return result.map(lambda x: x.transpose(0, 1))
+
+    @functools.cached_property
+    def expected(self):
+        return [self.attend(i, *one) for i, one in enumerate(zip(*self.tensors, strict=True))]
+
+
+def nans(shape, dtype):
+    return torch.full(shape, math.nan).to(dtype)
+
+
+def page_table(counts, page):
+    """Shuffled pages for these numbers of keys, with -1 in unused places, and how many there are."""
+    used = [-(-count // page) for count in counts]
+    ids = torch.randperm(sum(used) + 1, generator=torch.Generator().manual_seed(2))
+    table = torch.full((len(counts), max(used) + 1), -1)
+    table[torch.arange(table.shape[1]) < torch.tensor(used)[:, None]] = ids[1:]
+    return table, len(ids)
+
+
+def scatter(sequences, table, num_pages, page):
+    """A cache `[page, token, head, dim]` that is NaN outside the sequences."""
+    cache = nans((num_pages, page, *sequences[0].shape[1:]), sequences[0].dtype)
+    for pages, sequence in zip(table, sequences, strict=True):
+        positions = torch.arange(len(sequence))
+        cache.view(torch.uint8)[pages[positions // page], positions % page] = sequence.view(torch.uint8)
+    return cache
+
+
+def paged(problem):
+    """The problem's key cache, value cache and block table."""
+    table, num_pages = page_table([keys for _, keys in problem.lengths], problem.page)
+    caches = (scatter(x, table, num_pages, problem.page) for x in problem.tensors[1:])
+    return *caches, table.to(problem.indices)
+
+
+def rows_of(values, dim, dtype):
+    """`[token, 1, dim]`, with each token's vector all one number."""
+    return torch.tensor(values, dtype=dtype)[:, None, None].expand(-1, 1, dim)
