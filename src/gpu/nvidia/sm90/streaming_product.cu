@@ -1,0 +1,322 @@
+// `linear` for up to 64 rows at the speed of memory. Weights take the 64-row side of `wgmma`, and
+// tokens its narrow side. One block per multiprocessor walks its tiles of weights: one thread
+// streams them, with the matching input, through a ring in shared memory, and a warpgroup
+// multiplies. Where a cluster shares a tile, its blocks add their sums in the order of their ranks.
+//
+// Memory is kept busy between kernels as well: a block lets the next kernel move in shortly before
+// it ends, and begins by prefetching weights to L2 while the kernels before it finish.
+
+#include <algorithm>
+#include <cstdint>
+
+#include "gpu/launch.h"
+#include "gpu/nvidia/sm90/ptx.cuh"
+#include "gpu/nvidia/sm90/streaming_plan.h"
+#include "gpu/nvidia/sm90/tensor_map.cuh"
+#include "gpu/nvidia/sm90/wgmma.cuh"
+#include "gpu/product/epilogue.cuh"
+#include "gpu/product/layout.h"
+#include "ops/gated_product.h"
+
+namespace infini::ops::gpu {
+namespace {
+
+using Plan = StreamingPlan;
+
+constexpr int kConsumerWarps = 4;
+constexpr int kConsumerThreads = kConsumerWarps * 32;
+constexpr int kThreads = kConsumerThreads + 32;
+constexpr int kSwizzleBytes = 1024;
+constexpr int kMaxTokens = 64;
+
+// Both maps are [slab, row, 64 elements], so one copy brings all the slabs of a step.
+struct Problem {
+  CUtensorMap weights;
+  CUtensorMap input;
+  MatrixProduct::Args args;
+  Plan plan;
+  bool is_gated;
+  int columns;  // Of `out`.
+
+  __device__ int FirstRow(int tile, int panel) const {
+    return is_gated ? tile * plan.panel_rows + panel * columns
+                    : (tile * plan.panels + panel) * plan.panel_rows;
+  }
+};
+
+// This block's part: steps `first_step` to `end_step` of every `tile_stride`th tile.
+struct Share {
+  __device__ explicit Share(const Plan& plan)
+      : rank(static_cast<int>(blockIdx.x) % plan.splits),
+        first_tile(static_cast<int>(blockIdx.x) / plan.splits),
+        tile_stride(plan.blocks / plan.splits),
+        first_step(plan.steps * rank / plan.splits),
+        end_step(plan.steps * (rank + 1) / plan.splits) {}
+
+  int rank, first_tile, tile_stride, first_step, end_step;
+};
+
+struct Barriers {
+  Mbarrier full[Plan::kMaxStages];
+  Mbarrier empty[Plan::kMaxStages];
+};
+
+// A place in the ring. A stage holds the panels, then the input, each slab after slab.
+struct Cursor {
+  __device__ void Advance(const Plan& plan) {
+    if (++stage == plan.stages) stage = 0, lap ^= 1;
+  }
+  __device__ uint32_t address(const Plan& plan) const { return ring + stage * plan.stage_bytes(); }
+
+  uint32_t ring;
+  int stage = 0;
+  uint32_t lap = 0;
+};
+
+template <int kPanels>
+__device__ __forceinline__ void Produce(const Problem& problem, const Share& share,
+                                        Barriers& barriers, Cursor cursor) {
+  const Plan& plan = problem.plan;
+  const int prefetch_end = min(share.end_step, share.first_step + plan.prefetched_steps);
+  for (int step = share.first_step; step < prefetch_end; ++step) {
+    for (int panel = 0; panel < kPanels; ++panel) {
+      TmaPrefetch(problem.weights, 0, problem.FirstRow(share.first_tile, panel),
+                  step * plan.step_slabs);
+    }
+  }
+  WaitForPreviousKernel();
+
+  for (int tile = share.first_tile; tile < plan.tiles; tile += share.tile_stride) {
+    const bool is_last_tile = tile + share.tile_stride >= plan.tiles;
+    for (int step = share.first_step; step < share.end_step; ++step, cursor.Advance(plan)) {
+      if (is_last_tile && step + plan.closing_steps >= share.end_step) AllowNextKernel();
+      barriers.empty[cursor.stage].Wait(cursor.lap ^ 1);
+      Mbarrier& full = barriers.full[cursor.stage];
+      full.ArriveExpectTx(plan.stage_bytes());
+      const int slab = step * plan.step_slabs;
+      uint32_t address = cursor.address(plan);
+      for (int panel = 0; panel < kPanels; ++panel, address += plan.panel_bytes()) {
+        TmaLoad(address, problem.weights, full, 0, problem.FirstRow(tile, panel), slab,
+                CachePolicy::kEvictFirst);
+      }
+      TmaLoad(address, problem.input, full, 0, 0, slab, CachePolicy::kEvictNormal);
+    }
+  }
+  AllowNextKernel();
+}
+
+// A thread's sums: for each panel and 8 tokens, two rows 8 apart by two neighbouring tokens.
+template <int kTokens, int kPanels>
+struct Sums {
+  __device__ __forceinline__ void Pin() {
+#pragma unroll
+    for (auto& panel : of) PinRegisters(panel);
+  }
+
+  float of[kPanels][kTokens / 2] = {};
+};
+
+// Where this thread's sum `i` of a panel belongs.
+__device__ __forceinline__ int RowOf(int i) {
+  return static_cast<int>(threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) + i / 2 % 2 * 8;
+}
+__device__ __forceinline__ int TokenOf(int i) {
+  return static_cast<int>(threadIdx.x % 4 * 2) + i / 4 * 8 + i % 2;
+}
+
+// `wgmma` reads 64 rows however short the panel. The surplus only reaches sums that nobody stores.
+template <typename T, int kTokens, int kPanels>
+__device__ __forceinline__ void MultiplyStage(Sums<kTokens, kPanels>& sums, const Plan& plan,
+                                              uint32_t stage) {
+  uint64_t weights = WgmmaDescriptor(stage);
+  uint64_t input = AdvanceDescriptor(weights, kPanels * plan.panel_bytes());
+  sums.Pin();
+  int slabs_left = plan.step_slabs;
+#pragma unroll 1
+  do {
+    WgmmaFence();
+#pragma unroll
+    for (int bytes = 0; bytes < Plan::kSlabBytes; bytes += 32) {
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        Wgmma<T>(sums.of[panel], AdvanceDescriptor(weights, panel * plan.panel_bytes() + bytes),
+                 AdvanceDescriptor(input, bytes), /*accumulate=*/true);
+      }
+    }
+    WgmmaCommit();
+    weights = AdvanceDescriptor(weights, plan.panel_rows * Plan::kSlabBytes);
+    input = AdvanceDescriptor(input, kTokens * Plan::kSlabBytes);
+  } while (--slabs_left > 0);
+  WgmmaWait<0>();
+  sums.Pin();
+}
+
+// The blocks of a cluster take turns, by 8 tokens, to finish and store the sums.
+__device__ __forceinline__ bool OwnsOctet(const Plan& plan, const Share& share, int octet) {
+  return (octet & (plan.splits - 1)) == share.rank;
+}
+
+// The ring is idle by now, and carries the sums. A block must not exit while others read it, so
+// `ClusterWait` must follow.
+template <int kTokens, int kPanels>
+__device__ __forceinline__ void AddAcrossCluster(Sums<kTokens, kPanels>& sums, const Plan& plan,
+                                                 const Share& share, uint32_t ring) {
+  const auto place = [&](int i) { return ring + (i * kConsumerThreads + threadIdx.x) * 16; };
+  BarSync(1, kConsumerThreads);
+#pragma unroll
+  for (int i = 0; i < kPanels * kTokens / 8; ++i) {
+    const float* sum = &sums.of[i % kPanels][i / kPanels * 4];
+    StoreShared(place(i), {sum[0], sum[1], sum[2], sum[3]});
+  }
+  ClusterSync();
+#pragma unroll
+  for (int i = 0; i < kPanels * kTokens / 8; ++i) {
+    if (!OwnsOctet(plan, share, i / kPanels)) continue;
+    float4 parts[Plan::kMaxSplits] = {};
+#pragma unroll
+    for (int rank = 0; rank < Plan::kMaxSplits; ++rank) {
+      if (rank < plan.splits) parts[rank] = LoadFromCluster(MapToBlock(place(i), rank));
+    }
+    float* sum = &sums.of[i % kPanels][i / kPanels * 4];
+    sum[0] = parts[0].x + parts[1].x + parts[2].x + parts[3].x;
+    sum[1] = parts[0].y + parts[1].y + parts[2].y + parts[3].y;
+    sum[2] = parts[0].z + parts[1].z + parts[2].z + parts[3].z;
+    sum[3] = parts[0].w + parts[1].w + parts[2].w + parts[3].w;
+  }
+  ClusterArrive();
+}
+
+// Starting from the addend hides its loads behind the first weights. Places outside the problem
+// read its edge, so that no load waits on a branch.
+template <typename T, int kTokens, int kPanels>
+__device__ __forceinline__ void StartFromAddend(Sums<kTokens, kPanels>& sums,
+                                                const Problem& problem, const Share& share,
+                                                int tile) {
+  const MatrixProduct::Args& args = problem.args;
+#pragma unroll
+  for (int i = 0; i < kTokens / 2; ++i) {
+    const int token = min(TokenOf(i), static_cast<int>(args.m) - 1);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const int column =
+          min(problem.FirstRow(tile, panel) + RowOf(i), static_cast<int>(args.n) - 1);
+      const float addend = args.beta * ToFloat(*args.addend.At<const T>(0, token, column));
+      sums.of[panel][i] = OwnsOctet(problem.plan, share, i / 4) ? addend : 0;
+    }
+  }
+}
+
+template <typename T, int kTokens, int kPanels>
+__device__ __forceinline__ void StoreTile(const Sums<kTokens, kPanels>& sums,
+                                          const Problem& problem, const Share& share, int tile) {
+  const MatrixProduct::Args& args = problem.args;
+  const bool is_gated = kPanels == 2 && problem.is_gated;
+#pragma unroll
+  for (int i = 0; i < kTokens / 2; ++i) {
+    if (!OwnsOctet(problem.plan, share, i / 4) || RowOf(i) >= problem.plan.panel_rows ||
+        TokenOf(i) >= args.m) {
+      continue;
+    }
+    const int column = problem.FirstRow(tile, 0) + RowOf(i);
+    T* out = args.out.At<T>(0, TokenOf(i), 0) + column;
+    const T first = FromFloat<T>(sums.of[0][i]), second = FromFloat<T>(sums.of[kPanels - 1][i]);
+    if (column < problem.columns) *out = is_gated ? SiluTimes(first, second) : first;
+    if (kPanels == 2 && !is_gated && column + problem.plan.panel_rows < problem.columns) {
+      out[problem.plan.panel_rows] = second;
+    }
+  }
+}
+
+template <typename T, int kTokens, int kPanels>
+__global__ void __launch_bounds__(kThreads)
+    StreamingProductKernel(const __grid_constant__ Problem problem) {
+  __shared__ Barriers barriers;
+  const Plan& plan = problem.plan;
+  const Share share(plan);
+  Cursor cursor{RoundUp<uint32_t>(SharedAddress(DynamicSharedMemory<char>()), kSwizzleBytes)};
+  if (threadIdx.x == 0) {
+    for (int stage = 0; stage < Plan::kMaxStages; ++stage) {
+      barriers.full[stage].Init(1);
+      barriers.empty[stage].Init(kConsumerWarps);
+    }
+    FenceMbarrierInit();
+  } else if (threadIdx.x == kConsumerThreads) {
+    PrefetchTensorMap(problem.weights);
+    PrefetchTensorMap(problem.input);
+  }
+  __syncthreads();
+
+  if (UniformWarpIndex() == kConsumerWarps) {
+    if (ElectOne()) Produce<kPanels>(problem, share, barriers, cursor);
+    if (plan.splits > 1) {  // The cluster's barriers count every thread.
+      __syncwarp();
+      ClusterSync();
+      ClusterSync();
+    }
+    return;
+  }
+
+  WaitForPreviousKernel();
+  for (int tile = share.first_tile; tile < plan.tiles; tile += share.tile_stride) {
+    Sums<kTokens, kPanels> sums;
+    if (problem.args.addend.data != nullptr) StartFromAddend<T>(sums, problem, share, tile);
+    for (int step = share.first_step; step < share.end_step; ++step, cursor.Advance(plan)) {
+      barriers.full[cursor.stage].Wait(cursor.lap);
+      MultiplyStage<T>(sums, plan, cursor.address(plan));
+      if (threadIdx.x % 32 == 0) barriers.empty[cursor.stage].Arrive();
+    }
+    if (plan.splits > 1) AddAcrossCluster(sums, plan, share, cursor.ring);
+    StoreTile<T>(sums, problem, share, tile);
+  }
+  if (plan.splits > 1) ClusterWait();
+}
+
+template <typename T, int kTokens = 8>
+auto KernelFor(const Plan& plan) {
+  if constexpr (kTokens < kMaxTokens) {
+    if (plan.tokens > kTokens) return KernelFor<T, 2 * kTokens>(plan);
+  }
+  return plan.panels == 1 ? StreamingProductKernel<T, kTokens, 1>
+                          : StreamingProductKernel<T, kTokens, 2>;
+}
+
+bool LaunchStreaming(const Context& context, const MatrixProduct::Args& args, bool is_gated) {
+  if (args.dtype == DataType::kFloat32 || args.m > kMaxTokens || !IsVectorLinear(args) ||
+      args.k % kSlabColumns != 0 || args.alpha != 1 || args.out.column_stride != 1 ||
+      std::max(args.n, args.k) > INT32_MAX / 2) {
+    return false;
+  }
+  const int n = static_cast<int>(args.n), slabs = static_cast<int>(args.k / kSlabColumns);
+  const Plan plan =
+      PlanStreaming(static_cast<int>(args.m), n, slabs, is_gated, FactsOf(context).multiprocessors);
+  Problem problem{{}, {}, args, plan, is_gated, is_gated ? n / 2 : n};
+  const TensorMapAxis slab_axis{slabs, kSlabColumns, plan.step_slabs};
+  if (!EncodeTensorMap(problem.weights, args.b.data, kSlabColumns,
+                       {{args.n, args.b.column_stride, plan.panel_rows}, slab_axis}) ||
+      !EncodeTensorMap(problem.input, args.a.data, kSlabColumns,
+                       {{args.m, args.a.row_stride, plan.tokens}, slab_axis})) {
+    return false;
+  }
+  const int overread_rows =
+      std::max(0, Plan::kMaxPanelRows - plan.panel_rows - plan.tokens * plan.step_slabs);
+  const std::size_t shared_bytes =
+      kSwizzleBytes + plan.stages * plan.stage_bytes() + overread_rows * Plan::kSlabBytes;
+  Launch(context,
+         args.dtype == DataType::kFloat16 ? KernelFor<Half>(plan) : KernelFor<BFloat16>(plan),
+         {dim3(plan.blocks), kThreads, shared_bytes, dim3(plan.splits)}, problem);
+  return true;
+}
+
+bool StreamingProduct(const Context& context, const MatrixProduct::Args& args) {
+  return LaunchStreaming(context, args, /*is_gated=*/false);
+}
+
+bool StreamingGatedProduct(const Context& context, const GatedProduct::Args& args) {
+  return LaunchStreaming(context, args.product, /*is_gated=*/true);
+}
+
+INFINI_OPS_GPU_KERNEL(MatrixProduct, StreamingProduct, Level::kSm90);
+INFINI_OPS_GPU_KERNEL(GatedProduct, StreamingGatedProduct, Level::kSm90);
+
+}  // namespace
+}  // namespace infini::ops::gpu
