@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <string_view>
+#include <type_traits>
 
 #include "core/float_formats.h"
 #include "infini/ops/data_type.h"
@@ -104,7 +105,9 @@ struct CacheAppend {
     template <typename Cached>
     INFINI_OPS_HOST_DEVICE static Cached ToCache(float value, float scale) {
       if constexpr (sizeof(Cached) == 1) {
-        return SaturateTo<Cached>(value / scale);
+        constexpr float kLargest = std::is_same_v<Cached, Float8E4M3> ? 448.0F : 57344.0F;
+        return FromFloat<Cached>(
+            attention::Min(attention::Max(value / scale, -kLargest), kLargest));
       } else {
         return FromFloat<Cached>(value);
       }
@@ -138,10 +141,9 @@ struct CacheAppend {
     }
 
     template <typename T>
-    INFINI_OPS_HOST_DEVICE void TurnQuery(const attention::Sequence& sequence,
-                                                         int64_t row,
-                                                         const attention::Operand& turned,
-                                                         int first, int step) const {
+    INFINI_OPS_HOST_DEVICE void TurnQuery(const attention::Sequence& sequence, int64_t row,
+                                          const attention::Operand& turned, int first,
+                                          int step) const {
       const int64_t query = row / attention.num_heads;
       const int64_t head = row - query * attention.num_heads;
       const int64_t position =
