@@ -1,0 +1,130 @@
+#pragma once
+
+// A task's tensors and scoring rules, as both methods see them.
+
+#include <cmath>
+#include <cstdint>
+
+#include "cpu/attention/schedule.h"
+#include "cpu/kernel.h"
+#include "cpu/simd.h"
+
+namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
+
+// Widens `size` elements, and pads them with zeros to whole vectors.
+inline void WidenRow(const void* source, DataType dtype, int64_t stride, int size, float* target) {
+  if (dtype == DataType::kFloat8E4M3 || dtype == DataType::kFloat8E5M2) {
+    const auto* bytes = static_cast<const uint8_t*>(source);
+    ForEachVector(size, [&](int64_t i, int count) {
+      // Both formats are a half with the fields moved, but for e4m3's one NaN and its bias.
+      Half halves[kLanes] = {};
+      for (int lane = 0; lane < count; ++lane) {
+        const unsigned bits = bytes[(i + lane) * stride];
+        const unsigned e4m3 = (bits & 0x7f) == 0x7f ? 0x7e00 : (bits & 0x80) << 8 | (bits & 0x7f) << 7;
+        halves[lane].bits = dtype == DataType::kFloat8E5M2 ? bits << 8 : e4m3;
+      }
+      Store(target + i, Load(halves) * (dtype == DataType::kFloat8E5M2 ? 1.0F : 256.0F));
+    });
+    return;
+  }
+  DispatchFloat(dtype, [&](auto zero) {
+    const auto* elements = static_cast<const decltype(zero)*>(source);
+    ForEachVector(size, [&](int64_t i, int count) {
+      Store(target + i, LoadStrided(elements + i * stride, stride, count));
+    });
+  });
+}
+
+class TaskView {
+ public:
+  TaskView(const Attention::Args& args, const AttentionTask& task)
+      : args(args),
+        task(task),
+        sequence(args.Resolve(task.sequence)),
+        scale(args.scale * args.k_scale.At(task.sequence, task.kv_head, 1.0F)) {}
+
+  // `row` counts from the task's first.
+  int Query(int row) const { return static_cast<int>((task.first_row + row) / args.group_size()); }
+  int Head(int row) const {
+    return task.kv_head * args.group_size() +
+           static_cast<int>((task.first_row + row) % args.group_size());
+  }
+
+  char* RowOf(const attention::Operand& operand, DataType dtype, int row) const {
+    const int64_t offset = operand.Offset(sequence.index, sequence.first_query + Query(row), Head(row));
+    return static_cast<char*>(operand.data) + offset * static_cast<int64_t>(kDataTypeToSize.at(dtype));
+  }
+
+  // The addresses of `count` keys and values, from key `first` on.
+  void Locate(int first, int count, const char** keys, const char** values) const {
+    const auto size = static_cast<int64_t>(kDataTypeToSize.at(args.kv_dtype));
+    attention::KeyPlace place;
+    for (int i = 0; i < count; ++i, ++place.token) {
+      if (i == 0 || place.token == args.kv_tokens) place = args.Locate(sequence, first + i);
+      keys[i] = static_cast<const char*>(args.k.data) +
+                args.k.Offset(place.entry, place.token, task.kv_head) * size;
+      values[i] = static_cast<const char*>(args.v.data) +
+                  args.v.Offset(place.entry, place.token, task.kv_head) * size;
+    }
+  }
+
+  // Whether scores are just a positive multiple of the products.
+  bool IsPlain() const {
+    return scale > 0 && scale < kInfinity && args.softcap <= 0 && args.mask.data == nullptr &&
+           args.alibi_slopes.data == nullptr;
+  }
+
+  float Slope(int row) const { return args.alibi_slopes.At(sequence.index, Head(row), 0.0F); }
+
+  // What the mask adds to the scores of `count` keys, padded with zeros to whole vectors.
+  void LoadMask(int row, int first_key, int count, float* bias) const {
+    const int64_t stride = args.mask.dim_stride;
+    const auto size = static_cast<int64_t>(kDataTypeToSize.at(args.mask_dtype));
+    const char* mask = static_cast<const char*>(args.mask.data) +
+                       (args.mask.Offset(sequence.index, Query(row), Head(row)) + first_key * stride) * size;
+    if (args.mask_dtype != DataType::kBool) return WidenRow(mask, args.mask_dtype, stride, count, bias);
+    for (int i = 0; i < RoundUp(count, kLanes); ++i) {
+      bias[i] = i >= count || mask[i * stride] != 0 ? 0 : -kInfinity;
+    }
+  }
+
+  // `distance` is each key's position minus its query's.
+  Vector Score(Vector product, IntVector distance, Vector slope, Vector bias) const {
+    Vector score = product * scale;
+    if (args.softcap > 0) score = args.softcap * Tanh(score / args.softcap);
+    score += bias - slope * Abs(__builtin_convertvector(distance, Vector));
+    return Select(bias == -kInfinity, bias, score);
+  }
+
+  IntVector IsInWindow(IntVector distance) const {
+    return (distance >= -args.window_left) & (distance <= args.window_right);
+  }
+
+  // Writes a row from its weighted sum of values and its sum of `exp(score - maximum)`.
+  void Finish(int row, const float* sums, float maximum, float weight) const {
+    const float v_scale = args.v_scale.At(sequence.index, task.kv_head, 1.0F);
+    const float factor = v_scale / weight;
+    DispatchFloat(args.dtype, [&](auto zero) {
+      auto* out = reinterpret_cast<decltype(zero)*>(RowOf(args.out, args.dtype, row));
+      const int64_t stride = args.out.dim_stride;
+      ForEachVector(args.value_dim, [&](int64_t i, int count) {
+        StoreStrided(out + i * stride, stride, weight == 0 ? Vector{} : Load(sums + i) * factor, count);
+      });
+    });
+    if (args.lse.data == nullptr) return;
+    *reinterpret_cast<float*>(RowOf(args.lse, DataType::kFloat32, row)) =
+        weight == 0 ? kInfinity : maximum + std::log(weight);
+  }
+
+  const Attention::Args& args;
+  const AttentionTask& task;
+  const attention::Sequence sequence;
+  const float scale;
+};
+
+// What to subtract before `Exp`. A row that has seen nothing has a maximum of -inf.
+INFINI_OPS_SIMD_INLINE Vector Pivot(Vector maximum) {
+  return Select(maximum == -kInfinity, Vector{}, maximum);
+}
+
+}  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL
