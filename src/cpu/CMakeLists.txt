@@ -4,7 +4,7 @@ if(NOT WITH_CPU)
 endif()
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-file(GLOB sources CONFIGURE_DEPENDS *.cc product/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc attention/*.cc product/*.cc)
 infini_ops_add_objects(infiniops_cpu ${sources})
 target_link_libraries(infiniops_cpu PRIVATE OpenMP::OpenMP_CXX)
 target_link_libraries(infiniops PRIVATE ${OpenMP_CXX_LIBRARIES})

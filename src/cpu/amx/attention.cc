@@ -28,7 +28,8 @@ class PairUnit {
   void LoadTile(const char* const* keys, const char* const* values, int count) const {
     const int padded = RoundUp(count, kKeyStep);
     for (int i = 0; i < padded; ++i) {
-      CopyHead(keys[std::min(i, count - 1)], i < count ? args_.head_dim : 0, &keys_[i * key_stride_]);
+      CopyHead(keys[std::min(i, count - 1)], i < count ? args_.head_dim : 0,
+               &keys_[i * key_stride_]);
     }
     const auto value_at = [&](int key, int column) {
       const int lanes = key < count ? std::clamp(args_.value_dim - column, 0, kLanes) : 0;
@@ -67,7 +68,8 @@ class PairUnit {
   void AddValues(const float* weights, int64_t begin, int64_t end, float* sums) const {
     for (int64_t column = 0; column < sum_lines(); column += kBlockRows) {
       Multiply<true>(&values_[column * kValueStride + begin / 2], kValueStride,
-                     weights + begin / 2 * kBlockRows, (end - begin) / 2, sums + column * kBlockRows);
+                     weights + begin / 2 * kBlockRows, (end - begin) / 2,
+                     sums + column * kBlockRows);
     }
   }
 
@@ -89,7 +91,8 @@ class PairUnit {
     for (int64_t word = 0; word < query_words(); word += kLanes) {
       const int64_t count = std::clamp<int64_t>(size - 2 * word, 0, int64_t{2} * kLanes);
       const auto mask = static_cast<__mmask32>((uint64_t{1} << count) - 1);
-      const __m512i pairs = _mm512_maskz_loadu_epi16(mask, static_cast<const BFloat16*>(row) + 2 * word);
+      const __m512i pairs =
+          _mm512_maskz_loadu_epi16(mask, static_cast<const BFloat16*>(row) + 2 * word);
       Store(words + word, BitCast<Vector>(pairs));
     }
   }

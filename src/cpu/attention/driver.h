@@ -8,7 +8,8 @@ namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 inline void FinishFewRows(const TaskView& view, const RowStates& states) {
   const int rows = view.task.num_rows;
   for (int row = 0; row < rows; ++row) {
-    for (int64_t split = 1; split < view.task.num_splits; ++split) states.Merge(row, split * rows + row);
+    for (int64_t split = 1; split < view.task.num_splits; ++split)
+      states.Merge(row, split * rows + row);
     view.Finish(row, states.sums(row), states.maximum(row), states.weight(row));
   }
 }

@@ -31,7 +31,8 @@ class RowStates {
   void Raise(int64_t row, float candidate) const {
     if (!(candidate > maximum(row))) return;
     const Vector factor = Exp(Broadcast(maximum(row) - candidate));
-    for (int64_t i = 0; i < stride_ - kLanes; i += kLanes) Store(sums(row) + i, Load(sums(row) + i) * factor);
+    for (int64_t i = 0; i < stride_ - kLanes; i += kLanes)
+      Store(sums(row) + i, Load(sums(row) + i) * factor);
     weight(row) *= factor[0];
     maximum(row) = candidate;
   }
@@ -151,7 +152,8 @@ void AddValues(const Tile& tile, const float* weights, int value_dim, float* sum
     AddColumns<T, kRows, kVectors>(tile, weights, first, kLanes, sums, stride);
   }
   for (; first < value_dim; first += kLanes) {
-    AddColumns<T, kRows, 1>(tile, weights, first, std::min(kLanes, value_dim - first), sums, stride);
+    AddColumns<T, kRows, 1>(tile, weights, first, std::min(kLanes, value_dim - first), sums,
+                            stride);
   }
 }
 
@@ -178,8 +180,10 @@ inline void Weigh(const TaskView& view, int row, int first_key, int count, const
   for (int i = 0; i < count; i += kLanes) {
     const IntVector distance = LaneIndex() + (first_key + i - position);
     const Vector product = Load(products + i);
-    Vector score = is_plain ? product * view.scale : view.Score(product, distance, slope, Load(bias + i));
-    score = Select(view.IsInWindow(distance) & (LaneIndex() < count - i), score, Broadcast(-kInfinity));
+    Vector score =
+        is_plain ? product * view.scale : view.Score(product, distance, slope, Load(bias + i));
+    score =
+        Select(view.IsInWindow(distance) & (LaneIndex() < count - i), score, Broadcast(-kInfinity));
     Store(products + i, score);
     largest = Max(score, largest);
   }
@@ -217,10 +221,12 @@ inline void AttendWithFewRows(const TaskView& view, const RowStates& states) {
     states.Clear(row);
   }
 
-  const bool copies = args.kv_dtype != args.dtype || args.k.dim_stride != 1 || args.v.dim_stride != 1;
+  const bool copies =
+      args.kv_dtype != args.dtype || args.k.dim_stride != 1 || args.v.dim_stride != 1;
   const Scratch<float> widened(copies ? kTileKeys * (query_stride + states.stride()) : 0);
-  const Functions* functions = DispatchFloat(copies ? DataType::kFloat32 : args.dtype,
-                                             [](auto zero) { return +kByRowCount<decltype(zero)>; });
+  const Functions* functions =
+      DispatchFloat(copies ? DataType::kFloat32 : args.dtype,
+                    [](auto zero) { return +kByRowCount<decltype(zero)>; });
   const auto locate = [&](Tile& tile, int first) {
     tile.count = std::clamp(view.task.keys.end - first, 0, kTileKeys);
     view.Locate(first, tile.count, tile.keys, tile.values);
@@ -229,11 +235,13 @@ inline void AttendWithFewRows(const TaskView& view, const RowStates& states) {
   static constexpr Tile kNothing{};
   Tile tiles[2];
   locate(tiles[0], view.task.keys.begin);
-  for (int first = view.task.keys.begin, turn = 0; tiles[turn].count > 0; first += kTileKeys, turn ^= 1) {
+  for (int first = view.task.keys.begin, turn = 0; tiles[turn].count > 0;
+       first += kTileKeys, turn ^= 1) {
     Tile& tile = tiles[turn];
     locate(tiles[turn ^ 1], first + kTileKeys);
     if (copies) {
-      WidenRows(tile.keys, tile.count, args.kv_dtype, args.k.dim_stride, args.head_dim, widened.data());
+      WidenRows(tile.keys, tile.count, args.kv_dtype, args.k.dim_stride, args.head_dim,
+                widened.data());
       WidenRows(tile.values, tile.count, args.kv_dtype, args.v.dim_stride, args.value_dim,
                 &widened[kTileKeys * query_stride]);
     }

@@ -28,10 +28,12 @@ inline void TransposeWords(const float* source, int64_t source_stride, int rows,
     for (int column = 0; column < columns; column += kLanes) {
       Vector square[kLanes];
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) square[i] = Load(source + (row + i) * source_stride + column);
+      for (int i = 0; i < kLanes; ++i)
+        square[i] = Load(source + (row + i) * source_stride + column);
       Transpose(square);
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) Store(target + (column + i) * target_stride + row, square[i]);
+      for (int i = 0; i < kLanes; ++i)
+        Store(target + (column + i) * target_stride + row, square[i]);
     }
   }
 }
@@ -47,7 +49,8 @@ class ManyRows {
         score_unit_(is_plain_ ? view.scale : 1.0F),
         blocks_(num_blocks_),
         memory_(int64_t{num_blocks_} * (unit_.query_words() + unit_.sum_lines()) * kBlockRows),
-        staging_(int64_t{kBlockRows} * std::max({unit_.query_words(), unit_.sum_lines(), kTileKeys})),
+        staging_(int64_t{kBlockRows} *
+                 std::max({unit_.query_words(), unit_.sum_lines(), kTileKeys})),
         scores_(int64_t{2} * kTileKeys * kBlockRows) {}
 
   void Run() {
@@ -85,7 +88,9 @@ class ManyRows {
   };
 
   // Rows past the task's end repeat its last one, and are never written.
-  static int RowAt(const Block& block, int i) { return block.first_row + std::min(i, block.num_rows - 1); }
+  static int RowAt(const Block& block, int i) {
+    return block.first_row + std::min(i, block.num_rows - 1);
+  }
 
   void Start(Block& block, int index) {
     const int words = unit_.query_words();
@@ -98,7 +103,8 @@ class ManyRows {
     std::fill_n(block.weight, kVectors, Vector{});
     for (int i = 0; i < kBlockRows; ++i) {
       const int row = RowAt(block, i);
-      unit_.PackQuery(view_.RowOf(view_.args.q, view_.args.dtype, row), &staging_[int64_t{i} * words]);
+      unit_.PackQuery(view_.RowOf(view_.args.q, view_.args.dtype, row),
+                      &staging_[int64_t{i} * words]);
       block.position[i / kLanes][i % kLanes] = view_.Query(row) + view_.sequence.diagonal;
       block.slope[i / kLanes][i % kLanes] = is_plain_ ? 0 : view_.Slope(row);
     }
@@ -130,7 +136,8 @@ class ManyRows {
       for (int i = 0; i < kBlockRows; ++i) {
         view_.LoadMask(RowAt(block, i), first_key, count, &staging_[int64_t{i} * kTileKeys]);
       }
-      TransposeWords(staging_.data(), kTileKeys, kBlockRows, RoundUp(count, kLanes), bias, kBlockRows);
+      TransposeWords(staging_.data(), kTileKeys, kBlockRows, RoundUp(count, kLanes), bias,
+                     kBlockRows);
     }
     for (int key = begin; key < std::min(end, count); ++key) {
       for (int v = 0; v < kVectors; ++v) {

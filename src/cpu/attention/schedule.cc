@@ -45,7 +45,8 @@ AttentionSchedule::AttentionSchedule(const Attention::Args& args, int row_step) 
           const attention::KeyRange keys =
               args.VisibleKeys(sequence, static_cast<int>(first / args.group_size()),
                                static_cast<int>((end - 1) / args.group_size()));
-          tasks.push_back({index, head, first, static_cast<int>(end - first), false, keys, 0, 1, 0});
+          tasks.push_back(
+              {index, head, first, static_cast<int>(end - first), false, keys, 0, 1, 0});
         }
         continue;
       }
@@ -53,8 +54,9 @@ AttentionSchedule::AttentionSchedule(const Attention::Args& args, int row_step) 
       const int64_t length = keys.end - keys.begin;
       const auto splits = static_cast<int>(std::max<int64_t>(CeilDiv(length, split_keys), 1));
       for (int split = 0; split < splits; ++split) {
-        const attention::KeyRange part{keys.begin + static_cast<int>(length * split / splits),
-                                       keys.begin + static_cast<int>(length * (split + 1) / splits)};
+        const attention::KeyRange part{
+            keys.begin + static_cast<int>(length * split / splits),
+            keys.begin + static_cast<int>(length * (split + 1) / splits)};
         tasks.push_back(
             {index, head, 0, static_cast<int>(rows), true, part, split, splits, partial_rows});
         if (splits > 1) partial_rows += rows;

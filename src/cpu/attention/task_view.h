@@ -20,7 +20,8 @@ inline void WidenRow(const void* source, DataType dtype, int64_t stride, int siz
       Half halves[kLanes] = {};
       for (int lane = 0; lane < count; ++lane) {
         const unsigned bits = bytes[(i + lane) * stride];
-        const unsigned e4m3 = (bits & 0x7f) == 0x7f ? 0x7e00 : (bits & 0x80) << 8 | (bits & 0x7f) << 7;
+        const unsigned e4m3 =
+            (bits & 0x7f) == 0x7f ? 0x7e00 : (bits & 0x80) << 8 | (bits & 0x7f) << 7;
         halves[lane].bits = dtype == DataType::kFloat8E5M2 ? bits << 8 : e4m3;
       }
       Store(target + i, Load(halves) * (dtype == DataType::kFloat8E5M2 ? 1.0F : 256.0F));
@@ -51,8 +52,10 @@ class TaskView {
   }
 
   char* RowOf(const attention::Operand& operand, DataType dtype, int row) const {
-    const int64_t offset = operand.Offset(sequence.index, sequence.first_query + Query(row), Head(row));
-    return static_cast<char*>(operand.data) + offset * static_cast<int64_t>(kDataTypeToSize.at(dtype));
+    const int64_t offset =
+        operand.Offset(sequence.index, sequence.first_query + Query(row), Head(row));
+    return static_cast<char*>(operand.data) +
+           offset * static_cast<int64_t>(kDataTypeToSize.at(dtype));
   }
 
   // The addresses of `count` keys and values, from key `first` on.
@@ -80,9 +83,11 @@ class TaskView {
   void LoadMask(int row, int first_key, int count, float* bias) const {
     const int64_t stride = args.mask.dim_stride;
     const auto size = static_cast<int64_t>(kDataTypeToSize.at(args.mask_dtype));
-    const char* mask = static_cast<const char*>(args.mask.data) +
-                       (args.mask.Offset(sequence.index, Query(row), Head(row)) + first_key * stride) * size;
-    if (args.mask_dtype != DataType::kBool) return WidenRow(mask, args.mask_dtype, stride, count, bias);
+    const char* mask =
+        static_cast<const char*>(args.mask.data) +
+        (args.mask.Offset(sequence.index, Query(row), Head(row)) + first_key * stride) * size;
+    if (args.mask_dtype != DataType::kBool)
+      return WidenRow(mask, args.mask_dtype, stride, count, bias);
     for (int i = 0; i < RoundUp(count, kLanes); ++i) {
       bias[i] = i >= count || mask[i * stride] != 0 ? 0 : -kInfinity;
     }
@@ -108,7 +113,8 @@ class TaskView {
       auto* out = reinterpret_cast<decltype(zero)*>(RowOf(args.out, args.dtype, row));
       const int64_t stride = args.out.dim_stride;
       ForEachVector(args.value_dim, [&](int64_t i, int count) {
-        StoreStrided(out + i * stride, stride, weight == 0 ? Vector{} : Load(sums + i) * factor, count);
+        StoreStrided(out + i * stride, stride, weight == 0 ? Vector{} : Load(sums + i) * factor,
+                     count);
       });
     });
     if (args.lse.data == nullptr) return;

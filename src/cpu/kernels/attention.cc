@@ -32,8 +32,10 @@ class FloatUnit {
 
   void LoadTile(const char* const* keys, const char* const* values, int count) const {
     for (int i = 0; i < count; ++i) {
-      WidenRow(keys[i], args_.kv_dtype, args_.k.dim_stride, args_.head_dim, &keys_[i * key_stride_]);
-      WidenRow(values[i], args_.kv_dtype, args_.v.dim_stride, args_.value_dim, &values_[i * value_stride_]);
+      WidenRow(keys[i], args_.kv_dtype, args_.k.dim_stride, args_.head_dim,
+               &keys_[i * key_stride_]);
+      WidenRow(values[i], args_.kv_dtype, args_.v.dim_stride, args_.value_dim,
+               &values_[i * value_stride_]);
     }
     const int padding = RoundUp(count, kKeyStep) - count;
     std::fill_n(&keys_[count * key_stride_], padding * key_stride_, 0.0F);
@@ -74,7 +76,8 @@ class FloatUnit {
     for (int64_t i = 0; i < depth; ++i, a += step, b += kBlockRows) {
 #pragma GCC unroll 16
       for (int64_t s = 0; s < int64_t{kLines} * kVectors; ++s) {
-        sums[s] = Fma(Broadcast(a[s / kVectors * line_stride]), Load(b + s % kVectors * kLanes), sums[s]);
+        sums[s] =
+            Fma(Broadcast(a[s / kVectors * line_stride]), Load(b + s % kVectors * kLanes), sums[s]);
       }
     }
 #pragma GCC unroll 16
