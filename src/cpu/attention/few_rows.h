@@ -239,6 +239,7 @@ inline void AttendWithFewRows(const TaskView& view, const RowStates& states) {
        first += kTileKeys, turn ^= 1) {
     Tile& tile = tiles[turn];
     locate(tiles[turn ^ 1], first + kTileKeys);
+    if (!view.ReplaceHiddenValues(first, tile.count, tile.values)) continue;
     if (copies) {
       WidenRows(tile.keys, tile.count, args.kv_dtype, args.k.dim_stride, args.head_dim,
                 widened.data());

@@ -61,6 +61,7 @@ class ManyRows {
       const char* keys[kTileKeys];
       const char* values[kTileKeys];
       view_.Locate(first, count, keys, values);
+      if (!view_.ReplaceHiddenValues(first, count, values)) continue;
       unit_.LoadTile(keys, values, count);
       for (int b = 0; b < num_blocks_; ++b) Attend(blocks_[b], first, count);
     }
@@ -71,6 +72,7 @@ class ManyRows {
   static constexpr int kBlockRows = Unit::kBlockRows;
   static constexpr int kTileKeys = Unit::kTileKeys;
   static constexpr int kVectors = kBlockRows / kLanes;
+  static_assert(kTileKeys <= kMostTileKeys);
   // A maximum may lag this far behind before the sums are rescaled, which then seldom happens.
   static constexpr float kMaximumSlack = 4;
 

@@ -2,6 +2,7 @@
 
 // A task's tensors and scoring rules, as both methods see them.
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
@@ -36,6 +37,8 @@ inline void WidenRow(const void* source, DataType dtype, int64_t stride, int siz
   });
 }
 
+inline constexpr int kMostTileKeys = 128;
+
 class TaskView {
  public:
   TaskView(const Attention::Args& args, const AttentionTask& task)
@@ -69,6 +72,24 @@ class TaskView {
       values[i] = static_cast<const char*>(args.v.data) +
                   args.v.Offset(place.entry, place.token, task.kv_head) * size;
     }
+  }
+
+  // A value that the mask hides from every row may be NaN, which a weight of 0 does not cancel, so
+  // a visible one takes its place. Gives whether there is one.
+  bool ReplaceHiddenValues(int first, int count, const char** values) const {
+    if (args.mask.data == nullptr) return true;
+    bool is_seen[kMostTileKeys] = {};
+    int seen = 0;
+    for (int row = 0; row < task.num_rows && seen < count; ++row) {
+      float bias[kMostTileKeys];
+      LoadMask(row, first, count, bias);
+      seen = 0;
+      for (int i = 0; i < count; ++i) seen += is_seen[i] |= bias[i] != -kInfinity;
+    }
+    if (seen == 0) return false;
+    const char* const visible = values[std::find(is_seen, is_seen + count, true) - is_seen];
+    for (int i = 0; i < count; ++i) values[i] = is_seen[i] ? values[i] : visible;
+    return true;
   }
 
   // Whether scores are just a positive multiple of the products.
