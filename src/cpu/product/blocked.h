@@ -203,12 +203,13 @@ class Blocked {
   }
 };
 
-/// Whether `a` rather than `b` goes in the lanes: a factor that is not dense in depth must, since
-/// panels would have to gather it, and otherwise the smaller one does.
-inline bool PutsAInLanes(const ProductShape& shape, int64_t a_depth_stride,
-                         int64_t b_depth_stride) {
-  if ((a_depth_stride == 1) != (b_depth_stride == 1)) return b_depth_stride == 1;
-  return shape.m <= shape.n;
+/// The blocked method for these factors. One that is not dense in depth goes in the lanes, since
+/// panels would have to gather it; otherwise the smaller one does.
+template <typename Unit, typename Args>
+Method BlockedFor(const Args& args) {
+  const bool dense_a = args.a.column_stride == 1;
+  const bool dense_b = args.b.row_stride == 1;
+  return Blocked<Unit>::Get(dense_a == dense_b ? args.m <= args.n : dense_b);
 }
 
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

@@ -1,4 +1,4 @@
-// Runs a method over all tiles of a product, on all threads, and turns the sums into outputs.
+// Runs a method over all tiles of a product, on all threads.
 
 #pragma once
 
@@ -85,50 +85,6 @@ void RunProduct(const Method& method, const ProductShape& shape, const MatrixVie
                                   sums.data(), strip.data());
                        }
                      });
-}
-
-/// `alpha * sums + beta * addend` for `count` outputs, from `offset` columns into `row`.
-template <typename T>
-INFINI_OPS_SIMD_INLINE Vector ScaleAndAdd(const MatrixProduct::Args& args, const RowOfSums& row,
-                                          const float* sums, int64_t offset, int count) {
-  const Vector scaled = LoadPartial(sums, count) * args.alpha;
-  if (args.addend.data == nullptr) return scaled;
-  const T* addend = args.addend.At<T>(row.batch, row.row, row.column + offset);
-  return Fma(LoadStrided(addend, args.addend.column_stride, count), Broadcast(args.beta), scaled);
-}
-
-template <typename T>
-void RunMatrixProduct(const Method& method, const MatrixProduct::Args& shared) {
-  RunProduct<T, 1>(method, {shared.batch, shared.m, shared.n, shared.k}, shared.a, shared.b,
-                   [&](const RowOfSums row) {
-                     const MatrixProduct::Args args = shared;  // A copy that stores cannot alias.
-                     T* out = args.out.At<T>(row.batch, row.row, row.column);
-                     const int64_t stride = args.out.column_stride;
-                     ForEachVector(row.count, [&](int64_t j, int count) {
-                       StoreStrided(out + j * stride, stride,
-                                    ScaleAndAdd<T>(args, row, row.sums + j, j, count), count);
-                     });
-                   });
-}
-
-template <typename T>
-void RunScaledInt8Product(const Method& method, const ScaledInt8Product::Args& shared) {
-  RunProduct<int8_t, 1>(
-      method, {1, shared.m, shared.n, shared.k}, shared.a, shared.b, [&](const RowOfSums row) {
-        const ScaledInt8Product::Args args = shared;  // A copy that stores cannot alias.
-        const float scale_a = *args.scale_a.At<float>(0, row.row, 0);
-        ForEachVector(row.count, [&](int64_t j, int count) {
-          const auto load = [&]<typename U>(const MatrixView& view, U /*type*/) {
-            return LoadStrided(view.At<U>(0, row.row, row.column + j), view.column_stride, count);
-          };
-          const auto sums = BitCast<IntVector>(LoadPartial(row.sums + j, count));
-          Vector result =
-              __builtin_convertvector(sums, Vector) * load(args.scale_b, 0.0F) * scale_a;
-          if (args.bias.data != nullptr) result += load(args.bias, T{});
-          StoreStrided(args.out.At<T>(0, row.row, row.column + j), args.out.column_stride, result,
-                       count);
-        });
-      });
 }
 
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

@@ -1,0 +1,61 @@
+// Matrix products on the vector units: chooses a method from `cpu/product/`.
+
+#include <type_traits>
+
+#include "cpu/kernel.h"
+#include "cpu/product/blocked.h"
+#include "cpu/product/epilogues.h"
+#include "cpu/product/streaming.h"
+#include "ops/gated_product.h"
+
+namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
+namespace {
+
+// Splitting a pair of bf16 takes one operation for each half, and widening takes two; but without
+// an instruction for pairs, the blocked method would repeat the split for every use of a word.
+template <typename T>
+using StreamedWords = std::conditional_t<std::is_same_v<T, BFloat16>, BFloat16Pairs, FloatWords<T>>;
+template <typename T>
+using BlockedWords = std::conditional_t<kLevel == Level::kAvx512, StreamedWords<T>, FloatWords<T>>;
+
+template <typename Args>
+bool SuitsDotProducts(const Args& args) {
+  return args.m <= kMaxStreamingRows && args.a.column_stride == 1 && args.b.row_stride == 1;
+}
+
+template <typename T>
+Method ChooseMethod(const MatrixProduct::Args& args) {
+  if (SuitsDotProducts(args)) return DotProducts<StreamedWords<T>>::Get();
+  if (args.m <= kMaxStreamingRows && args.b.column_stride == 1) return ScaledRows<T>::Get();
+  return BlockedFor<VectorUnit<BlockedWords<T>>>(args);
+}
+
+bool MultiplyWithVectors(const Context& /*context*/, const MatrixProduct::Args& args) {
+  DispatchFloat(args.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    RunMatrixProduct<T>(ChooseMethod<T>(args), args);
+  });
+  return true;
+}
+
+bool MultiplyGatedWithVectors(const Context& /*context*/, const GatedProduct::Args& args) {
+  DispatchFloat(args.product.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    RunGatedProduct<T>(ChooseMethod<T>(args.product), args.product);
+  });
+  return true;
+}
+
+bool MultiplyInt8WithVectors(const Context& /*context*/, const ScaledInt8Product::Args& args) {
+  RunScaledInt8Product(SuitsDotProducts(args) ? DotProducts<Int8Pairs>::Get()
+                                              : BlockedFor<VectorUnit<Int8Pairs>>(args),
+                       args);
+  return true;
+}
+
+INFINI_OPS_CPU_KERNEL(MatrixProduct, MultiplyWithVectors);
+INFINI_OPS_CPU_KERNEL(GatedProduct, MultiplyGatedWithVectors);
+INFINI_OPS_CPU_KERNEL(ScaledInt8Product, MultiplyInt8WithVectors);
+
+}  // namespace
+}  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

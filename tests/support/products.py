@@ -1,0 +1,24 @@
+"""Inputs and the float64 reference for matrix products."""
+
+import torch
+
+from tests.support.compare import assert_close
+
+
+def random_factor(shape, dtype):
+    return torch.randn(shape).to(dtype)
+
+
+def assert_product(out, a, b, addend=None, alpha=1.0, beta=1.0):
+    """`out` is `alpha * a @ b + beta * addend`, summed in fp32 and rounded once."""
+    a, b = a.double(), b.double()
+    expected = alpha * (a @ b)
+    # The rounding errors of an fp32 sum grow with the size of its partial sums, whatever cancels.
+    partial_sums = abs(alpha) * (a.square() @ b.square()).sqrt()
+    if addend is not None and beta != 0:
+        expected = expected + beta * addend.double().to(a.device)
+        partial_sums = partial_sums + (beta * addend.double().to(a.device)).abs()
+    slack = 2**-24 * (4 + 2 * a.shape[-1] ** 0.5) * partial_sums
+    error = out.double() - expected
+    # Whatever exceeds that slack must pass as the final rounding.
+    assert_close(out, expected + error.clamp(-slack, slack).nan_to_num())
