@@ -1,0 +1,96 @@
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from benchmarks.bench import OURS, Bench
+from infini import ops
+
+# n and k: Llama-3-8B's four products, then two of Qwen2-7B's, whose sizes are not powers of two.
+LLAMA = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+QWEN = ((4608, 3584), (3584, 18944))
+
+
+def name(rows: int, n: int, k: int, dtype: torch.dtype) -> str:
+    return f"m{rows} n{n} k{k} {str(dtype).removeprefix('torch.')}"
+
+
+def assert_near(actual: Tensor, expected: Tensor) -> None:
+    error = (actual.float() - expected.float()).norm() / expected.float().norm()
+    limit = 1e-5 if actual.dtype == torch.float32 else 1e-2
+    if not error < limit:
+        raise AssertionError(f"the relative error is {error}, above {limit}")
+
+
+def our_linear(x: Tensor, weight: Tensor, out: Tensor) -> None:
+    ops.linear(x, weight, None, out)
+
+
+def compare_linear(bench: Bench, rows: int, n: int, k: int, dtype: torch.dtype) -> None:
+    def make_inputs() -> tuple[Tensor, ...]:
+        return tuple(bench.randn(*shape, dtype=dtype) for shape in ((rows, k), (n, k), (rows, n)))
+
+    def check(x: Tensor, weight: Tensor, out: Tensor) -> None:
+        our_linear(x, weight, out)
+        assert_near(out, linear(x, weight))
+
+    peer = "eager" if bench.device == "cpu" else "cublas"
+    bench.compare(
+        "linear",
+        name(rows, n, k, dtype),
+        make_inputs,
+        {OURS: our_linear, peer: lambda x, weight, out: torch.mm(x, weight.T, out=out)},
+        check,
+        bytes_moved=(n * k + rows * (n + k)) * dtype.itemsize if rows <= 64 else 0,
+        flops=2 * rows * n * k if rows > 64 else 0,
+        ceiling="read",
+    )
+
+
+def compare_matmul(bench: Bench, batch: int, rows: int, n: int, k: int) -> None:
+    def make_inputs() -> tuple[Tensor, ...]:
+        return tuple(bench.randn(batch, *shape) for shape in ((rows, k), (k, n), (rows, n)))
+
+    def check(a: Tensor, b: Tensor, out: Tensor) -> None:
+        ops.matmul(a, b, out)
+        assert_near(out, a @ b)
+
+    contenders = {OURS: ops.matmul, "eager": lambda a, b, out: torch.matmul(a, b, out=out)}
+    case = f"{batch} x {name(rows, n, k, torch.bfloat16)}"
+    bench.compare("matmul", case, make_inputs, contenders, check, flops=2 * batch * rows * n * k)
+
+
+def compare_int8(bench: Bench, rows: int, n: int, k: int) -> None:
+    def make_inputs() -> tuple[Tensor, ...]:
+        a, b = (bench.randn(size, k).mul_(20).to(torch.int8) for size in (rows, n))
+        scales = (bench.randn(*shape, dtype=torch.float32) for shape in ((rows, 1), (1, n)))
+        return a, b.T, *scales, bench.randn(rows, n)
+
+    def ours(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out: Tensor) -> None:
+        ops.cutlass_scaled_mm(a, b, scale_a, scale_b, None, out.dtype, out)
+
+    def eager(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out: Tensor) -> Tensor:
+        return (torch._int_mm(a, b) * scale_a * scale_b).to(out.dtype)
+
+    def check(*inputs: Tensor) -> None:
+        ours(*inputs)
+        assert_near(inputs[-1], eager(*inputs))
+
+    case, contenders = name(rows, n, k, torch.int8), {OURS: ours, "eager": eager}
+    bench.compare("cutlass_scaled_mm", case, make_inputs, contenders, check, flops=2 * rows * n * k)
+
+
+def run(bench: Bench) -> None:
+    if bench.device == "cpu":
+        for dtype in (torch.bfloat16, torch.float32):
+            for rows in (1, 4, 8, 16, 512):
+                # The last is SmolLM2-135M's gate and up projection.
+                for n, k in (LLAMA[0], LLAMA[3], (3072, 576)):
+                    compare_linear(bench, rows, n, k, dtype)
+    else:
+        for rows in (1, 8, 16, 32, 64, 4096):
+            for n, k in LLAMA + QWEN:
+                compare_linear(bench, rows, n, k, torch.bfloat16)
+    for shape in ((1, 1, 4096, 4096), (1, 512, 2048, 2048), (32, 256, 256, 128)):
+        compare_matmul(bench, *shape)
+    for rows in (32, 512):
+        compare_int8(bench, rows, 4096, 4096)
