@@ -1,0 +1,61 @@
+import functools
+
+import torch
+from torch import Tensor
+
+from benchmarks.bench import OURS, Bench
+from infini import ops
+
+TOP_P = 0.9
+
+
+def sorted_and_filtered(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The probabilities that the filters leave, in descending order, and their ids."""
+    values, ids = logits.float().sort(descending=True)
+    probabilities = values[:, : k or None].softmax(-1)
+    before = probabilities.cumsum(-1) - probabilities
+    return probabilities.masked_fill(before >= TOP_P, 0), ids
+
+
+def sample_by_sorting(logits: Tensor, _: Tensor, k: int) -> Tensor:
+    probabilities, ids = sorted_and_filtered(logits, k)
+    running = probabilities.cumsum(-1)
+    goals = running[:, -1:] * torch.rand_like(running[:, -1:])
+    return ids.gather(1, torch.searchsorted(running, goals))
+
+
+def compare(bench: Bench, batch: int, vocabulary: int, k: int, dtype: torch.dtype) -> None:
+    top_k = torch.full((batch,), k, device=bench.device) if k else None
+    top_p = torch.full((batch,), TOP_P, device=bench.device)
+
+    def make_inputs() -> tuple[Tensor, ...]:
+        out = torch.empty(batch, dtype=torch.int32, device=bench.device)
+        return bench.randn(batch, vocabulary, dtype=dtype), out
+
+    def ours(logits: Tensor, out: Tensor) -> None:
+        ops.top_k_top_p_sample_infinilm(logits, top_k, top_p, 1, 0, out)
+
+    def check(logits: Tensor, out: Tensor) -> None:
+        ours(logits, out)
+        probabilities, ids = sorted_and_filtered(logits, k)
+        last_kept = ids.gather(1, probabilities.count_nonzero(-1)[:, None] - 1)
+        assert (logits.gather(1, out[:, None].long()) >= logits.gather(1, last_kept)).all()
+
+    filters = f"k={k} p={TOP_P}" if k else f"p={TOP_P}"
+    bench.compare(
+        "top_k_top_p_sample",
+        f"{batch}x{vocabulary} {str(dtype).removeprefix('torch.')} {filters}",
+        make_inputs,
+        {OURS: ours, "sort": functools.partial(sample_by_sorting, k=k)},
+        check,
+        bytes_moved=batch * vocabulary * dtype.itemsize,
+        ceiling="read",
+    )
+
+
+def run(bench: Bench) -> None:
+    for k in (50, 0):
+        for batch in (1, 8) if bench.device == "cpu" else (1, 64, 256):
+            compare(bench, batch, 128256, k, torch.float32)
+        for batch, vocabulary in ((1, 128256), (8, 50257), (8, 151936)):
+            compare(bench, batch, vocabulary, k, torch.bfloat16)

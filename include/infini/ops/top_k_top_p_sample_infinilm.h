@@ -1,0 +1,35 @@
+#pragma once
+
+#include "infini/ops/operator.h"
+
+namespace infini::ops {
+
+/// Draws one token from each row of `logits`, after top-k and then top-p filtering.
+///
+/// `logits` is `[B, V]` in any float dtype and stays unchanged; `out` is int32 `[B]`. Integer `k`
+/// and float `p` are `[1]` or `[B]`, on the logits' device or on the CPU, where they are read
+/// during the call. Tokens are ordered by descending logit, the lower id first on ties. Top-k keeps
+/// the first `k` (off for `None`, `k <= 0` or `k >= V`). Top-p keeps the shortest prefix of those
+/// whose renormalized mass reaches `p`, and at least one token (off for `None` or `p >= 1`).
+///
+/// The draw is the first token whose running mass exceeds `u` times the mass kept, where `u` is the
+/// low 64 bits of Philox4x32-10, with key `seed` and counter `(offset, row)`, over `2^64`.
+/// Probabilities are resolved to `2^-31` of the row's largest. A row that has no softmax, because
+/// it holds NaN or +inf or only -inf, gives its first largest number, or 0.
+///
+/// The second form is for CUDA graphs: `temperature` and int64 `seed` and `offset` are `[1]` or
+/// `[B]` tensors that are read on the device and never advanced. Logits are divided by
+/// `temperature`, and 0 is greedy. With a seed for each row, `row` is 0 in the counter.
+struct TopKTopPSampleInfinilm : Operator<TopKTopPSampleInfinilm> {
+  static constexpr std::string_view kSchemas[] = {
+      "top_k_top_p_sample_infinilm(Tensor logits, Tensor? k, Tensor? p, int seed, int offset, "
+      "Tensor(a!) out) -> ()",
+      "top_k_top_p_sample_infinilm.tensors(Tensor logits, Tensor? k, Tensor? p, Tensor? "
+      "temperature, Tensor seed, Tensor offset, Tensor(a!) out) -> ()",
+  };
+  static constexpr std::string_view kHostParameters[] = {"k", "p"};
+
+  static void Forward(const Context& context, const Arguments& arguments);
+};
+
+}  // namespace infini::ops

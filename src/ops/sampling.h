@@ -1,0 +1,169 @@
+#pragma once
+
+// The primitive that every sampler lowers to, and the arithmetic that all its kernels share.
+//
+// Tokens are ordered by descending logit, the lower id first on ties. Each has an integer mass, its
+// probability over the best token's, times 2^31. Integer sums do not depend on their order, so a
+// kernel may split a row as it likes. Top-k, top-p and the draw all ask one question, which needs
+// no sort: at which token does a running total, of tokens or of mass, reach a goal?
+
+#include <cfloat>
+#include <cstdint>
+#include <string_view>
+
+#include "core/float_formats.h"
+#include "ops/order_key.h"
+#include "ops/philox.h"
+
+namespace infini::ops {
+namespace sampling {
+
+inline constexpr std::int64_t kMaxVocabulary = std::int64_t{1} << 30;
+
+// Tokens first fall into bins by their depth, the distance below the best logit, which spreads a
+// real vocabulary far more evenly than the bits of a float do. Past the last bin, mass rounds to 0.
+inline constexpr int kBinsPerOctave = 64;
+inline constexpr int kBins = 32 * kBinsPerOctave;
+inline constexpr float kBestMass = 0x1p31F;
+
+// The token at which a running total reaches its goal, and the total with that token in it.
+struct Cut {
+  OrderKey key;
+  std::uint64_t total;
+};
+
+// `fraction * mass` rounded up, within `[1, mass]`.
+INFINI_OPS_HOST_DEVICE std::uint64_t Share(double fraction, std::uint64_t mass) {
+  if (!(fraction < 1)) return mass;
+  const double exact = fraction * static_cast<double>(mass);
+  if (exact <= 1) return 1;
+  const auto whole = static_cast<std::uint64_t>(exact);
+  const std::uint64_t share = whole + (static_cast<double>(whole) < exact ? 1 : 0);
+  return share < mass ? share : mass;
+}
+
+// The high half of the 128-bit product.
+INFINI_OPS_HOST_DEVICE std::uint64_t MultiplyHigh(std::uint64_t a, std::uint64_t b) {
+  constexpr std::uint64_t kWord = 0xffffffff;
+  const std::uint64_t cross = (a >> 32) * (b & kWord) + ((a & kWord) * (b & kWord) >> 32);
+  return (a >> 32) * (b >> 32) + (cross >> 32) +
+         (((a & kWord) * (b >> 32) + (cross & kWord)) >> 32);
+}
+
+enum class Filter : std::int8_t {
+  kTopKFirst,  // Top-p is a share of what top-k keeps.
+  kJoint,      // Top-p is a share of the whole row.
+  kClipped,    // As `kJoint`, but the last token keeps only the mass that top-p still needs.
+};
+
+// How one row is sampled.
+struct Settings {
+  INFINI_OPS_HOST_DEVICE bool HasTopK(std::int64_t vocabulary) const {
+    return k > 0 && k < vocabulary;
+  }
+
+  INFINI_OPS_HOST_DEVICE bool NeedsWholeMass() const {
+    return filter != Filter::kTopKFirst && p < 1;
+  }
+
+  // A NaN temperature would make the whole row NaN.
+  INFINI_OPS_HOST_DEVICE bool IsGreedy() const {
+    return k == 1 || p <= 0 || !(temperature > 0 || temperature < 0);
+  }
+
+  // A negative temperature reverses the order.
+  INFINI_OPS_HOST_DEVICE float Sign() const { return temperature < 0 ? -1.0F : 1.0F; }
+
+  // Turns a distance between logits into bins.
+  INFINI_OPS_HOST_DEVICE float DepthScale() const {
+    const float scale = 1.44269504F * kBinsPerOctave / (temperature * Sign());
+    return scale < FLT_MAX ? scale : FLT_MAX;
+  }
+
+  // The mass that top-p asks for, at most `top_k_mass`.
+  INFINI_OPS_HOST_DEVICE std::uint64_t TopPGoal(std::uint64_t top_k_mass,
+                                                std::uint64_t whole_mass) const {
+    const std::uint64_t goal = Share(p, NeedsWholeMass() ? whole_mass : top_k_mass);
+    return goal < top_k_mass ? goal : top_k_mass;
+  }
+
+  // The running mass at which the drawn token lies, in `[1, kept_mass]`.
+  INFINI_OPS_HOST_DEVICE std::uint64_t DrawGoal(std::uint64_t kept_mass) const {
+    if (filter == Filter::kClipped) return Share(given_draw, kept_mass);
+    return MultiplyHigh(Philox(seed, {offset, sequence}).low, kept_mass) + 1;
+  }
+
+  std::int64_t k = 0;
+  double p = 1;
+  float temperature = 1;
+  Filter filter = Filter::kTopKFirst;
+  double given_draw = 0;  // In `[0, 1]`. `kClipped` takes it in place of a random number.
+  std::uint64_t seed = 0;
+  std::uint64_t offset = 0;
+  std::uint64_t sequence = 0;  // The high half of the counter.
+};
+
+// An optional tensor with a value for each output. One value for all has stride 0.
+struct Column {
+  INFINI_OPS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  INFINI_OPS_HOST_DEVICE std::int64_t Integer(std::int64_t row) const {
+    return LoadIndex(data, dtype, row * stride);
+  }
+
+  INFINI_OPS_HOST_DEVICE double Real(std::int64_t row) const {
+    if (dtype == DataType::kFloat64) return static_cast<const double*>(data)[row * stride];
+    return LoadFloat(data, dtype, row * stride);
+  }
+
+  const void* data = nullptr;
+  std::int64_t stride = 0;
+  DataType dtype = DataType::kInt32;
+  bool on_host = false;
+};
+
+}  // namespace sampling
+
+struct Sampling {
+  static constexpr std::string_view kName = "sampling";
+
+  struct Args {
+    INFINI_OPS_HOST_DEVICE sampling::Settings SettingsOf(std::int64_t row) const {
+      sampling::Settings settings = common;
+      if (k) settings.k = k.Integer(row);
+      if (p) settings.p = p.Real(row);
+      if (temperature) settings.temperature = static_cast<float>(temperature.Real(row));
+      if (seed) settings.seed = seed.Integer(row);
+      if (offset) settings.offset = offset.Integer(row);
+      settings.sequence = seed_per_row ? 0 : row;
+      return settings;
+    }
+
+    INFINI_OPS_HOST_DEVICE void Store(std::int64_t row, std::uint32_t id) const {
+      if (out_dtype == DataType::kInt64) {
+        static_cast<std::int64_t*>(out)[row * out_stride] = id;
+      } else {
+        static_cast<std::uint32_t*>(out)[row * out_stride] = id;
+      }
+    }
+
+    const void* logits;  // `[logit_rows, vocabulary]`, of any float dtype.
+    DataType dtype;
+    std::int64_t logit_rows;
+    std::int64_t vocabulary;
+    std::int64_t row_stride;
+    std::int64_t token_stride;
+
+    void* out;  // `[batch]`, not empty.
+    DataType out_dtype;
+    std::int64_t batch;
+    std::int64_t out_stride;
+
+    sampling::Settings common{};  // For whatever has no column.
+    sampling::Column k{}, p{}, temperature{}, seed{}, offset{};
+    sampling::Column indices{};  // Each output's row of logits. Checked already on the CPU.
+    bool seed_per_row = false;
+  };
+};
+
+}  // namespace infini::ops

@@ -1,0 +1,73 @@
+"""What the samplers must give, from a sort in float64."""
+
+import numpy as np
+import torch
+
+# The part of a row's mass by which fp32 exponentials may move a running sum.
+SLACK = 2e-6
+
+
+def philox(key, counter):
+    """Philox4x32-10 of a 64-bit key and a 128-bit counter."""
+    words = [counter >> shift & 0xFFFFFFFF for shift in (0, 32, 64, 96)]
+    keys = [key & 0xFFFFFFFF, key >> 32]
+    for _ in range(10):
+        high0, low0 = divmod(0xD2511F53 * words[0], 2**32)
+        high1, low1 = divmod(0xCD9E8D57 * words[2], 2**32)
+        words = [high1 ^ words[1] ^ keys[0], low1, high0 ^ words[3] ^ keys[1], low0]
+        keys = [(keys[0] + 0x9E3779B9) % 2**32, (keys[1] + 0xBB67AE85) % 2**32]
+    return words
+
+
+def uniform(seed, offset, row):
+    words = philox(seed % 2**64, offset % 2**64 + (row << 64))
+    return (words[0] + (words[1] << 32)) / 2**64
+
+
+class Distribution:
+    """One row of logits, in the order of sampling."""
+
+    def __init__(self, logits, temperature=1.0):
+        scaled = logits.cpu().double().numpy() / temperature
+        self.order = np.argsort(-scaled, kind="stable")
+        self.masses = np.exp(scaled[self.order] - scaled.max())
+        self.running = self.masses.cumsum()
+
+    def top_k(self, k):
+        return k if k is not None and 0 < k < len(self.order) else len(self.order)
+
+    def kept(self, k, p, joint=False):
+        """How many tokens the filters keep."""
+        count = self.top_k(k)
+        if p is None or p >= 1:
+            return count
+        goal = p * self.running[-1 if joint else count - 1]
+        return min(count, int(self.running.searchsorted(goal)) + 1)
+
+    def probabilities(self, k, p, joint=False):
+        """By token id."""
+        count = self.kept(k, p, joint)
+        result = np.zeros(len(self.order))
+        result[self.order[:count]] = self.masses[:count] / self.running[count - 1]
+        return result
+
+    def tokens_between(self, low, high, count):
+        """Those of the first `count` at which the running mass reaches `low` to `high`."""
+        slack = SLACK * self.running[count - 1]
+        first, last = self.running[:count].searchsorted([low - slack, high + slack])
+        return self.order[first : min(last + 1, count)].tolist()
+
+    def draws(self, u, k=None, p=None, joint=False):
+        """The token that `u` draws, with its neighbours if it falls next to their border."""
+        fewest, most = (self.kept(k, p and p * (1 + s), joint) for s in (-SLACK, SLACK))
+        return self.tokens_between(u * self.running[fewest - 1], u * self.running[most - 1], most)
+
+
+def assert_fits(tokens, probabilities):
+    """No impossible token, and a chi-square test at the level 1e-5."""
+    counts = np.bincount(tokens.cpu().numpy(), minlength=len(probabilities))
+    assert not counts[probabilities == 0].any()
+    counts, expected = counts[probabilities > 0], probabilities[probabilities > 0] * len(tokens)
+    assert expected.min() > 5
+    statistic = torch.tensor(((counts - expected) ** 2 / expected).sum())
+    assert torch.special.gammaincc(torch.tensor((len(counts) - 1) / 2), statistic / 2) > 1e-5
