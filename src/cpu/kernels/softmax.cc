@@ -1,0 +1,108 @@
+// A thread takes whole rows, and keeps a row's exponentials in fp32 until their sum is known.
+
+#include <cmath>
+
+#include "cpu/kernel.h"
+#include "cpu/parallel.h"
+#include "cpu/simd.h"
+#include "ops/row_softmax.h"
+
+namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
+namespace {
+
+// Sums of this many fp32 terms are added up in fp64, so that the error does not grow with the row.
+constexpr std::int64_t kTermsPerSum = 64 * kLanes;
+
+template <typename T>
+void SoftmaxRow(const RowSoftmax::Args& args, const T* input, T* out, std::int64_t size,
+                float* exponentials) {
+  const std::int64_t input_stride = args.input_stride;
+  const std::int64_t out_stride = args.out_stride;
+  const float sign = args.Sign();
+  const float factor = args.Factor();
+  const auto load = [=](std::int64_t i, int count) {
+    return KeepFirst(LoadStrided(input + i * input_stride, input_stride, count) * sign, count,
+                     -kInfinity);
+  };
+
+  // Four maxima hide the instruction's latency.
+  Vector maxima[4];
+  for (Vector& maximum : maxima) maximum = Broadcast(-kInfinity);
+  std::int64_t done = 0;
+  for (; done + 4 * kLanes <= size; done += 4 * kLanes) {
+    for (int j = 0; j < 4; ++j) maxima[j] = Max(maxima[j], load(done + j * kLanes, kLanes));
+  }
+  ForEachVector(size - done, [&](std::int64_t i, int count) {
+    maxima[0] = Max(maxima[0], load(done + i, count));
+  });
+  const float maximum = ReduceMax(Max(Max(maxima[0], maxima[1]), Max(maxima[2], maxima[3])));
+
+  double total = 0;
+  for (std::int64_t start = 0; start < size; start += kTermsPerSum) {
+    Vector sum{};
+    const std::int64_t terms = size - start < kTermsPerSum ? size - start : kTermsPerSum;
+    ForEachVector(terms, [&](std::int64_t i, int count) {
+      const Vector exponential = Exp((load(start + i, count) - maximum) * factor);
+      StorePartial(exponentials + start + i, exponential, count);
+      sum += exponential;
+    });
+    total += ReduceSum(sum);
+  }
+
+  const auto inverse = static_cast<float>(1 / total);
+  ForEachVector(size, [=](std::int64_t i, int count) {
+    StoreStrided(out + i * out_stride, out_stride, LoadPartial(exponentials + i, count) * inverse,
+                 count);
+  });
+}
+
+void SoftmaxRow(const RowSoftmax::Args& args, const double* input, double* out, std::int64_t size,
+                float* /*exponentials*/) {
+  const double sign = args.Sign();
+  const double factor = args.scale == 0 ? 1 : args.scale * sign;
+  double maximum = -HUGE_VAL;
+  for (std::int64_t i = 0; i < size; ++i) {
+    const double x = input[i * args.input_stride] * sign;
+    if (x > maximum) maximum = x;
+  }
+  double total = 0;
+  double excess = 0;  // Kahan's compensation: what rounding has added to the total.
+  for (std::int64_t i = 0; i < size; ++i) {
+    const double exponential = std::exp((input[i * args.input_stride] * sign - maximum) * factor);
+    out[i * args.out_stride] = exponential;
+    const double next = total + (exponential - excess);
+    excess = (next - total) - (exponential - excess);
+    total = next;
+  }
+  for (std::int64_t i = 0; i < size; ++i) out[i * args.out_stride] /= total;
+}
+
+template <typename T>
+void SoftmaxRows(const RowSoftmax::Args& args) {
+  ParallelFor(args.rows.count, GrainFor(4 * args.width), [&](std::int64_t begin, std::int64_t end) {
+    const bool out_holds_floats = std::is_same_v<T, float> && args.out_stride == 1;
+    const Scratch<float> scratch(out_holds_floats || std::is_same_v<T, double> ? 1 : args.width);
+    for (std::int64_t row = begin; row < end; ++row) {
+      const Offsets<2> offsets = args.rows[row];
+      T* out = static_cast<T*>(args.out) + offsets[1];
+      const std::int64_t visible = args.VisibleColumns(row);
+      SoftmaxRow(args, static_cast<const T*>(args.input) + offsets[0], out, visible,
+                 out_holds_floats ? reinterpret_cast<float*>(out) : scratch.data());
+      for (std::int64_t i = visible; i < args.width; ++i) out[i * args.out_stride] = T{};
+    }
+  });
+}
+
+bool Softmax(const Context& /*context*/, const RowSoftmax::Args& args) {
+  if (args.dtype == DataType::kFloat64) {
+    SoftmaxRows<double>(args);
+  } else {
+    DispatchFloat(args.dtype, [&](auto x) { SoftmaxRows<decltype(x)>(args); });
+  }
+  return true;
+}
+
+INFINI_OPS_CPU_KERNEL(RowSoftmax, Softmax);
+
+}  // namespace
+}  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

@@ -1,0 +1,183 @@
+#pragma once
+
+// A softmax that holds each row in registers, so that it is read once. A row belongs to part of a
+// warp, a block or a team of blocks. Each warp takes exponentials against its own maximum, and the
+// warps then exchange (maximum, sum) once. The layout depends on the width alone.
+
+#include <cmath>
+#include <cstdint>
+
+#include "gpu/fast_math.cuh"
+#include "gpu/reduce.cuh"
+#include "gpu/team.cuh"
+#include "gpu/vector.cuh"
+#include "ops/row_softmax.h"
+
+namespace infini::ops::gpu {
+
+inline constexpr int kSoftmaxValuesPerThread = 32;
+inline constexpr float kLog2E = 1.44269504F;
+
+// `WarpReduce` with a group size that is known only at run time.
+template <typename Combine>
+__device__ __forceinline__ float GroupReduce(float value, int lanes, Combine combine) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    if (distance < lanes) value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+// A thread's share of a row: vectors `first + i * step`, in columns.
+template <typename T, int kSize>
+class RowShare {
+ public:
+  __device__ RowShare(int first, int step, int width, int visible)
+      : first_(first), step_(step), width_(width), visible_(visible) {}
+
+  // Gives the largest of `sign` times the values.
+  __device__ __forceinline__ float Load(const T* row, std::int64_t stride, float sign) {
+    if (IsPacked(row, stride)) {
+      Vector<T, kSize> loaded[kVectors] = {};
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        if (Column(i) < visible_) loaded[i] = Vector<T, kSize>::Load(row + first_ + i * step_);
+      }
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) loaded[i].ToFloats(values_[i]);
+    } else {
+      ForEach([&](float& x, int column) {
+        x = column < visible_ ? ToFloat(row[column * stride]) : 0.0F;
+      });
+    }
+    float maximum = -HUGE_VALF;
+    ForEach([&](float& x, int column) {
+      x = column < visible_ ? x * sign : -HUGE_VALF;
+      maximum = fmaxf(maximum, x);
+    });
+    return maximum;
+  }
+
+  // Gives the sum of the new values.
+  __device__ __forceinline__ float Exponentiate(float maximum, float log2_factor) {
+    const float origin = maximum == -HUGE_VALF ? 0.0F : maximum;
+    float sum = 0;
+    ForEach([&](float& x, int /*column*/) { sum += x = FastExp2((x - origin) * log2_factor); });
+    return sum;
+  }
+
+  __device__ __forceinline__ void Store(T* row, std::int64_t stride, float scale) {
+    ForEach([&](float& x, int column) { x = column < visible_ ? x * scale : 0.0F; });
+    if (IsPacked(row, stride)) {
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        if (Column(i) < width_) {
+          Vector<T, kSize>::FromFloats(values_[i]).Store(row + first_ + i * step_);
+        }
+      }
+    } else {
+      ForEach([&](float& x, int column) {
+        if (column < width_) row[column * stride] = FromFloat<T>(x);
+      });
+    }
+  }
+
+ private:
+  static constexpr int kVectors = kSoftmaxValuesPerThread / kSize;
+
+  __device__ static bool IsPacked(const T* row, std::int64_t stride) {
+    return stride == 1 && reinterpret_cast<std::uintptr_t>(row) % (kSize * sizeof(T)) == 0;
+  }
+
+  __device__ int Column(int vector) const { return first_ + vector * step_; }
+
+  template <typename Visit>
+  __device__ __forceinline__ void ForEach(const Visit& visit) {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+#pragma unroll
+      for (int j = 0; j < kSize; ++j) visit(values_[i][j], Column(i) + j);
+    }
+  }
+
+  int first_;
+  int step_;
+  int width_;
+  int visible_;
+  float values_[kVectors][kSize];
+};
+
+// What turns a warp's exponentials into probabilities. The whole team calls, after an `Arrive`.
+template <typename Team>
+__device__ __forceinline__ float ScaleAmongWarps(float maximum, float sum, float log2_factor) {
+  struct alignas(8) Terms {
+    float maximum;
+    float sum;
+  };
+  __shared__ Terms of_warp[Team::kMaxSize * kMaxBlockThreads / kWarpSize];
+  const int lane = threadIdx.x % kWarpSize;
+  const int warps = blockDim.x / kWarpSize;
+  Team::Wait();
+  if (lane < Team::Size()) {
+    Team::In(lane, of_warp[Team::Rank() * warps + threadIdx.x / kWarpSize]) = {maximum, sum};
+  }
+  Team::Sync();
+
+  float row_maximum = -HUGE_VALF;
+  for (int i = lane; i < Team::Size() * warps; i += kWarpSize) {
+    row_maximum = fmaxf(row_maximum, of_warp[i].maximum);
+  }
+  row_maximum = WarpReduce(row_maximum, Max{});
+  float row_sum = 0;
+  for (int i = lane; i < Team::Size() * warps; i += kWarpSize) {
+    row_sum += of_warp[i].sum * FastExp2((of_warp[i].maximum - row_maximum) * log2_factor);
+  }
+  row_sum = WarpReduce(row_sum, Sum{});
+  Team::Arrive();
+  return FastExp2((maximum - row_maximum) * log2_factor) / row_sum;
+}
+
+// `row_threads` is a power of two up to the warp's size, or else the whole team.
+template <typename T, int kSize, typename Team>
+__global__ void __launch_bounds__(kMaxBlockThreads)
+    SoftmaxInRegistersKernel(const RowSoftmax::Args args, int row_threads, float sign,
+                             float log2_factor) {
+  const int team_thread = Team::Rank() * blockDim.x + threadIdx.x;
+  const int rows_per_team = Team::Size() * blockDim.x / row_threads;
+  const int lanes = min(row_threads, kWarpSize);
+  AllowNextKernel();
+  Team::Arrive();
+  WaitForPreviousKernel();
+
+  for (std::int64_t first_row = std::int64_t{rows_per_team} * Team::Index();
+       first_row < args.rows.count; first_row += std::int64_t{rows_per_team} * Team::Count()) {
+    const std::int64_t row = first_row + team_thread / row_threads;
+    const bool exists = row < args.rows.count;
+    const Offsets<2> offsets = args.rows[exists ? row : 0];
+    RowShare<T, kSize> share(team_thread % row_threads * kSize, row_threads * kSize,
+                             exists ? static_cast<int>(args.width) : 0,
+                             exists ? static_cast<int>(args.VisibleColumns(row)) : 0);
+
+    const T* input = static_cast<const T*>(args.input) + offsets[0];
+    const float maximum = GroupReduce(share.Load(input, args.input_stride, sign), lanes, Max{});
+    const float sum = GroupReduce(share.Exponentiate(maximum, log2_factor), lanes, Sum{});
+    share.Store(
+        static_cast<T*>(args.out) + offsets[1], args.out_stride,
+        row_threads > kWarpSize ? ScaleAmongWarps<Team>(maximum, sum, log2_factor) : 1 / sum);
+  }
+  Team::Wait();
+}
+
+// For fp16, bf16 and fp32. The threads must hold the row between them.
+template <typename Team>
+void LaunchSoftmaxInRegisters(const Context& context, const RowSoftmax::Args& args,
+                              const LaunchShape& shape, int row_threads) {
+  const auto kernel = DispatchFloat(args.dtype, [&](auto x) {
+    using T = decltype(x);
+    return args.width % kVectorSize<T> == 0 ? SoftmaxInRegistersKernel<T, kVectorSize<T>, Team>
+                                            : SoftmaxInRegistersKernel<T, 1, Team>;
+  });
+  Launch(context, kernel, shape, args, row_threads, args.Sign(), args.Factor() * kLog2E);
+}
+
+}  // namespace infini::ops::gpu
