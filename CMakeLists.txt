@@ -77,3 +77,4 @@ endif()
 
 install(TARGETS infiniops EXPORT InfiniOps LIBRARY DESTINATION lib)
 install(DIRECTORY include/ ${PROJECT_BINARY_DIR}/include/ DESTINATION include)
+include(cmake/Package.cmake)

@@ -6,6 +6,7 @@
 #include "core/define.h"
 #include "core/named_registry.h"
 #include "core/operands.h"
+#include "core/profiler_range.h"
 #include "core/torch_plugin.h"
 #include "core/trace.h"
 
@@ -158,6 +159,7 @@ void ResolvedCall::Execute(detail::Mode mode, const Handle& handle) const {
   const bool writes = CheckOperands(arguments_, device_);
   const bool check_only = mode == detail::Mode::kCheckOnly || (!writes && plugin_ == nullptr);
   const DeviceGuard guard(device_);
+  const ProfilerRange range(entry_.name.c_str());
   const Context context{entry_.name.c_str(), device_, ActiveLevel(device_), handle, slot_,
                         check_only};
   if (!TracesCalls() || mode == detail::Mode::kCheckOnly) return Call(context);

@@ -10,3 +10,7 @@ target_include_directories(_core SYSTEM PRIVATE ${PROJECT_SOURCE_DIR}/third_part
 target_link_libraries(_core PRIVATE infiniops)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 install(TARGETS _core LIBRARY DESTINATION .)
+
+# The stubs come from the built module. One that cannot load here (a cross build) goes without.
+install(CODE "execute_process(COMMAND [[${Python_EXECUTABLE}]] -B
+  [[${PROJECT_SOURCE_DIR}/scripts/generate_stubs.py]] \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}\")")

@@ -5,6 +5,7 @@
 
 #include "core/dispatch.h"
 #include "python/call_frame.h"
+#include "python/torch_profiler.h"
 
 namespace nb = nanobind;
 
@@ -61,8 +62,10 @@ PyObject* Call(PyObject* self, PyObject* const* objects, Py_ssize_t positional,
   auto& function = *static_cast<Function*>(PyCapsule_GetPointer(self, nullptr));
   try {
     if (!function.deprecation.empty()) WarnOfDeprecation(function);
-    NameErrors(function.entry.name,
-               [&] { Run(function, CallFrame(objects, positional, keyword_names)); });
+    RecordForTorch(function.entry.name, [&] {
+      NameErrors(function.entry.name,
+                 [&] { Run(function, CallFrame(objects, positional, keyword_names)); });
+    });
     Py_RETURN_NONE;
   } catch (const Error& error) {
     RaiseInPython(error);

@@ -6,6 +6,8 @@ Every operator is a function, such as `rms_norm`, and a class, such as `RmsNorm`
 # Operators such as `max` and `sum` become globals here, so this file uses no built-in that they
 # could hide.
 
+import typing as _typing
+
 from infini.ops import _operators
 from infini.ops._devices import check_errors as check_errors
 from infini.ops._operators import Operator as Operator
@@ -16,6 +18,9 @@ from infini.ops.errors import BadIndexError as BadIndexError
 from infini.ops.errors import Error as Error
 from infini.ops.errors import OutOfMemoryError as OutOfMemoryError
 from infini.ops.errors import UnsupportedError as UnsupportedError
+
+if _typing.TYPE_CHECKING:
+    from infini.ops._native import *  # noqa: F403  (The build writes these stubs.)
 
 __version__ = "0.1.0"
 

@@ -1,0 +1,166 @@
+"""Whole models: time per token beside `transformers`, where that time goes, and peak memory.
+
+- `generate` is our runner, and `accelerate` is `transformers` with our operators in it.
+- `step` is every call of one operator and shape in a decode step, timed on its own.
+"""
+
+import contextlib
+import functools
+import gc
+import itertools
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks import timing
+from benchmarks.bench import OURS, Bench, Result
+from infini import ops
+from infini.ops.runner import engine as engine_module
+from infini.ops.runner import model as model_module
+from infini.ops.runner.arrays import arrays_for
+from infini.ops.runner.config import Sampling
+from infini.ops.runner.engine import Engine
+from infini.ops.runner.random_weights import PRESETS, RandomWeights
+from infini.ops.runner.ranks import Ranks, choose_device
+from infini.ops.runner.weights import Weights, load_weights
+
+PROMPT_TOKENS = 512
+# Model, dtype and batch.
+CASES = {
+    "cpu": [("smollm2-135m", "bfloat16", 1), ("smollm2-135m", "float32", 1)],
+    "cuda": [("llama-3-8b", "bfloat16", 1), ("llama-3-8b", "bfloat16", 16)],
+}
+
+
+def run(bench: Bench) -> None:
+    for preset, dtype, batch in CASES[bench.device]:
+        case = f"{preset} {dtype} batch {batch}"
+        peers: dict[str, float] = {}
+        if bench.wants("accelerate", case):
+            peers = time_transformers(bench, case, preset, dtype, batch)
+        if bench.wants("generate", case) or bench.wants("step", case):
+            time_runner(bench, case, preset, dtype, batch, peers)
+        if bench.device == "cpu" and bench.wants("memory", case):
+            measure_peak_memory(case, preset, dtype)
+        gc.collect()
+
+
+def new_tokens(bench: Bench) -> int:
+    return 24 if bench.quick else 96
+
+
+def per_token(moments: list[float]) -> float:
+    """Microseconds between tokens, past the first few, which hold the prompt and any compilation."""
+    return statistics.median(end - start for start, end in itertools.pairwise(moments[4:])) * 1e6
+
+
+def bytes_read_per_token(weights: Weights) -> int:
+    layers = [array for layer in weights.layers for array in vars(layer).values()]
+    return sum(array.nbytes for array in [*layers, weights.head] if array is not None)
+
+
+def time_runner(
+    bench: Bench, case: str, preset: str, dtype: str, batch: int, peers: dict[str, float]
+) -> None:
+    ranks = Ranks(choose_device(bench.device))
+    arrays = arrays_for(ranks)
+    weights = load_weights(RandomWeights(preset), arrays, ranks, dtype)
+    prompts = torch.randint(weights.config.vocab_size, (batch, PROMPT_TOKENS)).tolist()
+    engine = Engine(weights, arrays, ranks, prompts, new_tokens(bench) + 1, Sampling())
+    moments = [time.perf_counter() for _ in itertools.islice(engine.generate(), new_tokens(bench))]
+    if not torch.from_numpy(arrays.read(engine.logits).astype("float32")).isfinite().all():
+        raise RuntimeError(f"{case}: the logits are not finite")
+
+    ceiling = 0 if bench.quick else bench.ceilings["read"]
+    times = {OURS: per_token(moments)} | peers
+    size = bytes_read_per_token(weights)
+    bench.record(Result(bench.device, "generate", case, times, size, ceiling=ceiling))
+    if bench.wants("step", case):
+        engine.prefill()
+        timer = timing.time_on_host if bench.device == "cpu" else timing.time_on_gpu
+        for name, calls in calls_of_a_step(engine).items():
+            total = timer(calls, 0.03) * len(calls)
+            bench.record(Result(bench.device, "step", f"{len(calls)} x {name}", {OURS: total}))
+
+
+def calls_of_a_step(engine: Engine) -> dict[str, list[timing.Call]]:
+    """Runs one decode step and returns its operator calls by name, and products by shape too."""
+    calls: dict[str, list[timing.Call]] = {}
+
+    class Recorder:
+        def __getattr__(self, name: str) -> Callable[..., None]:
+            def record(*args: Any, **kwargs: Any) -> None:
+                call = functools.partial(getattr(ops, name), *args, **kwargs)
+                shape = f" {list(args[1].shape)}" if name.startswith("linear") else ""
+                calls.setdefault(name + shape, []).append(call)
+                call()
+
+            return record
+
+    with contextlib.ExitStack() as stack:
+        for module in (engine_module, model_module):
+            stack.enter_context(mock.patch.object(module, "ops", Recorder()))
+        engine.decode_step()
+    # The step opens by advancing its positions. Repeating that would move them past the cache.
+    del calls["add"][:2]
+    return {name: group for name, group in calls.items() if group}
+
+
+def time_transformers(
+    bench: Bench, case: str, preset: str, dtype: str, batch: int
+) -> dict[str, float]:
+    """Records `accelerate` against the stock model, and returns the stock model's times."""
+    import transformers
+
+    from infini.ops.transformers import accelerate
+
+    config = transformers.AutoConfig.for_model(**PRESETS[preset], eos_token_id=None)
+    with torch.device(bench.device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        prompts = torch.randint(config.vocab_size, (batch, PROMPT_TOKENS))
+
+    def generate(**options: object) -> float:
+        moments: list[float] = []
+        # A streamer gets each token on the host, so its clock is the GPU's too.
+        streamer = mock.Mock(put=lambda _: moments.append(time.perf_counter()))
+        model.generate(prompts, max_new_tokens=new_tokens(bench), streamer=streamer, **options)
+        return per_token(moments)
+
+    modes: dict[str, dict[str, object]] = {"eager": {}}
+    if bench.device == "cuda" and batch == 1 and not bench.quick:
+        modes["compiled"] = {"cache_implementation": "static"}  # Which makes `generate` compile.
+    stock = {}
+    for mode, options in modes.items():
+        generate(**options)  # cuDNN plans its attention once for each length.
+        peer = {f"transformers {mode}": generate(**options)}
+        torch.compiler.reset()
+        with accelerate(model):
+            times = {OURS: generate(**options)} | peer
+        torch.compiler.reset()
+        bench.record(Result(bench.device, "accelerate", f"{case} {mode}", times))
+        stock |= peer
+    return stock
+
+
+def measure_peak_memory(case: str, preset: str, dtype: str) -> None:
+    flags = ["--random-weights", preset, "--dtype", dtype, "--device", "cpu"]
+    flags += ["--prompt", "x" * PROMPT_TOKENS, "--max-tokens", "32"]
+    # The child reads its own peak: the one that `wait` reports starts from this process's size.
+    script = (
+        "import sys; from infini.ops._commands import main; main(sys.argv[1:]); "
+        "print(open('/proc/self/status').read())"
+    )
+    command = [sys.executable, "-c", script, "generate", *flags]
+    status = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    peak_bytes = int(status.partition("VmHWM:")[2].split()[0]) * 1024
+    weights = load_weights(RandomWeights(preset), arrays_for(Ranks()), Ranks(), dtype)
+    size = bytes_read_per_token(weights)
+    print(
+        f"{'memory':24} {case:34} {peak_bytes / 1e6:10.0f} MB at peak, {size / 1e6:.0f} of weights"
+    )

@@ -1,0 +1,35 @@
+"""Show the devices, their instruction levels and the back ends of this build."""
+
+import argparse
+from pathlib import Path
+
+from infini import ops
+from infini.ops import _core, _declarations
+from infini.ops._commands import CommandError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def _device_rows(platform: str) -> list[tuple[str, str]]:
+    rows = []
+    for index in range(_core.device_count(platform)):
+        level, levels = _core.active_level(platform, index), _core.levels(platform, index)
+        name = platform if platform == "cpu" else f"{platform}:{index}"
+        description = _core.describe_device(platform, index)
+        rows.append((name, f"{description}; level {level} (of {', '.join(levels)})"))
+    return rows or [(platform, "built, but this machine has no such device or no driver")]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    rows = [("infiniops", f"{ops.__version__} in {Path(_core.__file__).parent}")]
+    try:
+        for platform in _core.built_platforms():
+            rows += _device_rows(platform)
+    except ops.Error as error:
+        raise CommandError(error) from error
+    rows.append(("native", f"{len(_declarations.native())} operators"))
+    for name, text in rows:
+        print(f"{name:10} {text}")
+    return 0

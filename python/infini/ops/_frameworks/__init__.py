@@ -1,0 +1,64 @@
+"""What `functional` needs from an array library: an empty array, and a way to run an operator."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from infini import ops
+
+Array: TypeAlias = Any  # A torch tensor, or a NumPy, CuPy or JAX array.
+DType: TypeAlias = Any  # The library's own object, or a name such as "bfloat16".
+
+
+class Framework:
+    """NumPy, and the base of the others."""
+
+    def empty(self, like: Array, shape: Sequence[int], dtype: DType = None) -> Array:
+        """An output on the device of `like`, and of its dtype unless one is given."""
+        import numpy as np
+
+        return np.empty(shape, like.dtype if dtype is None else numpy_dtype(dtype))
+
+    def run(self, operator: str, *arguments: object) -> None:
+        getattr(ops, operator)(*arguments)
+
+    def finish(self, out: Array) -> Array:
+        """What the caller gets for an output from `empty`, once it is written."""
+        return out
+
+    def changed(self, *arrays: Array) -> None:
+        """Tells the library that an operator changed the caller's arrays."""
+
+
+class _Cupy(Framework):
+    def empty(self, like: Array, shape: Sequence[int], dtype: DType = None) -> Array:
+        with like.device:
+            dtype = like.dtype if dtype is None else numpy_dtype(dtype)
+            return sys.modules["cupy"].empty(shape, dtype)
+
+
+def numpy_dtype(dtype: DType) -> DType:
+    if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8")):
+        import ml_dtypes
+
+        return getattr(ml_dtypes, dtype)
+    return dtype
+
+
+def framework_of(operator: str, array: Array) -> Framework:
+    """Finds the library of an operator's argument among those already imported."""
+    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
+        from infini.ops._frameworks.torch import TORCH
+
+        return TORCH
+    if "numpy" in sys.modules and isinstance(array, sys.modules["numpy"].ndarray):
+        return Framework()
+    if "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray):
+        return _Cupy()
+    if "jax" in sys.modules and isinstance(array, sys.modules["jax"].Array):
+        from infini.ops._frameworks.jax import Jax
+
+        return Jax(operator, array)
+    raise ops.ArgumentTypeError(
+        f"{operator}: expected a PyTorch, NumPy, CuPy or JAX array, got {type(array).__name__}"
+    )

@@ -1,0 +1,171 @@
+"""Attention, with its positions and caches."""
+
+from collections.abc import Sequence
+
+from infini.ops._frameworks import Array, framework_of
+from infini.ops.functional._outputs import broadcast, change, compute, compute_many, shape_of
+
+
+def rotary_embedding(
+    positions: Array,
+    query: Array,
+    key: Array | None,
+    head_size: int,
+    cos_sin_cache: Array,
+    is_neox: bool,
+    rope_dim_offset: int = 0,
+    inverse: bool = False,
+) -> tuple[Array, Array | None]:
+    """Rotates `query` and `key` in place, as in vLLM, and returns them."""
+    change(
+        "rotary_embedding",
+        [query, key],
+        *(positions, query, key, head_size, cos_sin_cache, is_neox, rope_dim_offset, inverse),
+    )
+    return query, key
+
+
+def reshape_and_cache(
+    key: Array,
+    value: Array,
+    key_cache: Array,
+    value_cache: Array,
+    slot_mapping: Array,
+    kv_cache_dtype: str,
+    k_scale: Array,
+    v_scale: Array,
+) -> None:
+    """Writes `[T, G, D]` keys and values to `[N, G, D/x, P, x]` and `[N, G, D, P]`, as in vLLM."""
+    caches = [key_cache, value_cache]
+    change(
+        "reshape_and_cache",
+        caches,
+        *(key, value, *caches, slot_mapping, kv_cache_dtype, k_scale, v_scale),
+    )
+
+
+def reshape_and_cache_flash(
+    key: Array,
+    value: Array,
+    key_cache: Array,
+    value_cache: Array,
+    slot_mapping: Array,
+    kv_cache_dtype: str,
+    k_scale: Array,
+    v_scale: Array,
+) -> None:
+    """Writes `[T, G, D]` keys and values to `[N, P, G, D]` caches, as in vLLM."""
+    caches = [key_cache, value_cache]
+    change(
+        "reshape_and_cache_flash",
+        caches,
+        *(key, value, slot_mapping, k_scale, v_scale, kv_cache_dtype, *caches),
+    )
+
+
+def scaled_dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Array:
+    """`softmax(scale * query @ key.T + attn_mask) @ value`, as in `torch.nn.functional`."""
+    q, k, v = shape_of(query), shape_of(key), shape_of(value)
+    return compute(
+        "scaled_dot_product_attention",
+        query,
+        broadcast(q[:-2], k[:-2], v[:-2]) + q[-2:-1] + v[-1:],
+        *(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa),
+    )
+
+
+def flash_attn_varlen_func(
+    q: Array,
+    k: Array,
+    v: Array,
+    cu_seqlens_q: Array,
+    cu_seqlens_k: Array,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Array | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Array | None = None,
+    *,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+) -> Array:
+    """Attention over packed sequences, as in FlashAttention. The scales are for fp8 `k` and `v`.
+
+    Returns `out`, or with `return_attn_probs` also the `[H, Tq]` log-sum-exp and an empty array.
+    """
+    shape = shape_of(q)
+    out, lse, empty = compute_many(
+        "flash_attn_varlen_func",
+        q,
+        [
+            (shape[:-1] + shape_of(v)[-1:], None),
+            (shape[1:2] + shape[:1], "float32") if return_attn_probs else None,
+            ((0,), None) if return_attn_probs else None,
+        ],
+        *(q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes, block_table),
+        *(max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale, causal, list(window_size)),
+        *(softcap, deterministic, return_attn_probs),
+        after=(k_scale, v_scale),
+    )
+    return (out, lse, empty) if return_attn_probs else out
+
+
+def flash_attn_with_kvcache(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    k: Array | None = None,
+    v: Array | None = None,
+    rotary_cos: Array | None = None,
+    rotary_sin: Array | None = None,
+    cache_seqlens: Array | int | None = None,
+    cache_batch_idx: Array | None = None,
+    cache_leftpad: Array | None = None,
+    block_table: Array | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Array | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+) -> Array:
+    """Appends `k` and `v` to the caches, if given, and attends to them, as in FlashAttention.
+
+    Returns `out`, or with `return_softmax_lse` also the `[B, H, Lq]` log-sum-exp.
+    """
+    shape = shape_of(q)
+    out, lse = compute_many(
+        "flash_attn_with_kvcache",
+        q,
+        [
+            (shape[:-1] + shape_of(v_cache)[-1:], None),
+            (shape[:1] + shape[2:3] + shape[1:2], "float32") if return_softmax_lse else None,
+        ],
+        *(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx),
+        *(cache_leftpad, block_table, alibi_slopes, softmax_scale, causal, list(window_size)),
+        *(softcap, rotary_interleaved, num_splits, return_softmax_lse),
+        after=(k_scale, v_scale),
+    )
+    if k is not None:
+        framework_of("flash_attn_with_kvcache", k_cache).changed(k_cache, v_cache)
+    return (out, lse) if return_softmax_lse else out

@@ -1,0 +1,90 @@
+"""Routing tokens to experts."""
+
+import math
+
+from infini.ops._frameworks import Array, DType
+from infini.ops.errors import ArgumentError
+from infini.ops.functional._outputs import compute, compute_many, shape_of
+
+
+def _choices(scores: Array, topk: int, *dtypes: DType) -> list[tuple[tuple[int, ...], DType]]:
+    if topk < 0:
+        raise ArgumentError(f"topk must not be negative, got {topk}")
+    return [((*shape_of(scores)[:1], topk), dtype) for dtype in dtypes]
+
+
+def topk_softmax(
+    gating_output: Array,
+    topk: int,
+    renormalize: bool = False,
+    e_score_correction_bias: Array | None = None,
+) -> tuple[Array, Array, Array]:
+    """The best `topk` of the softmax over `[T, E]`, as vLLM's `fused_topk`.
+
+    Returns `topk_weights`, `topk_ids` and `token_expert_indices`, each `[T, topk]`.
+    """
+    outputs = _choices(gating_output, topk, "float32", "int32", "int32")
+    arguments = (gating_output, e_score_correction_bias, None, renormalize)
+    weights, ids, sources = compute_many("topk_softmax", gating_output, outputs, *arguments)
+    return weights, ids, sources
+
+
+def topk_sigmoid(
+    gating_output: Array,
+    topk: int,
+    renormalize: bool = False,
+    e_score_correction_bias: Array | None = None,
+    routed_scaling_factor: float = 1.0,
+) -> tuple[Array, Array, Array]:
+    """As `topk_softmax`, with sigmoid scores, and the weights times `routed_scaling_factor`."""
+    outputs = _choices(gating_output, topk, "float32", "int32", "int32")
+    arguments = (gating_output, e_score_correction_bias, None, renormalize, routed_scaling_factor)
+    weights, ids, sources = compute_many("topk_sigmoid", gating_output, outputs, *arguments)
+    return weights, ids, sources
+
+
+def grouped_topk(
+    scores: Array,
+    num_expert_group: int,
+    topk_group: int,
+    topk: int,
+    renormalize: bool,
+    routed_scaling_factor: float,
+    bias: Array,
+    scoring_func: int = 0,
+) -> tuple[Array, Array]:
+    """The weights and ids of the best `topk` experts in the best `topk_group` groups, as in vLLM."""
+    weights, ids = compute_many(
+        "grouped_topk",
+        scores,
+        _choices(scores, topk, "float32", "int32"),
+        *(scores, bias, num_expert_group, topk_group, topk, renormalize),
+        *(routed_scaling_factor, scoring_func),
+    )
+    return weights, ids
+
+
+def moe_sum(input: Array, topk_ids: Array | None = None, expert_map: Array | None = None) -> Array:
+    """Sums `[T, K, D]` over `K`, as in vLLM, skipping ids that are negative or mapped to one."""
+    shape = shape_of(input)
+    return compute("moe_sum", input, shape[:1] + shape[2:], input, topk_ids, expert_map)
+
+
+def moe_align_block_size(
+    topk_ids: Array, block_size: int, num_experts: int, expert_map: Array | None = None
+) -> tuple[Array, Array, Array]:
+    """Sorts tokens by expert and pads each run to whole blocks, as in vLLM.
+
+    Returns `sorted_token_ids`, `expert_ids` and `num_tokens_post_padded`. Tokens of experts that
+    `expert_map` maps to -1 are dropped.
+    """
+    block = max(block_size, 1)
+    slots = math.prod(shape_of(topk_ids)) + max(num_experts, 0) * (block - 1)
+    blocks = (slots + block - 1) // block
+    sorted_ids, expert_ids, total = compute_many(
+        "moe_align_block_size",
+        topk_ids,
+        [((slots,), "int32"), ((blocks,), "int32"), ((1,), "int32")],
+        *(topk_ids, expert_map, num_experts, block_size),
+    )
+    return sorted_ids, expert_ids, total

@@ -1,0 +1,29 @@
+"""Matrix products."""
+
+from infini.ops._frameworks import Array, DType
+from infini.ops.functional._outputs import broadcast, compute, shape_of
+
+
+def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
+    """`input @ weight.T + bias`, as `torch.nn.functional.linear`."""
+    return compute(
+        "linear", input, shape_of(input)[:-1] + shape_of(weight)[:1], input, weight, bias
+    )
+
+
+def matmul(input: Array, other: Array) -> Array:
+    """`input @ other` with vectors and batch broadcast, as `torch.matmul`."""
+    left, right = shape_of(input), shape_of(other)
+    columns = right[-1:] if len(right) > 1 else ()
+    shape = broadcast(left[:-2], right[:-2]) + left[-2:-1] + columns
+    return compute("matmul", input, shape, input, other)
+
+
+def cutlass_scaled_mm(
+    a: Array, b: Array, scale_a: Array, scale_b: Array, out_dtype: DType, bias: Array | None = None
+) -> Array:
+    """`(scale_a * a) @ (scale_b * b) + bias` for int8 `a` and column-major `b`, as in vLLM."""
+    shape = shape_of(a)[:-1] + shape_of(b)[-1:]
+    return compute(
+        "cutlass_scaled_mm", a, shape, a, b, scale_a, scale_b, bias, out_dtype, dtype=out_dtype
+    )

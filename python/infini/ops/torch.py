@@ -1,0 +1,128 @@
+"""Importing this module registers every native operator as `torch.ops.infini.<name>`.
+
+The definitions derive from the operators' schemas. Every operator returns nothing and declares the
+arguments it changes, so `torch.compile` needs no shape rules for them.
+"""
+
+import string
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from infini import ops
+from infini.ops import _declarations
+from infini.ops._declarations import Parameter, Schema
+
+__all__: list[str] = []
+
+_LIBRARY = torch.library.Library("infini", "FRAGMENT")
+
+
+def _tensors(arguments: Iterable[object]) -> Iterator[torch.Tensor]:
+    for argument in arguments:
+        if isinstance(argument, torch.Tensor):
+            yield argument
+        elif isinstance(argument, list):
+            yield from _tensors(argument)
+
+
+def wants_gradient(arguments: Iterable[object]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors(arguments))
+
+
+class _NoGradient(torch.autograd.Function):
+    """Ties an output to the inputs by a node that raises, where autograd would see a constant."""
+
+    @staticmethod
+    def forward(context: Any, out: torch.Tensor, name: str, *inputs: torch.Tensor) -> torch.Tensor:
+        context.operator = name
+        context.mark_dirty(out)
+        return out
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> NoReturn:
+        raise ops.UnsupportedError(
+            f"{context.operator} has no gradient: infini.ops is for inference. "
+            "Run it under torch.no_grad(), or train with PyTorch's own operators"
+        )
+
+
+def _overloads(schema: Schema) -> Iterator[tuple[str, list[Parameter]]]:
+    """PyTorch allows defaults only at the end. A schema with some before its outputs becomes two
+    overloads: one that requires them, and one that leaves them out."""
+    overload = schema.text.partition("(")[0].partition(".")[2]
+    required = max(i for i, parameter in enumerate(schema.parameters) if not parameter.default) + 1
+    head, tail = schema.parameters[:required], schema.parameters[required:]
+    yield overload, [*(parameter._replace(default="") for parameter in head), *tail]
+    if any(parameter.default for parameter in head):
+        kept = [parameter for parameter in head if not parameter.default]
+        yield f"{overload}_short".lstrip("_"), [*kept, *tail]
+
+
+def _torch_parameters(parameters: Sequence[Parameter]) -> str:
+    """Our alias sets say what may overlap. PyTorch's would promise that it does, so they go."""
+    letters = iter(string.ascii_lowercase)
+    texts = []
+    for parameter in parameters:
+        kind = parameter.plain_type.replace("int", "SymInt")
+        if parameter.is_mutable:
+            kind = kind.replace("Tensor", f"Tensor({next(letters)}!)")
+        texts.append(f"{kind} {parameter.name}" + (parameter.default and f"={parameter.default}"))
+    return ", ".join(texts)
+
+
+def _kernel(name: str, parameters: Sequence[Parameter]) -> Callable[..., None]:
+    keywords = [parameter.name for parameter in parameters]
+
+    def run(*arguments: object) -> None:
+        # PyTorch drops trailing arguments that equal their defaults.
+        getattr(ops, name)(**dict(zip(keywords, arguments, strict=False)))
+
+    return run
+
+
+def _autograd_kernel(
+    name: str, overload: str, parameters: Sequence[Parameter]
+) -> Callable[..., None]:
+    mutable = [i for i, parameter in enumerate(parameters) if parameter.is_mutable]
+
+    def run(keys: torch.DispatchKeySet, *arguments: object) -> None:
+        changed = list(_tensors(arguments[i] for i in mutable if i < len(arguments)))
+        if wants_gradient(arguments):
+            inputs = [tensor for tensor in _tensors(arguments) if tensor.requires_grad]
+            for out in changed:
+                if out.is_floating_point() or out.is_complex():
+                    _NoGradient.apply(
+                        out, name, *[tensor for tensor in inputs if tensor is not out]
+                    )
+        else:
+            torch.autograd.graph.increment_version(changed)
+        operator = getattr(getattr(torch.ops.infini, name), overload or "default")
+        with torch._C._AutoDispatchBelowAutograd():
+            operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    return run
+
+
+def _register(name: str, overload: str, parameters: Sequence[Parameter]) -> None:
+    full_name = f"{name}.{overload}" if overload else name
+    _LIBRARY.define(
+        f"{full_name}({_torch_parameters(parameters)}) -> ()",
+        tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+    )
+    _LIBRARY.impl(full_name, _kernel(name, parameters), "CompositeExplicitAutograd")
+    _LIBRARY.impl(full_name, lambda *arguments: None, "Meta")
+    _LIBRARY.impl(
+        full_name, _autograd_kernel(name, overload, parameters), "Autograd", with_keyset=True
+    )
+
+
+def _register_all() -> None:
+    for declaration in _declarations.native().values():
+        for schema in declaration.schemas:
+            for overload, parameters in _overloads(schema):
+                _register(declaration.name, overload, parameters)
+
+
+_register_all()

@@ -1,0 +1,350 @@
+"""`functional` has the signatures and results of what it mirrors, in every array library."""
+
+import copy
+import inspect
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as T
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from infini.ops import functional as F
+
+_GENERATOR = torch.Generator().manual_seed(0)
+
+
+def rand(*shape):
+    return torch.randn(shape, generator=_GENERATOR)
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def int8(*shape):
+    return torch.randint(-9, 9, shape, dtype=torch.int8, generator=_GENERATOR)
+
+
+@dataclass
+class Case:
+    """`F.<name>(*args, **kwargs)` returns what `reference` does with the same arguments."""
+
+    name: str
+    reference: object
+    args: tuple
+    kwargs: dict = field(default_factory=dict)
+    changes_inputs: bool = False
+
+    def arguments(self, convert):
+        return tree_map_only(torch.Tensor, convert, copy.deepcopy((self.args, self.kwargs)))
+
+    def call(self, function, convert=lambda tensor: tensor):
+        """The results, then the arguments as the call left them."""
+        args, kwargs = self.arguments(convert)
+        results = function(*args, **kwargs)
+        return [leaf for leaf in tree_leaves((results, args)) if hasattr(leaf, "shape")]
+
+
+def fused_add_rms_norm(x, residual, weight, eps):
+    return x.copy_(T.rms_norm(residual.add_(x), weight.shape, weight, eps)), residual
+
+
+def rotate_quarter_turn(positions, query, key, *_):
+    for x in (query, key):
+        x.copy_(torch.cat([-x[..., 2:], x[..., :2]], dim=-1))
+    return query, key
+
+
+def write_flash(key, value, key_cache, value_cache, slots, *_):
+    key_cache[0, slots], value_cache[0, slots] = key, value
+
+
+def write_split(key, value, key_cache, value_cache, slots, *_):
+    key_cache[0, :, :, slots] = key.unflatten(-1, (2, 4)).permute(1, 2, 0, 3)
+    value_cache[0, :, :, slots] = value.permute(1, 2, 0)
+
+
+def attend(q, k, v, causal=False):
+    q, k, v = (x.transpose(-3, -2) for x in (q, k, v))
+    scores = q @ k.mT / q.shape[-1] ** 0.5
+    if causal:
+        scores += torch.full(scores.shape[-2:], -torch.inf).triu(1)
+    return (scores.softmax(-1) @ v).transpose(-3, -2), scores.logsumexp(-1)
+
+
+def append_and_attend(q, k_cache, v_cache, k, v, cache_seqlens, return_softmax_lse):
+    k_cache[:, cache_seqlens:], v_cache[:, cache_seqlens:] = k, v
+    return attend(q, k_cache, v_cache)
+
+
+def routed(scores, topk, scale=1):
+    weights, ids = scores.topk(topk)
+    sources = torch.arange(ids.numel()).view(topk, -1).T
+    return weights * scale, ids.int(), sources.int()
+
+
+UNIT, OFFSETS = torch.ones(1), ints(0, 5)
+QUARTER_TURN = torch.tensor([[0.0, 0, 1, 1]])
+CASES = [
+    Case("add", torch.add, (rand(3, 1), rand(2, 1, 5))),
+    Case("add", torch.add, (rand(0, 5), rand(1)), {"alpha": 2}),
+    Case("add", torch.add, (ints(1, 2), ints(3, 4)), {"alpha": -3}),
+    Case("mul", torch.mul, (rand(), rand(2, 5))),
+    Case("relu", T.relu, (rand(5, 3).T,)),
+    Case("silu", T.silu, (rand(3, 5),)),
+    Case("silu", T.silu, (rand(3, 5),), {"inplace": True}, changes_inputs=True),
+    Case("sigmoid", torch.sigmoid, (rand(),)),
+    Case("gelu", T.gelu, (rand(9),)),
+    Case("gelu", T.gelu, (rand(9),), {"approximate": "tanh"}),
+    Case("silu_and_mul", lambda x: T.silu(x[..., :3]) * x[..., 3:], (rand(2, 4, 6),)),
+    Case("cast", lambda x, _: x.int(), (9 * rand(7), "int32")),
+    Case("cat", torch.cat, ([rand(2, 3), rand(1, 3)],)),
+    Case("cat", torch.cat, ([rand(0), rand(2, 3), rand(2, 1)],), {"dim": -1}),
+    Case("embedding", T.embedding, (ints(1, 0, 3, 1).view(2, 2), rand(4, 5))),
+    Case("embedding", T.embedding, (ints(1, 0), rand(4, 5)), {"padding_idx": 1}),
+    Case(
+        "embedding", T.embedding, (ints(1, 0), rand(4, 5)), {"max_norm": 0.5}, changes_inputs=True
+    ),
+    Case("linear", T.linear, (rand(2, 3, 5), rand(4, 5))),
+    Case("linear", T.linear, (rand(5), rand(4, 5)), {"bias": rand(4)}),
+    Case("matmul", torch.matmul, (rand(5), rand(5))),
+    Case("matmul", torch.matmul, (rand(5), rand(2, 5, 3))),
+    Case("matmul", torch.matmul, (rand(2, 3, 5), rand(5))),
+    Case("matmul", torch.matmul, (rand(2, 1, 3, 5), rand(4, 5, 6))),
+    Case(
+        "cutlass_scaled_mm",
+        lambda a, b, *_: (a.float() @ b.float() / 2).half(),
+        (int8(3, 16), int8(4, 16).T, UNIT / 2, UNIT, "float16"),
+    ),
+    Case("rms_norm", T.rms_norm, (1e-4 * rand(3, 8), (8,))),
+    Case("rms_norm", T.rms_norm, (rand(3, 2, 4), [2, 4]), {"weight": rand(2, 4), "eps": 0.1}),
+    Case("rms_norm", lambda x, w: T.rms_norm(x, (8,), w, 1e-6), (1e-3 * rand(3, 8), rand(8))),
+    Case(
+        "fused_add_rms_norm",
+        fused_add_rms_norm,
+        (rand(3, 8), rand(3, 8), rand(8), 0.1),
+        changes_inputs=True,
+    ),
+    Case("softmax", torch.softmax, (rand(3, 8), 0)),
+    Case("softmax", lambda x, dim, _: x.softmax(dim, torch.float), (rand(8).half(), 0, "float32")),
+    Case("scaled_softmax", lambda x, scale: (x * scale).softmax(-1), (rand(3, 8), 0.5)),
+    Case(
+        "causal_softmax",
+        lambda x: (x + torch.full((2, 4), -torch.inf).triu(3)).softmax(-1),
+        (rand(2, 4),),
+    ),
+    Case("argmax", torch.argmax, (rand(3, 8),)),
+    Case("argmax", torch.argmax, (rand(3, 8),), {"keepdim": True}),
+    Case("argmax", torch.argmax, (rand(3, 8, 2), -2)),
+    Case("argmax", torch.argmax, (rand(3, 8), 0, True)),
+    Case("top_k_top_p_sampling_from_logits", lambda x, *_: x.argmax(1).int(), (rand(3, 9), 1, 0.9)),
+    Case(
+        "top_k_top_p_sampling_from_logits",
+        lambda x, k, p, rows: x.argmax(1)[rows].int(),
+        (rand(3, 9), ints(9), 1e-6 * UNIT, ints(2, 2, 0, 1)),
+    ),
+    Case(
+        "rotary_embedding",
+        rotate_quarter_turn,
+        (ints(0, 0), rand(2, 3, 4), rand(2, 1, 4), 4, QUARTER_TURN, True),
+        changes_inputs=True,
+    ),
+    Case(
+        "reshape_and_cache_flash",
+        write_flash,
+        (rand(2, 1, 8), rand(2, 1, 8), rand(1, 4, 1, 8), rand(1, 4, 1, 8), ints(3, 1), "auto")
+        + (UNIT, UNIT),
+        changes_inputs=True,
+    ),
+    Case(
+        "reshape_and_cache",
+        write_split,
+        (rand(2, 1, 8), rand(2, 1, 8), rand(1, 1, 2, 5, 4), rand(1, 1, 8, 5), ints(3, 1), "auto")
+        + (UNIT, UNIT),
+        changes_inputs=True,
+    ),
+    Case(
+        "scaled_dot_product_attention",
+        T.scaled_dot_product_attention,
+        (rand(2, 4, 3, 8), rand(2, 2, 5, 8), rand(2, 2, 5, 6)),
+        {"is_causal": True, "enable_gqa": True},
+    ),
+    Case(
+        "scaled_dot_product_attention",
+        T.scaled_dot_product_attention,
+        (rand(3, 8), rand(5, 8), rand(5, 8), rand(3, 5)),
+        {"scale": 0.5},
+    ),
+    Case(
+        "flash_attn_varlen_func",
+        lambda q, k, v, *_: attend(q, k, v)[0],
+        (rand(5, 2, 8), rand(5, 2, 8), rand(5, 2, 8), OFFSETS, OFFSETS, 5, 5),
+    ),
+    Case(
+        "flash_attn_varlen_func",
+        lambda q, k, v, *_, **__: (*attend(q, k, v, causal=True), torch.empty(0)),
+        (rand(5, 2, 8), rand(5, 2, 8), rand(5, 2, 8), OFFSETS, OFFSETS, 5, 5),
+        {"causal": True, "return_attn_probs": True},
+    ),
+    Case(
+        "flash_attn_with_kvcache",
+        lambda q, k, v: attend(q, k, v)[0],
+        (rand(2, 1, 3, 8), rand(2, 5, 3, 8), rand(2, 5, 3, 8)),
+    ),
+    Case(
+        "flash_attn_with_kvcache",
+        append_and_attend,
+        (rand(2, 4, 3, 8), rand(2, 5, 3, 8), rand(2, 5, 3, 8), rand(2, 1, 3, 8), rand(2, 1, 3, 8)),
+        {"cache_seqlens": 4, "return_softmax_lse": True},
+        changes_inputs=True,
+    ),
+    Case("topk_softmax", lambda x, k: routed(x.softmax(-1), k), (rand(3, 8), 2)),
+    Case(
+        "topk_sigmoid",
+        lambda x, k, routed_scaling_factor: routed(x.sigmoid(), k, routed_scaling_factor),
+        (rand(3, 8), 2),
+        {"routed_scaling_factor": 2.5},
+    ),
+    Case(
+        "grouped_topk",
+        lambda x, *_: routed(x, 3, 2)[:2],
+        (rand(3, 8).abs(), 2, 2, 3, False, 2.0, torch.zeros(8)),
+    ),
+    Case("moe_sum", lambda x: x.sum(1), (rand(3, 2, 8),)),
+    Case(
+        "moe_align_block_size",
+        lambda *_: (ints(1, 4, 0, 2, 3, 4, 4), ints(0, 2, 2, -1), ints(6)),
+        (ints(2, 0, 2, 2).view(2, 2), 2, 3),
+    ),
+]
+
+
+def cases(keep=lambda case: True):
+    chosen = [pytest.param(c, id=f"{c.name}-{i}") for i, c in enumerate(CASES) if keep(c)]
+    return pytest.mark.parametrize("case", chosen)
+
+
+def assert_agrees(case, actual):
+    expected = case.call(case.reference)
+    torch.testing.assert_close(actual, expected, check_device=False)
+
+
+def test_every_function_has_a_case():
+    assert {case.name for case in CASES} == set(F.__all__)
+
+
+@pytest.mark.parametrize("name", ["relu", "silu", "embedding"])
+def test_signatures_that_pytorch_exposes(name):
+    def parameters(function):
+        return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
+
+    assert parameters(getattr(F, name)) == parameters(getattr(T, name))
+
+
+@cases()
+def test_torch(case, device):
+    assert_agrees(case, case.call(getattr(F, case.name), lambda tensor: tensor.to(device)))
+
+
+@cases()
+def test_torch_compile(case):
+    torch.compiler.reset()
+    compiled = torch.compile(getattr(F, case.name), fullgraph=True, backend="aot_eager")
+    assert_agrees(case, case.call(compiled))
+
+
+@cases()
+def test_numpy(case):
+    results = case.call(getattr(F, case.name), torch.Tensor.numpy)
+    assert all(type(result) is np.ndarray for result in results)
+    assert_agrees(case, [torch.from_numpy(result) for result in results])
+
+
+@cases()
+@pytest.mark.cuda
+def test_cupy(case):
+    cupy = pytest.importorskip("cupy")
+    results = case.call(getattr(F, case.name), lambda tensor: cupy.from_dlpack(tensor.cuda()))
+    assert all(type(result) is cupy.ndarray for result in results)
+    assert_agrees(case, [torch.from_numpy(result.get()) for result in results])
+
+
+@pytest.mark.cuda
+def test_cupy_current_stream():
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x, busy = cupy.zeros(1 << 16, "float32"), cupy.ones(1 << 27, "float32")
+        for value in (0, 1):  # The first round compiles CuPy's kernels, which drains the stream.
+            for _ in range(50):
+                busy += 1
+            x.fill(value)
+            doubled = F.add(x, x)
+        stream.synchronize()
+    assert (doubled.get() == 2).all()
+
+
+@pytest.fixture
+def jax_array(device, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    place = jax.devices(torch.device(device).type)[0]
+    with jax.enable_x64():
+        yield lambda values: jax.device_put(np.asarray(values, order="C"), place)
+
+
+@cases(lambda case: not case.changes_inputs and case.name != "cutlass_scaled_mm")
+def test_jax(case, jax_array):
+    results = case.call(getattr(F, case.name), jax_array)
+    sample = jax_array(np.zeros(1))
+    assert all(type(r) is type(sample) and r.device == sample.device for r in results)
+    assert_agrees(case, [torch.from_numpy(np.array(result)) for result in results])
+
+
+def test_jax_bfloat16_is_read_and_never_written(jax_array):
+    x = jax_array(np.array([-1, 2], ml_dtypes.bfloat16))
+    assert F.relu(x).tolist() == [0, 2]
+    with pytest.raises((TypeError, ValueError), match="read-only"):
+        F.relu(x, inplace=True)
+    assert x.tolist() == [-1, 2]
+
+
+def test_numpy_number_formats_of_ml_dtypes():
+    x = F.cast(np.array([3, 4, 448], np.float32), "float8_e4m3fn")
+    assert (x.dtype, x.tolist()) == (ml_dtypes.float8_e4m3fn, [3, 4, 448])
+    x = F.cast(x, ml_dtypes.bfloat16)[::-1]
+    assert (F.add(x, x).dtype, F.add(x, x).tolist()) == (ml_dtypes.bfloat16, [896, 8, 6])
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: F.relu([1.0]), TypeError, "relu: .*got list"),
+        (lambda: F.add(rand(2), 1.0), TypeError, "other"),
+        (lambda: F.add(rand(2), rand(3)), ValueError, r"\[2\].*\[3\]|\[3\].*\[2\]"),
+        (lambda: F.linear(rand(2, 3), rand(4, 5)), ValueError, r"weight.*\[4, 5\]"),
+        (lambda: F.silu_and_mul(rand(2, 5)), ValueError, r"input.*\[2, 5\]"),
+        (lambda: F.cat([rand(2)], 3), (ValueError, IndexError), "dim.*3"),
+        (lambda: F.rms_norm(rand(2, 3), (2,)), ValueError, r"normalized_shape.*got \[2\]"),
+        (lambda: F.topk_softmax(rand(2, 3), -1), ValueError, "topk.*-1"),
+    ],
+)
+def test_errors_name_the_callers_argument(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_backward_raises():
+    y = F.linear(rand(2, 3), rand(4, 3).requires_grad_())
+    with pytest.raises(RuntimeError, match=r"linear.*inference"):
+        y.sum().backward()
+
+
+def test_changing_a_tensor_that_autograd_saved_is_noticed():
+    saved = rand(3)
+    y = (saved * rand(3).requires_grad_()).sum()
+    F.relu(saved, inplace=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()

@@ -1,0 +1,277 @@
+"""Checkpoints as users have them: each works, or one line names the cause."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load, load_file, save_file
+
+from infini.ops._commands import main
+from infini.ops.runner.checkpoint import Checkpoint
+from tests.support.tiny_models import BEGIN, LLAMA3_ROPE, save, tiny_model
+
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return save(tiny_model("llama3"), tmp_path_factory.mktemp("original"))
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "mon modèle 模型")
+
+
+@pytest.fixture
+def generate(capfd):
+    def run(model, *flags):
+        capfd.readouterr()
+        status = main(["generate", "--model", str(model), "--max-tokens", "24", *flags])
+        return status, *capfd.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def assert_same(generate, original):
+    def check(folder, *flags):
+        status, out, err = generate(folder, *flags)
+        assert status == 0, err
+        assert out.strip()
+        assert out == generate(original)[1]
+
+    return check
+
+
+@pytest.fixture
+def assert_refused(generate):
+    def check(folder, *words, flags=()):
+        status, out, err = generate(folder, *flags)
+        assert (status, out) == (1, "")
+        assert err.startswith("error: ")
+        assert err.count("\n") == 1
+        for word in words:
+            assert word in err
+
+    return check
+
+
+def edit(path, *, remove=(), **changes):
+    values = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: values[key] for key in values if key not in remove}))
+
+
+def edit_weights(folder, change):
+    tensors = load((folder / "model.safetensors").read_bytes())
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def shard(folder):
+    (folder / "model.safetensors").unlink()
+    save(tiny_model("llama3"), folder, max_shard_size="500KB")
+    return sorted(folder.glob("*.safetensors"))
+
+
+def test_sharded(folder, assert_same):
+    assert len(shard(folder)) > 2
+    assert_same(folder)
+
+
+def test_tensors_larger_than_one_read(folder, generate, monkeypatch):
+    whole = generate(folder)[1]
+    monkeypatch.setattr("infini.ops.runner.checkpoint._ELEMENTS_PER_READ", 10_000)
+    assert generate(folder)[1] == whole != ""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_bom_and_crlf(folder, assert_same, encoding):
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "chat_template.jinja").write_text(settings["chat_template"])
+    edit(folder / "tokenizer_config.json", remove=["chat_template"])
+    for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert_same(folder)
+
+
+@pytest.mark.parametrize("type_key", ["rope_type", "type"])
+def test_old_spelling_of_rope(folder, assert_same, type_key):
+    scaling = dict(LLAMA3_ROPE)
+    scaling[type_key] = scaling.pop("rope_type")
+    theta = scaling.pop("rope_theta")
+    edit(folder / "config.json", remove=["rope_parameters"], rope_theta=theta, rope_scaling=scaling)
+    assert_same(folder)
+
+
+def test_stored_head_wins_over_the_tied_flag(folder, assert_same):
+    edit(folder / "config.json", tie_word_embeddings=True)
+    assert_same(folder)
+
+
+def test_saved_rotary_frequencies_are_harmless(folder, assert_same):
+    name = "model.layers.0.self_attn.rotary_emb.inv_freq"
+    edit_weights(folder, lambda tensors: tensors.update({name: torch.ones(32)}))
+    assert_same(folder)
+
+
+def test_named_chat_templates(folder, assert_same):
+    template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+    named = [{"name": "tools", "template": "x"}, {"name": "default", "template": template}]
+    edit(folder / "tokenizer_config.json", chat_template=named)
+    assert_same(folder)
+
+
+def test_truncation_in_the_tokenizer_does_not_cut_the_prompt(folder, assert_same):
+    truncation = {"max_length": 4, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
+    edit(folder / "tokenizer.json", truncation=truncation)
+    assert_same(folder)
+
+
+@pytest.mark.parametrize("stored", ["float16", "bfloat16"])
+def test_stored_dtype_is_the_default(folder, generate, stored):
+    save(tiny_model("llama3").to(getattr(torch, stored)), folder)
+    assert f", {stored}]" in generate(folder)[2]
+    assert ", float32]" in generate(folder, "--dtype", "float32")[2]
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+def test_list_of_end_tokens(folder, generate, file):
+    edit(folder / file, eos_token_id=list(range(263)))
+    status, out, err = generate(folder)
+    assert (status, out) == (0, "\n")
+    assert "; 1 generated" in err
+
+
+def test_advised_sampling(folder, generate, assert_same):
+    greedy = generate(folder)[1]
+    advice = {"do_sample": True, "temperature": 3.0, "repetition_penalty": 1.1}
+    edit(folder / "generation_config.json", **advice)
+    _, out, err = generate(folder, "--seed", "1")
+    assert out != greedy
+    assert "repetition_penalty=1.1 cannot be applied" in err
+    assert_same(folder, "--temperature", "0")
+
+
+@pytest.mark.parametrize("prompt", ["naïve café", "你好，世界", "مرحبا", "👩‍🔬 {{ x }}"])  # noqa: RUF001
+def test_prompts_in_any_script_stream_whole_characters(folder, generate, prompt):
+    text = Checkpoint(str(folder)).text()
+    tokens = text.encode(prompt, chat=True)
+    assert tokens.count(BEGIN) == 1
+    assert "".join(map(text.decoder(), tokens)) == f"[user] {prompt}\n[assistant]"
+    assert generate(folder, "--prompt", prompt)[0] == 0
+
+
+def test_answer_is_cut_to_the_context(folder, generate):
+    status, _, err = generate(folder, "--raw", "--prompt", "x" * 1023)
+    assert status == 0
+    assert "room for 1 tokens" in err
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model_type": "gpt2"}, ["model_type", "gpt2", "llama"]),
+        ({"architectures": ["LlamaForSequenceClassification"]}, ["SequenceClassification"]),
+        ({"hidden_act": "gelu"}, ["hidden_act", "gelu"]),
+        ({"quantization_config": {"quant_method": "awq"}}, ["quantization_config", "awq"]),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, ["rope_type", "yarn"]),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, ["rope_scaling", "dynamic"]),
+        ({"rope_parameters": {"mrope_section": [8, 8, 16]}}, ["mrope_section"]),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, ["partial_rotary_factor", "0.5"]),
+        ({"rope_parameters": {"rope_type": "llama3"}}, ["low_freq_factor", "nothing"]),
+        ({"rope_interleaved": True}, ["rope_interleaved", "true"]),
+        ({"sliding_window": 16}, ["sliding_window", "16"]),
+        ({"layer_types": ["linear_attention"] * 2}, ["layer_types", "linear_attention"]),
+        ({"hidden_size": None}, ["hidden_size", "null"]),
+        ({"hidden_size": "192"}, ["hidden_size", '"192"']),
+        ({"num_attention_heads": 0}, ["num_attention_heads", "got 0"]),
+        ({"num_key_value_heads": 4}, ["num_key_value_heads", "got 4"]),
+        ({"rms_norm_eps": float("nan")}, ["rms_norm_eps", "NaN"]),
+        ({"tie_word_embeddings": "false"}, ["tie_word_embeddings", '"false"']),
+        ({"eos_token_id": "</s>"}, ["eos_token_id", "</s>"]),
+        ({"intermediate_size": 201}, ["gate_proj", "[201, 192]", "[200, 192]"]),
+        ({"num_hidden_layers": 3}, ["lacks model.layers.2."]),
+        ({"num_hidden_layers": 1}, ["holds model.layers.1."]),
+        ({"attention_bias": True}, ["lacks", "q_proj.bias"]),
+        ({"vocab_size": 100}, ["token 256", "100"]),
+    ],
+    ids=lambda value: ",".join(value) if isinstance(value, dict) else "",
+)
+def test_bad_or_unimplemented_setting(folder, assert_refused, changes, words):
+    edit(folder / "config.json", **changes)
+    assert_refused(folder, *words)
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
+@pytest.mark.parametrize("kept", [None, 0, 0.001, 0.5], ids=["missing", "empty", "head", "half"])
+def test_missing_or_truncated_file(folder, assert_refused, file, kept):
+    data = (folder / file).read_bytes()
+    (folder / file).unlink()
+    if kept is not None:
+        (folder / file).write_bytes(data[: int(len(data) * kept)])
+    assert_refused(folder, file)
+
+
+def test_missing_shard(folder, assert_refused):
+    lost = shard(folder)[1]
+    lost.unlink()
+    assert_refused(folder, lost.name, "missing")
+
+
+@pytest.mark.parametrize("absolute", [False, True])
+def test_shard_outside_the_folder(folder, assert_refused, absolute):
+    moved = shard(folder)[0]
+    outside = moved.rename(folder.parent / moved.name)
+    path = str(outside) if absolute else f"../{moved.name}"
+    (folder / INDEX).write_text((folder / INDEX).read_text().replace(moved.name, path))
+    assert_refused(folder, INDEX, "inside the model's folder")
+
+
+def test_pickled_weights_are_not_loaded(folder, assert_refused):
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert_refused(folder, "model.safetensors", "pickled")
+
+
+def test_quantized_tensor(folder, assert_refused):
+    name = "model.layers.1.mlp.up_proj.weight"
+    edit_weights(folder, lambda tensors: tensors.update({name: tensors[name].to(torch.int8)}))
+    assert_refused(folder, name, "I8")
+
+
+@pytest.mark.parametrize(
+    ("template", "word"),
+    [
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ raise_exception('a system message is required') }}", "a system message is required"),
+        ("{% if %}", "Expected an expression"),
+    ],
+)
+def test_chat_template_is_sandboxed(folder, generate, assert_refused, template, word):
+    (folder / "chat_template.jinja").write_text(template)
+    assert_refused(folder, "chat template", word, "--raw")
+    assert generate(folder, "--raw")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--raw", "--prompt", "x" * 1024], ["1024 tokens", "context of 1024"]),
+        (["--raw", "--prompt", ""], ["empty"]),
+        (["--prompt", "caf\udce9"], ["UTF-8", "character 3"]),
+        (["--device", "tpu"], ["--device", "tpu"]),
+        (["--device", "cuda:99"], ["cuda:99"]),
+        (["--tensor-parallel"], ["torchrun"]),
+    ],
+    ids=["long", "empty", "latin-1", "unknown-device", "absent-device", "no-launcher"],
+)
+def test_bad_request(folder, assert_refused, flags, words):
+    assert_refused(folder, *words, flags=flags)
+
+
+def test_not_a_folder(folder, assert_refused):
+    assert_refused(folder / "absent", "absent", "does not exist")
+    assert_refused(folder / "config.json", "give its folder")

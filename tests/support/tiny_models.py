@@ -1,0 +1,82 @@
+"""Small seeded `transformers` models, one for each feature of the supported families."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+transformers.logging.disable_progress_bar()
+
+BEGIN, END = 256, 257
+_SHAPE = {
+    "vocab_size": 263,
+    "hidden_size": 192,
+    "intermediate_size": 200,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 1024,
+    "bos_token_id": BEGIN,
+    "eos_token_id": None,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+FAMILIES = {
+    "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "head_dim": 64}),
+    "llama-tied-linear-rope": (
+        "llama",
+        {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "linear", "factor": 4.0}},
+    ),
+    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 128}),
+    "mistral": ("mistral", {"sliding_window": 20}),
+}
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}\n"
+    "[{{ message.role }}] {{ message.content }}\n"
+    "{% endfor %}\n"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def tiny_model(family, **overrides):
+    model_type, options = FAMILIES[family]
+    options = json.loads(json.dumps(_SHAPE | options | overrides))  # transformers edits its input.
+    config = transformers.AutoConfig.for_model(model_type, **options)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    # The stock initialization leaves biases 0 and norms 1, where dropping either goes unnoticed.
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(float("norm" in name), 0.1, generator=generator)
+    return model
+
+
+def save(model, folder, **options):
+    """Writes a checkpoint whose tokens are the 256 bytes, `<s>` and `</s>`."""
+    model.save_pretrained(folder, **options)
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "bos_token": {"content": "<s>"},
+        "eos_token": "</s>",
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def random_prompt(length, seed=0):
+    return torch.randint(256, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
