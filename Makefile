@@ -1,0 +1,72 @@
+# `make run`, `make test`, `make bench`, `make lint` and `make check-all`. See CONTRIBUTING.md.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build/wheel
+# For example: make run ARGS='--prompt "Hello" --device cuda'
+ARGS ?=
+CMAKE_ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+PY := "$(BIN)/python"
+export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
+export CMAKE_ARGS
+
+PIP := $(PY) -m pip --disable-pip-version-check install --quiet --constraint constraints.txt
+INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=$(BUILD)
+CXX_FILES = $(shell find include src tests examples -regex '.*\.\(h\|cc\|cu\|cuh\)')
+
+.PHONY: run test bench lint format check-all compile-cuda install install-dev clean
+
+run: install
+	$(PY) -m infini.ops generate --prompt "What is the capital of France, and what is it known for?" $(ARGS)
+
+test: install-dev
+	"$(BIN)/ctest" --test-dir $(BUILD) --output-on-failure
+	$(PY) -m pytest $(ARGS)
+
+bench: install-dev
+	$(PY) -m benchmarks $(ARGS)
+
+lint: install-dev
+	clang-format --dry-run --Werror $(CXX_FILES)
+	$(PY) -m ruff format --check
+	$(PY) -m ruff check
+	$(PY) -m mypy
+	$(PY) scripts/tidy.py $(BUILD)
+
+format: install-dev
+	clang-format -i $(CXX_FILES)
+	$(PY) -m ruff format
+
+# Needs nvcc but no GPU.
+compile-cuda: $(VENV)/tools
+	"$(BIN)/cmake" -S . -B build/cuda -G Ninja -DWITH_CPU=OFF -DWITH_NVIDIA=ON -DINFINI_OPS_CUDA_ARCHITECTURES=90a
+	"$(BIN)/cmake" --build build/cuda
+
+check-all: test lint compile-cuda
+	$(PY) -m pytest -m slow
+
+install: $(VENV)/tools
+	@echo "Building infiniops; the first time takes a few minutes."
+	$(INSTALL) -Ccmake.define.WITH_TORCH=OFF -Ccmake.define.WITH_TESTS=OFF .
+
+install-dev: $(VENV)/dev-tools
+	@echo "Building infiniops with its PyTorch backend and its C++ tests."
+	$(INSTALL) -Ccmake.define.WITH_TORCH=ON -Ccmake.define.WITH_TESTS=ON .
+
+$(VENV)/tools:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "infiniops needs Python 3.11 or later: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) cmake ninja nanobind scikit-build-core
+	touch $@
+
+# Before the build, which compiles against the installed torch.
+$(VENV)/dev-tools: $(VENV)/tools pyproject.toml constraints.txt
+	$(PY) -c 'import tomllib; extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; print(*extras["test"], *extras["lint"], sep="\n")' > $@.txt
+	$(PIP) --requirement $@.txt
+	touch $@
+
+clean:
+	rm -rf build
