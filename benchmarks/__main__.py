@@ -5,12 +5,13 @@ import dataclasses
 import importlib
 import json
 import pkgutil
+import re
 from pathlib import Path
 
 import torch
 
 from benchmarks import suites
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, Result
 from infini.ops import _core
 
 SUITES = sorted(module.name for module in pkgutil.iter_modules(suites.__path__))
@@ -24,14 +25,35 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--only", default="", help="a pattern that 'operator case' must contain")
     parser.add_argument("--quick", action="store_true", help="no torch.compile and no ceilings")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
+    parser.add_argument(
+        "--plot", type=Path, nargs="?", const=Path("benchmarks.png"), help="also draw the results"
+    )
+    parser.add_argument(
+        "--load", type=Path, nargs="+", help="draw these JSON files; measure nothing"
+    )
     arguments = parser.parse_args()
+    if arguments.load and not arguments.plot:
+        parser.error("--load needs --plot")
     for name in set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {name!r}; choose from {', '.join(SUITES)}")
     return arguments
 
 
+def plot(results: list[Result], machine: str, arguments: argparse.Namespace) -> None:
+    from benchmarks.plot import draw
+
+    chosen = [r for r in results if re.search(arguments.only, f"{r.operator} {r.case}")]
+    draw(chosen, machine, arguments.plot)
+    print(f"wrote {arguments.plot}")
+
+
 def main() -> None:
     arguments = parse_arguments()
+    if arguments.load:
+        reports = [json.loads(path.read_text()) for path in arguments.load]
+        loaded = [Result(**result) for report in reports for result in report["results"]]
+        plot(loaded, "; ".join(dict.fromkeys(report["machine"] for report in reports)), arguments)
+        return
     device = arguments.device
     machine = f"{_core.describe_device(device, 0)} ({_core.active_level(device, 0)})"
     if device == "cpu":
@@ -45,6 +67,8 @@ def main() -> None:
         results = [dataclasses.asdict(result) for result in bench.results]
         report = {"machine": machine, "torch": torch.__version__, "results": results}
         arguments.json.write_text(json.dumps(report, indent=1))
+    if arguments.plot:
+        plot(bench.results, machine, arguments)
 
 
 if __name__ == "__main__":

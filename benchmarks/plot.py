@@ -1,4 +1,4 @@
-"""Draws results: for each case, our speed, the peers' and the ceiling, relative to the best peer."""
+"""Draws each case: our speed, the peers' and the ceiling, relative to the best peer."""
 
 import itertools
 from collections.abc import Sequence

@@ -56,7 +56,7 @@ def new_tokens(bench: Bench) -> int:
 
 
 def per_token(moments: list[float]) -> float:
-    """Microseconds between tokens, past the first few, which hold the prompt and any compilation."""
+    """Microseconds between tokens, past the first few, which hold the prompt and compilation."""
     return statistics.median(end - start for start, end in itertools.pairwise(moments[4:])) * 1e6
 
 

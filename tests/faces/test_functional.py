@@ -87,6 +87,7 @@ def routed(scores, topk, scale=1):
 
 
 UNIT, OFFSETS = torch.ones(1), ints(0, 5)
+UNSCALED = ("auto", UNIT, UNIT)
 QUARTER_TURN = torch.tensor([[0.0, 0, 1, 1]])
 CASES = [
     Case("add", torch.add, (rand(3, 1), rand(2, 1, 5))),
@@ -155,15 +156,20 @@ CASES = [
     Case(
         "reshape_and_cache_flash",
         write_flash,
-        (rand(2, 1, 8), rand(2, 1, 8), rand(1, 4, 1, 8), rand(1, 4, 1, 8), ints(3, 1), "auto")
-        + (UNIT, UNIT),
+        (rand(2, 1, 8), rand(2, 1, 8), rand(1, 4, 1, 8), rand(1, 4, 1, 8), ints(3, 1), *UNSCALED),
         changes_inputs=True,
     ),
     Case(
         "reshape_and_cache",
         write_split,
-        (rand(2, 1, 8), rand(2, 1, 8), rand(1, 1, 2, 5, 4), rand(1, 1, 8, 5), ints(3, 1), "auto")
-        + (UNIT, UNIT),
+        (
+            rand(2, 1, 8),
+            rand(2, 1, 8),
+            rand(1, 1, 2, 5, 4),
+            rand(1, 1, 8, 5),
+            ints(3, 1),
+            *UNSCALED,
+        ),
         changes_inputs=True,
     ),
     Case(

@@ -3,9 +3,9 @@
     from infini.ops.transformers import accelerate
     print(accelerate(model))
 
-Attention goes in through `AttentionInterface`. The rest replaces the `forward` of single modules, as
-`transformers` does for kernels from its hub. No class and no weight is changed, and a replacement
-calls its module's children, so hooks and adapters on them keep working.
+Attention goes in through `AttentionInterface`. The rest replaces the `forward` of single modules,
+as `transformers` does for kernels from its hub. No class and no weight is changed, and a
+replacement calls its module's children, so hooks and adapters on them keep working.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ def _mlp_forward(self: Any, x: Tensor) -> Any:
 
 
 def _rope_table_forward(self: Any, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-    """The model's own cosines and sines, whatever its rope type, as a table with a row per token."""
+    """The model's own cosines and sines, whatever its rope type, as a table of a row a token."""
     cos, sin = type(self).forward(self, x, position_ids)
     batch, length, head_dim = cos.shape
     table = torch.cat([cos[..., : head_dim // 2], sin[..., : head_dim // 2]], dim=-1)

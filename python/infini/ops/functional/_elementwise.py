@@ -45,7 +45,7 @@ def gelu(input: Array, approximate: str = "none") -> Array:
 
 
 def silu_and_mul(input: Array) -> Array:
-    """`[..., 2d]` to `[..., d]`: `silu(input[..., :d]) * input[..., d:]`, as vLLM's `SiluAndMul`."""
+    """`[..., 2d]` to `[..., d]`: `silu(input[..., :d]) * input[..., d:]`, as in vLLM."""
     shape = shape_of(input)
     return compute("silu_and_mul", input, (*shape[:-1], *[size // 2 for size in shape[-1:]]), input)
 

@@ -53,7 +53,7 @@ def grouped_topk(
     bias: Array,
     scoring_func: int = 0,
 ) -> tuple[Array, Array]:
-    """The weights and ids of the best `topk` experts in the best `topk_group` groups, as in vLLM."""
+    """Weights and ids of the best `topk` experts in the best `topk_group` groups, as in vLLM."""
     weights, ids = compute_many(
         "grouped_topk",
         scores,

@@ -36,7 +36,7 @@ def compute_many(
     *arguments: object,
     after: Sequence[object] = (),
 ) -> list[Array]:
-    """As `compute`, with a shape and dtype for each output that is wanted, and `None` for the rest."""
+    """As `compute`, with a shape and dtype for each output, or `None` if it is not wanted."""
     framework = framework_of(operator, like)
     outs = [None if output is None else framework.empty(like, *output) for output in outputs]
     framework.run(operator, *arguments, *outs, *after)

@@ -70,7 +70,7 @@ def _rms_norm_over(
 def fused_add_rms_norm(
     input: Array, residual: Array, weight: Array | None, epsilon: float
 ) -> tuple[Array, Array]:
-    """In place, as in vLLM: `residual += input`, then `input = rms_norm(residual)`. Returns both."""
+    """In place, as in vLLM: `residual += input`, and `input = rms_norm(residual)`. Returns both."""
     change("fused_add_rms_norm", [input, residual], input, residual, weight, epsilon)
     return input, residual
 
@@ -113,7 +113,7 @@ def top_k_top_p_sampling_from_logits(
     seed: int | None = None,
     offset: int | None = None,
 ) -> Array:
-    """One token for each row of `[B, V]` logits, as in FlashInfer, with a seed for its generator."""
+    """One token for each row of `[B, V]` logits, as in FlashInfer, with a seed and no generator."""
     if isinstance(top_k, int):
         top_k = _full(logits, (1,), top_k, "int32")
     if isinstance(top_p, (int, float)):

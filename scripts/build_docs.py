@@ -1,0 +1,118 @@
+"""Builds the site: the guides, the operator reference, and Doxygen's C++ reference.
+
+Usage: `python scripts/build_docs.py build/site`. Any warning fails the build.
+"""
+
+import inspect
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from infini.ops import _declarations, functional
+from infini.ops._declarations import Declaration
+
+ROOT = Path(__file__).parents[1]
+MKDOCS = {
+    "site_name": "infiniops",
+    "use_directory_urls": False,  # So that the site also works from a folder.
+    "theme": {"name": "material", "font": False, "features": ["navigation.sections"]},
+    "markdown_extensions": ["admonition", "pymdownx.highlight", "pymdownx.superfences"],
+    "validation": {"omitted_files": "warn", "unrecognized_links": "warn", "anchors": "warn"},
+}
+
+
+def signature_block(signatures: Iterable[str]) -> str:
+    """Long signatures get a line for each parameter."""
+    lines = []
+    for signature in signatures:
+        name, _, rest = signature.partition("(")
+        inside, _, result = rest.rpartition(")")
+        parameters = "".join(f"    {p},\n" for p in re.split(r", (?=\w+:|\*)", inside))
+        lines.append(signature if len(signature) <= 80 else f"{name}(\n{parameters}){result}")
+    return "```python\n" + "\n".join(lines) + "\n```"
+
+
+def operator_section(declaration: Declaration) -> str:
+    name, class_name = declaration.name, _declarations.class_name(declaration.name)
+    parameters = [parameter for schema in declaration.schemas for parameter in schema.parameters]
+    written = dict.fromkeys(f"`{p.name}`" for p in parameters if p.is_mutable)
+    notice = declaration.deprecation and f'!!! warning "Deprecated"\n    {declaration.deprecation}'
+    return "\n\n".join(
+        [
+            f"## {name}",
+            notice,
+            re.sub(r"\\deprecated.*?(\n\n|\Z)", "", declaration.comment, flags=re.DOTALL),
+            signature_block(declaration.signatures()),
+            f"Writes {', '.join(written)}. "
+            f"C++: [`{class_name}`](cpp/structinfini_1_1ops_1_1{class_name}.html).",
+        ]
+    )
+
+
+def operators_page(title: str, introduction: str, *, deprecated: bool) -> str:
+    declarations = sorted(_declarations.native().values())
+    sections = [operator_section(d) for d in declarations if bool(d.deprecation) == deprecated]
+    return "\n\n".join([f"# {title}", introduction, *sections])
+
+
+def functional_page() -> str:
+    sections = ["# Functional", functional.__doc__ or ""]
+    for name in functional.__all__:
+        function = getattr(functional, name)
+        signature = signature_block([name + str(inspect.signature(function))])
+        sections += [f"## {name}", inspect.getdoc(function) or "", signature]
+    return "\n\n".join(sections)
+
+
+def write_reference(folder: Path) -> list[dict[str, str]]:
+    """Returns its entries for the site's menu."""
+    folder.mkdir()
+    calling = (
+        "Each is `infini.ops.<name>` and `torch.ops.infini.<name>`. The first also takes the "
+        "keywords `stream` and `implementation_index`. A type with `?` may be `None`."
+    )
+    migration = "The [migration guide](../docs/migration.md) shows the replacement of each."
+    pages = {
+        "operators.md": operators_page("Operators", calling, deprecated=False),
+        "functional.md": functional_page(),
+        "deprecated.md": operators_page("Deprecated operators", migration, deprecated=True),
+    }
+    for name, text in pages.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    settings = (ROOT / "docs/Doxyfile").read_text() + f'HTML_OUTPUT = "{folder / "cpp"}"\n'
+    subprocess.run(["doxygen", "-"], input=settings, text=True, cwd=ROOT, check=True)
+    return [
+        *({text.partition("\n")[0].lstrip("# "): f"reference/{n}"} for n, text in pages.items()),
+        {"C++": "reference/cpp/annotated.html"},
+        {"Deprecated in C++": "reference/cpp/deprecated.html"},
+    ]
+
+
+def main(site: Path) -> None:
+    with tempfile.TemporaryDirectory() as temporary:
+        # The pages keep their places in the repository, so the links between them hold.
+        pages = Path(temporary, "pages")
+        shutil.copytree(ROOT / "docs", pages / "docs", ignore=shutil.ignore_patterns("Doxyfile"))
+        for file in [*ROOT.glob("*.md"), ROOT / "LICENSE"]:
+            shutil.copy(file, pages)
+        menu = [
+            {"Home": "README.md"},
+            {"Guides": sorted(str(page.relative_to(pages)) for page in pages.glob("docs/*.md"))},
+            {"Reference": write_reference(pages / "reference")},
+            *sorted(page.name for page in pages.glob("*.md") if page.name != "README.md"),
+        ]
+        config = Path(temporary, "mkdocs.yml")
+        places = {"docs_dir": str(pages), "site_dir": str(site.resolve())}
+        config.write_text(json.dumps(MKDOCS | places | {"nav": menu}))
+        subprocess.run(
+            [sys.executable, "-m", "mkdocs", "build", "--strict", "-f", config], check=True
+        )
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,61 @@
+#!/bin/bash
+# Installs the committed tree every way that users do, outside the checkout, and runs what it got.
+# Usage: scripts/check_packages.sh [wheel] [sdist] [git] [cmake] [subdirectory]   (default: all)
+set -euo pipefail
+
+root=$(cd "$(dirname "$0")/.." && pwd)
+python=$(command -v "${PYTHON:-python3}" | xargs realpath --no-symlinks)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+git clone --quiet "$root" "$work/source"
+cd "$work"
+unset PYTHONPATH
+
+# Every way compiles the same sources. Built in the same place, ccache does the work once.
+export CCACHE_NOHASHDIR=1 CCACHE_BASEDIR=$work SKBUILD_BUILD_DIR=build/package
+
+# Installs one requirement into a fresh environment, which has no PyTorch.
+check_python() {
+  rm -rf venv
+  "$python" -m venv venv
+  venv/bin/pip install --quiet "$1"
+  venv/bin/python -m infini.ops generate --prompt "What is the capital of France?" --max-tokens 16 |
+    tee /dev/stderr | grep Paris >/dev/null
+  venv/bin/python source/examples/python/numpy_mlp.py
+  local package
+  package=$(echo venv/lib/python*/site-packages/infini/ops)
+  ls "$package"/{py.typed,_native.pyi,include/infini/ops.h} >/dev/null
+  test ! -e "$package/../__init__.py"
+}
+
+check_example() {
+  rm -rf example
+  cmake -S source/examples/cpp -B example -DCMAKE_BUILD_TYPE=Release --log-level=WARNING "$@"
+  cmake --build example --parallel "$(nproc)" >/dev/null
+  example/decoder_layer
+}
+
+for way in ${*:-wheel sdist git cmake subdirectory}; do
+  echo "== $way"
+  case $way in
+    wheel)
+      "$python" -m pip wheel --quiet --no-deps --wheel-dir dist ./source
+      check_python dist/*.whl
+      check_example -DCMAKE_PREFIX_PATH="$(echo "$work"/venv/lib/python*/site-packages/infini/ops)"
+      ;;
+    sdist)
+      "$python" -m build --sdist --outdir dist source >/dev/null
+      check_python dist/*.tar.gz
+      ;;
+    git) check_python "git+file://$work/source" ;;
+    cmake)
+      cmake -S source -B source/build/cpp --log-level=WARNING
+      cmake --build source/build/cpp --parallel "$(nproc)" >/dev/null
+      cmake --install source/build/cpp --prefix prefix >/dev/null
+      rm -rf source/build/cpp
+      check_example -DCMAKE_PREFIX_PATH="$work/prefix"
+      ;;
+    subdirectory) check_example -DINFINI_OPS_SOURCE="$work/source" ;;
+    *) echo "unknown way: $way" >&2 && exit 2 ;;
+  esac
+done
