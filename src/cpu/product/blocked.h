@@ -76,6 +76,12 @@ struct VectorUnit {
   static constexpr int64_t kMaxSums = kMaxLanes * 384;
   static constexpr int64_t kLoadCost = kLanes * 2;
 
+  INFINI_OPS_SIMD_INLINE static BitVector Spread(const uint32_t* word) {
+    // As a float, the broadcast can become part of the multiply-add.
+    if constexpr (Words::kPerWord == 1) return BitCast<BitVector>(Broadcast(BitCast<float>(*word)));
+    return BitVector{} + *word;
+  }
+
   template <int kVectors>
   [[gnu::noinline]] static void Multiply(const PanelProduct& product, PanelPrefetcher& shared) {
     PanelPrefetcher prefetcher = shared;  // A copy can live in registers.
@@ -90,8 +96,8 @@ struct VectorUnit {
         for (int i = 0; i < kPanelLines; ++i) {
 #pragma GCC unroll 2
           for (int v = 0; v < kVectors; ++v) {
-            sums[i][v] = Words::Dot(LoadWords(y + v * y_stride), BitVector{} + x[i * kPanelStride],
-                                    sums[i][v]);
+            sums[i][v] =
+                Words::Dot(LoadWords(y + v * y_stride), Spread(x + i * kPanelStride), sums[i][v]);
           }
         }
       }
