@@ -56,6 +56,22 @@ struct Vector {
     return {BitCast<decltype(word)>(elements)};
   }
 
+  // Element `i` is `element(i)`: a float is rounded to `T`, and anything else is cast.
+  template <typename Element>
+  __device__ __forceinline__ static Vector Generate(Element element) {
+    if constexpr (std::is_same_v<decltype(element(0)), float>) {
+      float floats[kSize];
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) floats[i] = element(i);
+      return FromFloats(floats);
+    } else {
+      Elements elements;
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) elements.at[i] = static_cast<T>(element(i));
+      return {BitCast<decltype(word)>(elements)};
+    }
+  }
+
   Word<sizeof(T) * kSize> word;
 
  private:

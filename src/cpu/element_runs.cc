@@ -1,0 +1,79 @@
+#include "cpu/element_runs.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/parallel.h"
+
+namespace infini::ops::cpu {
+namespace {
+
+// Threads split the elements at multiples of this, so that they seldom share a cache line.
+constexpr std::int64_t kShareSize = 64;
+
+template <std::size_t kBytes>
+void CopyStrided(char* target, std::int64_t target_stride, const char* source,
+                 std::int64_t source_stride, std::int64_t size) {
+  constexpr auto kStep = static_cast<std::int64_t>(kBytes);
+  if (source_stride == 0 && target_stride == 1) {
+    char element[kBytes];
+    std::memcpy(element, source, kBytes);
+    // Whole cache lines at a time, which the compiler turns into vector stores.
+    constexpr std::int64_t kPerLine = 64 / kStep;
+    char line[kPerLine * kStep];
+    for (std::int64_t i = 0; i < kPerLine; ++i) std::memcpy(line + i * kStep, element, kBytes);
+    for (; size >= kPerLine; size -= kPerLine, target += sizeof(line)) {
+      std::memcpy(target, line, sizeof(line));
+    }
+  }
+  for (std::int64_t i = 0; i < size; ++i) {
+    std::memcpy(target + i * target_stride * kStep, source + i * source_stride * kStep, kBytes);
+  }
+}
+
+}  // namespace
+
+void VisitRuns(const Tensor& out, const Tensor& input, const Tensor& other, std::int64_t cost,
+               void (*visit)(const void* body, const ElementRun& run), const void* body) {
+  const StridedSpace<3> space = ElementSpace(out, input, other);
+  const auto& row = space.dimensions[0];
+  const Tensor* const tensors[] = {&out, &input, &other};
+  const auto visit_shares = [&](std::int64_t first, std::int64_t last) {
+    const std::int64_t end = std::min(last * kShareSize, space.count);
+    std::int64_t position = first * kShareSize;
+    std::int64_t left_in_row = position == 0 ? row.size : row.size - position % row.size;
+    while (position < end) {
+      ElementRun run;
+      run.size = std::min(left_in_row, end - position);
+      const Offsets<3> offsets = space[position];
+      for (int t = 0; t < 3; ++t) {
+        const auto element_bytes = static_cast<std::int64_t>(tensors[t]->element_size());
+        run.starts[t] = static_cast<char*>(tensors[t]->data()) + offsets[t] * element_bytes;
+        run.strides[t] = row.strides[t];
+      }
+      visit(body, run);
+      position += run.size;
+      left_in_row = row.size;
+    }
+  };
+  // The smallest calls are all overhead, so they do not even ask about threads.
+  if (space.count <= kShareSize) return visit_shares(0, 1);
+  ParallelFor(CeilDiv(space.count, kShareSize), GrainFor(kShareSize * cost), visit_shares);
+}
+
+void CopyElements(void* target, std::int64_t target_stride, const void* source,
+                  std::int64_t source_stride, std::int64_t size, std::size_t element_bytes) {
+  if (target == source) return;
+  if (target_stride == 1 && source_stride == 1) {
+    std::memcpy(target, source, size * element_bytes);
+    return;
+  }
+  const auto copy = [&](auto strided) {
+    strided(static_cast<char*>(target), target_stride, static_cast<const char*>(source),
+            source_stride, size);
+  };
+  if (element_bytes == 16) return copy(CopyStrided<16>);
+  DispatchSize(element_bytes, [&](auto zero) { copy(CopyStrided<sizeof(zero)>); });
+}
+
+}  // namespace infini::ops::cpu

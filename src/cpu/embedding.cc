@@ -1,0 +1,78 @@
+#include "infini/ops/embedding.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "core/ranked_view.h"
+#include "cpu/element_runs.h"
+#include "cpu/kernel.h"
+#include "cpu/parallel.h"
+#include "ops/limit_row_norms.h"
+
+namespace infini::ops::cpu::baseline {
+namespace {
+
+template <typename Visit>
+void ForEachCheckedIndex(const Tensor& indices, std::int64_t limit, Visit visit) {
+  const StridedSpace<1> space({&indices}, indices.ndim());
+  for (std::int64_t token = 0; token < space.count; ++token) {
+    const std::int64_t index = LoadIndex(indices.data(), indices.dtype(), space[token][0]);
+    RequireIndex("indices", index, limit);
+    visit(index);
+  }
+}
+
+bool GatherRows(const Context& /*context*/, const Embedding::Args& args) {
+  const Tensor &weight = args.weight, &indices = args.indices, &out = args.out;
+  ForEachCheckedIndex(indices, Dim(weight, 0), [](std::int64_t /*index*/) {});
+  const StridedSpace<2> tokens({&indices, &out}, indices.ndim());
+  const auto bytes = static_cast<std::int64_t>(out.element_size());
+  const std::int64_t width = Dim(weight, 1);
+  ParallelFor(tokens.count, GrainFor(width), [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t token = begin; token < end; ++token) {
+      const Offsets<2> offsets = tokens[token];
+      const std::int64_t row = LoadIndex(indices.data(), indices.dtype(), offsets[0]);
+      CopyElements(DataAs<char>(out) + offsets[1] * bytes, out.stride(-1),
+                   DataAs<char>(weight) + row * weight.stride(0) * bytes, weight.stride(1), width,
+                   bytes);
+    }
+  });
+  return true;
+}
+
+INFINI_OPS_CPU_KERNEL(Embedding, GatherRows);
+
+template <typename T>
+void LimitRow(const RankedView<T, 2>& weight, std::int64_t row, std::int64_t width,
+              const LimitRowNorms::Limit& limit) {
+  double total = limit.Identity();
+  for (std::int64_t i = 0; i < width; ++i) {
+    total = limit.Combine(total, limit.Term(ToFloat(*weight.At(row, i))));
+  }
+  const float factor = limit.Finish(total);
+  if (factor == 1) return;
+  for (std::int64_t i = 0; i < width; ++i) {
+    *weight.At(row, i) = FromFloat<T>(ToFloat(*weight.At(row, i)) * factor);
+  }
+}
+
+bool LimitDistinctRows(const Context& /*context*/, const LimitRowNorms::Args& args) {
+  std::vector<std::int64_t> rows;
+  ForEachCheckedIndex(args.indices, Dim(args.weight, 0),
+                      [&](std::int64_t row) { rows.push_back(row); });
+  std::sort(rows.begin(), rows.end());
+  const std::int64_t count = std::unique(rows.begin(), rows.end()) - rows.begin();
+  const std::int64_t width = Dim(args.weight, 1);
+  DispatchFloat(args.weight.dtype(), [&](auto zero) {
+    const RankedView<decltype(zero), 2> weight(args.weight);
+    ParallelFor(count, GrainFor(width * kCostlyElement), [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t i = begin; i < end; ++i) LimitRow(weight, rows[i], width, args.limit);
+    });
+  });
+  return true;
+}
+
+INFINI_OPS_CPU_KERNEL(LimitRowNorms, LimitDistinctRows);
+
+}  // namespace
+}  // namespace infini::ops::cpu::baseline

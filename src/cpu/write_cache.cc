@@ -1,0 +1,89 @@
+#include "ops/write_cache.h"
+
+#include "cpu/element_runs.h"
+#include "cpu/kernel.h"
+#include "cpu/parallel.h"
+
+namespace infini::ops::cpu::baseline {
+namespace {
+
+template <typename T, typename Stored>
+class SideWriter {
+ public:
+  SideWriter(const WriteCache::Side& side, DataType format)
+      : source_(side.source),
+        cache_(side.cache),
+        heads_(Dim(side.cache, 2)),
+        chunks_(Dim(side.cache, 3)),
+        chunk_size_(Dim(side.cache, 4)),
+        format_(format) {
+    if (side.scale) scales_ = RankedView<const float, 1>(*side.scale);
+  }
+
+  void Write(std::int64_t entry, std::int64_t step, std::int64_t page, std::int64_t place) const {
+    for (std::int64_t head = 0; head < heads_; ++head) {
+      for (std::int64_t chunk = 0; chunk < chunks_; ++chunk) {
+        WriteChunk(cache_.At(page, place, head, chunk),
+                   source_.At(entry, step, head, chunk * chunk_size_), head);
+      }
+    }
+  }
+
+ private:
+  void WriteChunk(Stored* target, const T* source, [[maybe_unused]] std::int64_t head) const {
+    const std::int64_t target_stride = cache_.strides[4], source_stride = source_.strides[3];
+    if constexpr (std::is_same_v<T, Stored>) {
+      CopyElements(target, target_stride, source, source_stride, chunk_size_, sizeof(T));
+    } else {
+      const float scale = *scales_.At(head);
+      for (std::int64_t i = 0; i < chunk_size_; ++i) {
+        target[i * target_stride] =
+            FromFloat<Stored>(ScaleForFloat8(ToFloat(source[i * source_stride]), scale, format_));
+      }
+    }
+  }
+
+  RankedView<const T, 4> source_;
+  RankedView<Stored, 5> cache_;
+  RankedView<const float, 1> scales_;
+  std::int64_t heads_, chunks_, chunk_size_;
+  DataType format_;
+};
+
+template <typename T, typename Stored>
+void WriteTokens(const WriteCache::Args& args) {
+  const SideWriter<T, Stored> key(args.key, args.format), value(args.value, args.format);
+  const IndexView<1> indices(args.indices);
+  const Tensor& source = args.key.source;
+  const std::int64_t steps = Dim(source, 1), page_size = Dim(args.key.cache, 1);
+  const std::int64_t cost = args.quantizes() ? kCostlyElement : kCheapElement;
+  const std::int64_t grain = GrainFor(2 * Dim(source, 2) * Dim(source, 3) * cost);
+  const bool appends = args.addressing == WriteCache::Addressing::kAppend;
+  ParallelFor(Dim(source, 0) * steps, grain, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t token = begin; token < end; ++token) {
+      const std::int64_t entry = token / steps, step = token % steps;
+      const std::int64_t index = indices(entry);
+      if (index == WriteCache::kPaddingSlot) continue;
+      const std::int64_t page = appends ? entry : index / page_size;
+      const std::int64_t place = appends ? index + step : index % page_size;
+      key.Write(entry, step, page, place);
+      value.Write(entry, step, page, place);
+    }
+  });
+}
+
+bool WriteCacheByToken(const Context& /*context*/, const WriteCache::Args& args) {
+  args.RequireIndicesInRange();
+  DispatchFloat(args.key.source.dtype(), [&](auto zero) {
+    using T = decltype(zero);
+    if (args.format == DataType::kFloat8E4M3) return WriteTokens<T, Float8E4M3>(args);
+    if (args.format == DataType::kFloat8E5M2) return WriteTokens<T, Float8E5M2>(args);
+    WriteTokens<T, T>(args);
+  });
+  return true;
+}
+
+INFINI_OPS_CPU_KERNEL(WriteCache, WriteCacheByToken);
+
+}  // namespace
+}  // namespace infini::ops::cpu::baseline

@@ -1,0 +1,60 @@
+#pragma once
+
+// For kernels whose threads do not cooperate: the work is a list of items, one for each thread.
+
+#include <cstdint>
+
+#include "gpu/launch.h"
+
+namespace infini::ops::gpu {
+
+inline constexpr int kItemThreads = 256;
+
+inline LaunchShape ShapeForItems(std::int64_t items) {
+  return {GridFor(CeilDiv<std::int64_t>(items, kItemThreads)), kItemThreads};
+}
+
+// The whole of such a kernel: it waits for the previous one, and calls `body(item)`.
+template <typename Body>
+__device__ __forceinline__ void ForEachItem(std::int64_t items, Body body) {
+  AllowNextKernel();
+  WaitForPreviousKernel();
+  const std::int64_t step = std::int64_t{gridDim.x} * kItemThreads;
+#pragma unroll 1
+  for (std::int64_t item = blockIdx.x * kItemThreads + threadIdx.x; item < items; item += step) {
+    body(item);
+  }
+}
+
+// Takes an item apart into coordinates, by a multiplication wherever 31 bits are enough.
+class Divisor {
+ public:
+  explicit Divisor(std::int64_t value) : value_(value) {
+    if (value < 1 || value >> 31 != 0) return;
+    while (std::int64_t{1} << shift_ < value) ++shift_;
+    multiplier_ =
+        static_cast<std::uint32_t>((((std::int64_t{1} << shift_) - value) << 32) / value + 1);
+  }
+
+  INFINI_OPS_HOST_DEVICE std::int64_t value() const { return value_; }
+
+  // Divides `number`, which must not be negative, in place, and gives the remainder.
+  __device__ __forceinline__ std::int64_t Split(std::int64_t& number) const {
+    const std::int64_t dividend = number;
+    if ((dividend | value_) >> 31 == 0) {
+      const auto low = static_cast<std::uint32_t>(dividend);
+      const std::uint32_t quotient = (__umulhi(low, multiplier_) + low) >> shift_;
+      number = quotient;
+      return low - quotient * static_cast<std::uint32_t>(value_);
+    }
+    number = dividend / value_;
+    return dividend - number * value_;
+  }
+
+ private:
+  std::int64_t value_;
+  std::uint32_t multiplier_ = 0;
+  int shift_ = 0;
+};
+
+}  // namespace infini::ops::gpu

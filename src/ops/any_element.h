@@ -1,0 +1,133 @@
+#pragma once
+
+// Elements whose dtype is known only at run time, on the host and on GPUs. Going through `Scalar`
+// converts between any two dtypes with one load and one store for each.
+
+#include <cstdint>
+
+#include "core/float_formats.h"
+#include "infini/ops/value.h"
+
+namespace infini::ops {
+namespace detail {
+
+template <typename T>
+INFINI_OPS_HOST_DEVICE T Read(const void* data, std::int64_t index) {
+  return static_cast<const T*>(data)[index];
+}
+
+template <typename T, typename From>
+INFINI_OPS_HOST_DEVICE void Write(void* data, std::int64_t index, From value) {
+  static_cast<T*>(data)[index] = static_cast<T>(value);
+}
+
+INFINI_OPS_HOST_DEVICE Scalar Whole(std::int64_t value) {
+  return {Scalar::Kind::kInt, value, static_cast<double>(value), 0};
+}
+
+INFINI_OPS_HOST_DEVICE Scalar Inexact(double real, double imag = 0) {
+  return {Scalar::Kind::kComplex, 0, real, imag};
+}
+
+// A float without its fraction; 0 if 64 bits cannot hold it.
+INFINI_OPS_HOST_DEVICE std::uint64_t IntegerBits(const Scalar& value) {
+  if (value.kind <= Scalar::Kind::kUInt) return value.integer;
+  if (value.real >= 0) return value.real < 0x1p64 ? static_cast<std::uint64_t>(value.real) : 0;
+  return value.real >= -0x1p63 ? static_cast<std::int64_t>(value.real) : 0;
+}
+
+// A 64-bit integer does not go through `real`, which would round it twice.
+INFINI_OPS_HOST_DEVICE float NearestFloat(const Scalar& value) {
+  if (value.kind == Scalar::Kind::kInt) return static_cast<float>(value.integer);
+  if (value.kind != Scalar::Kind::kUInt) return static_cast<float>(value.real);
+  return static_cast<float>(static_cast<std::uint64_t>(value.integer));
+}
+
+}  // namespace detail
+
+INFINI_OPS_HOST_DEVICE Scalar LoadElement(const void* data, DataType dtype, std::int64_t index) {
+  using detail::Inexact, detail::Read, detail::Whole;
+  switch (dtype) {
+    case DataType::kInt8:
+      return Whole(Read<std::int8_t>(data, index));
+    case DataType::kInt16:
+      return Whole(Read<std::int16_t>(data, index));
+    case DataType::kInt32:
+      return Whole(Read<std::int32_t>(data, index));
+    case DataType::kInt64:
+      return Whole(Read<std::int64_t>(data, index));
+    case DataType::kUInt8:
+      return Whole(Read<std::uint8_t>(data, index));
+    case DataType::kUInt16:
+      return Whole(Read<std::uint16_t>(data, index));
+    case DataType::kUInt32:
+      return Whole(Read<std::uint32_t>(data, index));
+    case DataType::kUInt64: {
+      const auto value = Read<std::uint64_t>(data, index);
+      return {Scalar::Kind::kUInt, static_cast<std::int64_t>(value), static_cast<double>(value), 0};
+    }
+    case DataType::kBool:
+      return Whole(Read<std::uint8_t>(data, index) != 0 ? 1 : 0);
+    case DataType::kFloat8E4M3:
+      return Inexact(ToFloat(Read<Float8E4M3>(data, index)));
+    case DataType::kFloat8E5M2:
+      return Inexact(ToFloat(Read<Float8E5M2>(data, index)));
+    case DataType::kFloat64:
+      return Inexact(Read<double>(data, index));
+    case DataType::kComplex64:
+      return Inexact(Read<float>(data, 2 * index), Read<float>(data, 2 * index + 1));
+    case DataType::kComplex128:
+      return Inexact(Read<double>(data, 2 * index), Read<double>(data, 2 * index + 1));
+    default:
+      return Inexact(LoadFloat(data, dtype, index));
+  }
+}
+
+// Converts as PyTorch does, which reaches the narrow floats by way of `float`.
+INFINI_OPS_HOST_DEVICE void StoreElement(void* data, DataType dtype, std::int64_t index,
+                                         const Scalar& value) {
+  using detail::IntegerBits, detail::NearestFloat, detail::Write;
+  switch (dtype) {
+    case DataType::kInt8:
+    case DataType::kUInt8:
+      return Write<std::uint8_t>(data, index, IntegerBits(value));
+    case DataType::kInt16:
+    case DataType::kUInt16:
+      return Write<std::uint16_t>(data, index, IntegerBits(value));
+    case DataType::kInt32:
+    case DataType::kUInt32:
+      return Write<std::uint32_t>(data, index, IntegerBits(value));
+    case DataType::kInt64:
+    case DataType::kUInt64:
+      return Write<std::uint64_t>(data, index, IntegerBits(value));
+    case DataType::kBool:
+      return Write<std::uint8_t>(data, index, value.real != 0 || value.imag != 0);
+    case DataType::kFloat8E4M3:
+      return Write<Float8E4M3>(data, index, FromFloat<Float8E4M3>(NearestFloat(value)));
+    case DataType::kFloat8E5M2:
+      return Write<Float8E5M2>(data, index, FromFloat<Float8E5M2>(NearestFloat(value)));
+    case DataType::kFloat16:
+      return Write<Half>(data, index, FromFloat<Half>(NearestFloat(value)));
+    case DataType::kBFloat16:
+      return Write<BFloat16>(data, index, FromFloat<BFloat16>(NearestFloat(value)));
+    case DataType::kFloat32:
+      return Write<float>(data, index, NearestFloat(value));
+    case DataType::kFloat64:
+      return Write<double>(data, index, value.real);
+    case DataType::kComplex64:
+      Write<float>(data, 2 * index, NearestFloat(value));
+      return Write<float>(data, 2 * index + 1, value.imag);
+    case DataType::kComplex128:
+      Write<double>(data, 2 * index, value.real);
+      return Write<double>(data, 2 * index + 1, value.imag);
+  }
+}
+
+// One element of any dtype, as it lies in memory.
+struct ElementBytes {
+  ElementBytes(const Scalar& value, DataType dtype) { StoreElement(bytes, dtype, 0, value); }
+
+  alignas(double) unsigned char bytes[2 * sizeof(double)] = {};
+};
+
+}  // namespace infini::ops

@@ -1,0 +1,169 @@
+"""`rotary_embedding` and `rotary_embedding_infinilm`."""
+
+import pytest
+import torch
+
+from infini import ops
+from tests.support import FLOATS, LAYOUTS, assert_close, assert_same_bits, cases, smoke
+
+MAX_POSITION = 37
+
+
+def angle_table(width, dtype):
+    angles = 6 * torch.rand(MAX_POSITION, width // 2, dtype=torch.float64)
+    return torch.cat([angles.cos(), angles.sin()], -1).to(dtype)
+
+
+def reference(heads, positions, table, is_neox, offset=0, inverse=False):
+    """`heads` is `[*positions.shape, heads, head_size]`."""
+    result = heads.double().clone()
+    cos, sin = table.double()[positions].unsqueeze(-2).chunk(2, -1)
+    sin = -sin if inverse else sin
+    turning = result[..., offset : offset + table.shape[-1]]
+    x, y = turning.chunk(2, -1) if is_neox else (turning[..., ::2], turning[..., 1::2])
+    x[...], y[...] = x * cos - y * sin, y * cos + x * sin
+    return result
+
+
+def assert_rotated(actual, expected):
+    # The two products cancel, but in fp32.
+    scale = torch.finfo(torch.float32).eps / torch.finfo(actual.dtype).eps
+    assert_close(actual, expected.reshape(actual.shape), scale=8 * scale)
+
+
+def check(target, dtype, is_neox, tokens=(5,), head_size=64, width=None, **options):
+    layout, offset = options.get("layout", "contiguous"), options.get("offset", 0)
+    inverse, heads = options.get("inverse", False), options.get("heads", (3, 2))
+    table = angle_table(head_size if width is None else width, options.get("table", dtype))
+    positions = torch.randint(MAX_POSITION, tokens, dtype=options.get("index", torch.int64))
+    values = [torch.randn(*tokens, count, head_size).to(dtype) for count in heads]
+    tensors = [target.inout(x.flatten(-2) if options.get("flat") else x, layout) for x in values]
+    query, key = (*tensors, None)[:2]
+    arguments = target.input(positions, layout), query, key, head_size, target.input(table, layout)
+    target.run(ops.rotary_embedding, *arguments, is_neox, offset, inverse)
+    for tensor, before in zip(tensors, values, strict=True):
+        assert_rotated(tensor, reference(before, positions, table, is_neox, offset, inverse))
+
+
+@cases("is_neox", [True, False])
+@cases("dtype", FLOATS)
+@cases(
+    "options",
+    [
+        smoke({"head_size": 128, "flat": True}),
+        *({"layout": layout, "tokens": (2, 3)} for layout in LAYOUTS),
+        *({"head_size": size} for size in (2, 16, 46, 80)),
+        {"width": 32, "offset": 16, "inverse": True},
+        {"width": 16, "offset": 3, "head_size": 21, "inverse": True, "flat": True},
+        {"table": torch.float32, "index": torch.int32, "heads": (4,)},
+    ],
+)
+def test_rotary_embedding(target, options, dtype, is_neox):
+    check(target, dtype, is_neox, **options)
+
+
+@cases(
+    "options",
+    [
+        *({"table": table} for table in (torch.float16, torch.bfloat16, torch.float64)),
+        {"tokens": (300,), "heads": (7, 1)},
+        {"tokens": (0,)},
+        {"heads": (0, 2)},
+        {"width": 0},
+    ],
+)
+def test_other_tables_and_sizes(target, options):
+    check(target, torch.float32, True, **options)
+
+
+def test_slices_of_one_buffer_with_the_cache_before_head_size(target):
+    qkv = target.inout([[1.0, 2, 3, 4] * 3] * 2)
+    query, key, _ = qkv.chunk(3, -1)
+    table = target.input([[0.0, 0, 1, 1]])
+    target.run(ops.rotary_embedding, target.input([0, 0]), query, key, table, 4, True)
+    assert qkv.tolist() == [[-3, -4, 1, 2, -3, -4, 1, 2, 1, 2, 3, 4]] * 2
+
+
+@cases("bad", [MAX_POSITION, -1])
+def test_a_position_out_of_range(target, bad):
+    values = torch.randn(2, 1, 16)
+    query, table = target.inout(values), target.input(angle_table(16, torch.float32))
+    arguments = target.input([1, bad]), query, None, 16, table, True
+    pattern = rf"positions holds {bad},.*\[0, {MAX_POSITION}\)"
+    target.reports_bad_index(pattern, ops.rotary_embedding, *arguments)
+    assert_same_bits(query[1], values[1])
+
+
+def test_offsets_beyond_32_bits(target):
+    memory = torch.empty(4 * 2**30 + 2, dtype=torch.float16, device=target.device)
+    query = memory.as_strided((5, 2), (2**30, 1)).copy_(torch.tensor([1, 2]))
+    positions, table = target.input([0] * 5), target.input([[0.0, 1.0]])
+    target.run(ops.rotary_embedding, positions, query, None, 2, table, True)
+    assert query.tolist() == [[-2, 1]] * 5
+
+
+@cases("flag", [True, False])
+@cases(
+    "tokens, ids, layout",
+    [
+        smoke((5,), (5,), "contiguous"),
+        ((2, 5), (5,), "padded"),
+        ((2, 5), (2, 5), "transposed"),
+        ((2, 5), (2, 5), "in place"),
+    ],
+)
+def test_rotary_embedding_infinilm(target, tokens, ids, layout, flag):
+    values, table = torch.randn(*tokens, 3, 32).half(), angle_table(32, torch.float16)
+    positions = torch.randint(MAX_POSITION, ids, dtype=torch.int32)
+    if layout == "in place":
+        input = out = target.inout(values)
+    else:
+        input, out = target.input(values), target.output(values.shape, values.dtype, layout)
+    cos, sin = (target.input(half) for half in table.chunk(2, -1))
+    target.run(ops.rotary_embedding_infinilm, input, target.input(positions), sin, cos, flag, out)
+    assert_rotated(out, reference(values, positions.expand(tokens), table, not flag))
+
+
+@cases(
+    "change, error, pattern",
+    [
+        ({"positions": torch.zeros(2)}, TypeError, "positions must have dtype.*got float32"),
+        ({"positions": torch.tensor(0)}, ValueError, r"positions must be \[T\] or \[B, S\]"),
+        ({"query": torch.ones(3, 16)}, ValueError, r"query must continue .*\[2\].*got \[3, 16\]"),
+        ({"query": torch.ones(2, 12)}, ValueError, r"query must continue .*got \[2, 12\]"),
+        ({"key": torch.ones(2, 2, 4)}, ValueError, r"key must continue .*got \[2, 2, 4\]"),
+        ({"key": torch.ones(2, 8).half()}, TypeError, "key must have dtype float32.*float16"),
+        ({"head_size": 0}, ValueError, "head_size must be positive, got 0"),
+        ({"cos_sin_cache": torch.ones(4, 10)}, ValueError, r"cos_sin_cache .*8, got \[4, 10\]"),
+        ({"cos_sin_cache": torch.ones(4, 3)}, ValueError, r"cos_sin_cache .*even.*got \[4, 3\]"),
+        ({"rope_dim_offset": 5}, ValueError, r"rope_dim_offset must be in \[0, 4\].*got 5"),
+        ({"rope_dim_offset": -1}, ValueError, r"rope_dim_offset must be in \[0, 4\].*got -1"),
+    ],
+)
+def test_errors(target, change, error, pattern):
+    arguments = {
+        "positions": torch.arange(2),
+        "query": torch.ones(2, 16),
+        "key": torch.ones(2, 8),
+        "head_size": 8,
+        "cos_sin_cache": torch.ones(4, 4),
+        "is_neox": True,
+    }
+    arguments = {
+        name: target.inout(x) if torch.is_tensor(x) else x
+        for name, x in (arguments | change).items()
+    }
+    target.refuses(error, f"rotary_embedding: {pattern}", ops.rotary_embedding, **arguments)
+
+
+@pytest.mark.parametrize("name", ["pos_ids", "sin_table", "cos_table", "out"])
+def test_infinilm_shape_errors(target, name):
+    shapes = {"input": (2, 1, 8), "pos_ids": (2,), "sin_table": (4, 4), "cos_table": (4, 4)}
+    shapes["out"] = shapes["input"]
+    shapes[name] = (*shapes[name][:-1], 3)
+    arguments = {
+        key: target.inout(torch.zeros(shape, dtype=torch.int64 if key == "pos_ids" else None))
+        for key, shape in shapes.items()
+    }
+    pattern = f"{name} must have shape"
+    target.refuses(ValueError, pattern, ops.rotary_embedding_infinilm, is_neox=True, **arguments)
