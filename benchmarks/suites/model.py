@@ -135,7 +135,7 @@ def time_transformers(
     modes: dict[str, dict[str, object]] = {"eager": {}}
     if bench.device == "cuda" and batch == 1 and not bench.quick:
         modes["compiled"] = {"cache_implementation": "static"}  # Which makes `generate` compile.
-    stock = {}
+    stock: dict[str, float] = {}
     for mode, options in modes.items():
         generate(**options)  # cuDNN plans its attention once for each length.
         peer = {f"transformers {mode}": generate(**options)}

@@ -91,11 +91,10 @@ def _autograd_kernel(
         changed = list(_tensors(arguments[i] for i in mutable if i < len(arguments)))
         if wants_gradient(arguments):
             inputs = [tensor for tensor in _tensors(arguments) if tensor.requires_grad]
+            tie: Callable[..., object] = _NoGradient.apply
             for out in changed:
                 if out.is_floating_point() or out.is_complex():
-                    _NoGradient.apply(
-                        out, name, *[tensor for tensor in inputs if tensor is not out]
-                    )
+                    tie(out, name, *[tensor for tensor in inputs if tensor is not out])
         else:
             torch.autograd.graph.increment_version(changed)
         operator = getattr(getattr(torch.ops.infini, name), overload or "default")
