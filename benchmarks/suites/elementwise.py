@@ -1,0 +1,112 @@
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from benchmarks.bench import OURS, Bench
+from infini import ops
+
+VOCABULARY = 128256
+
+Formula = Callable[..., Tensor]
+
+
+def gated(x: Tensor, _: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return functional.silu(gate) * up
+
+
+def compare(
+    bench: Bench,
+    name: str,
+    case: str,
+    make_inputs: Callable[[], tuple[Tensor, ...]],
+    ours: Callable[..., object],
+    formula: Formula,
+    bytes_moved: int,
+) -> None:
+    """The last input is the output. `formula` gives the result, there or in a new tensor."""
+
+    def check(*tensors: Tensor) -> None:
+        expected = formula(*tensors[:-1], torch.empty_like(tensors[-1]))
+        ours(*tensors)
+        torch.testing.assert_close(tensors[-1], expected)
+
+    contenders = {OURS: ours, "eager": formula}
+    if formula is gated:
+        contenders |= bench.compiled(formula)
+    bench.compare(name, case, make_inputs, contenders, check, bytes_moved=bytes_moved)
+
+
+def compare_all(bench: Bench, tokens: int, hidden: int, inner: int, dtype: torch.dtype) -> None:
+    def run(name: str, widths: list[int], ours: Callable[..., object], formula: Formula) -> None:
+        compare(
+            bench,
+            name,
+            f"{tokens}x{widths[-1]} {str(dtype).removeprefix('torch.')}",
+            lambda: tuple(bench.randn(tokens, width, dtype=dtype) for width in widths),
+            ours,
+            formula,
+            tokens * sum(widths) * dtype.itemsize,
+        )
+
+    run("add", [hidden] * 3, ops.add, lambda x, y, out: torch.add(x, y, out=out))
+    run("mul", [hidden] * 3, ops.mul, lambda x, y, out: torch.mul(x, y, out=out))
+    run("silu_and_mul", [2 * inner, inner], ops.silu_and_mul, gated)
+    run("relu", [hidden] * 2, ops.relu, lambda x, out: torch.clamp_min(x, 0, out=out))
+    run("sigmoid", [hidden] * 2, ops.sigmoid, lambda x, out: torch.sigmoid(x, out=out))
+    run(
+        "gelu",
+        [hidden] * 2,
+        lambda x, out: ops.gelu(x, "none", out),
+        lambda x, out: torch.ops.aten.gelu.out(x, out=out),
+    )
+    run(
+        "cat",
+        [hidden, hidden // 4, hidden // 4, hidden * 3 // 2],
+        lambda q, k, v, out: ops.cat([q, k, v], -1, out),
+        lambda q, k, v, out: torch.cat([q, k, v], -1, out=out),
+    )
+
+
+def compare_cast(bench: Bench, tokens: int) -> None:
+    compare(
+        bench,
+        "cast",
+        f"{tokens}x4096 bfloat16 to float32",
+        lambda: (bench.randn(tokens, 4096), bench.randn(tokens, 4096, dtype=torch.float32)),
+        ops.cast,
+        lambda x, out: out.copy_(x),
+        tokens * 4096 * 6,
+    )
+
+
+def compare_embedding(bench: Bench, tokens: int) -> None:
+    case = f"{tokens}x4096 bfloat16"
+    if not bench.wants("embedding", case):
+        return
+    weight = bench.randn(VOCABULARY, 4096)
+    compare(
+        bench,
+        "embedding",
+        case,
+        lambda: (
+            torch.randint(VOCABULARY, (tokens,), device=bench.device),
+            bench.randn(tokens, 4096),
+        ),
+        lambda ids, out: ops.embedding(weight, ids, out),
+        lambda ids, out: torch.index_select(weight, 0, ids, out=out),
+        tokens * 4096 * 4,
+    )
+
+
+def run(bench: Bench) -> None:
+    on_cpu = bench.device == "cpu"
+    for tokens in (1, 2048) if on_cpu else (1, 64, 8192):
+        for dtype in (torch.float32, torch.bfloat16) if on_cpu else (torch.bfloat16,):
+            compare_all(bench, tokens, 4096, 14336, dtype)
+        compare_cast(bench, tokens)
+        compare_embedding(bench, tokens)
+    if not on_cpu:
+        compare_all(bench, 8192, 3584, 18944, torch.bfloat16)

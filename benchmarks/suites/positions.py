@@ -1,0 +1,121 @@
+"""Rotary embedding and the KV cache writes, on slices of one QKV buffer as an engine has them."""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from benchmarks.bench import OURS, Bench
+from infini import ops
+
+PAGE_SIZE = 16
+MAX_POSITION = 8192
+
+
+@dataclasses.dataclass
+class Layer:
+    bench: Bench
+    tokens: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        angles = 6 * torch.rand(MAX_POSITION, self.head_size // 2, device=self.bench.device)
+        self.table = torch.cat([angles.cos(), angles.sin()], -1).to(self.dtype)
+        self.scale = torch.ones(1, device=self.bench.device)
+
+    def make_inputs(self) -> tuple[Tensor, ...]:
+        """Positions, slots, query, key, value, and the two caches. Pages are filled in turn."""
+        device, pages = self.bench.device, -(-self.tokens // PAGE_SIZE)
+        counts = [self.heads, self.kv_heads, self.kv_heads]
+        qkv = self.bench.randn(self.tokens, sum(counts), self.head_size, dtype=self.dtype)
+        slots = torch.randperm(pages)[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)
+        shape = 2, pages, PAGE_SIZE, self.kv_heads, self.head_size
+        return (
+            torch.arange(self.tokens, device=device) % MAX_POSITION,
+            slots.flatten()[: self.tokens].to(device),
+            *qkv.split(counts, 1),
+            *torch.zeros(shape, dtype=self.dtype, device=device),
+        )
+
+    def torch_rotary(self, positions: Tensor, _: Tensor, *tensors: Tensor) -> None:
+        cos, sin = self.table[positions].unsqueeze(1).chunk(2, -1)
+        for heads in tensors[:2]:
+            x, y = heads.chunk(2, -1)
+            heads.copy_(torch.cat([x * cos - y * sin, y * cos + x * sin], -1))
+
+    def our_rotary(self, positions: Tensor, _: Tensor, q: Tensor, k: Tensor, *__: Tensor) -> None:
+        ops.rotary_embedding(positions, q, k, self.head_size, self.table, True)
+
+    def torch_flash(self, _: Tensor, slots: Tensor, __: Tensor, *tensors: Tensor) -> None:
+        for tokens, cache in zip(tensors[:2], tensors[2:], strict=True):
+            cache.flatten(0, 1).index_copy_(0, slots, tokens)
+
+    def our_flash(self, _: Tensor, slots: Tensor, __: Tensor, *tensors: Tensor) -> None:
+        k, v, k_cache, v_cache = tensors
+        ops.reshape_and_cache_flash(k, v, slots, self.scale, self.scale, "auto", k_cache, v_cache)
+
+    def paged_views(self, k_cache: Tensor, v_cache: Tensor) -> tuple[Tensor, Tensor]:
+        outer, chunk = (len(k_cache), self.kv_heads, -1, PAGE_SIZE), 16 // self.dtype.itemsize
+        return k_cache.view(*outer, chunk), v_cache.view(outer)
+
+    def torch_paged(self, _: Tensor, slots: Tensor, __: Tensor, *tensors: Tensor) -> None:
+        k_cache, v_cache = self.paged_views(*tensors[2:])
+        pages, places = slots // PAGE_SIZE, slots % PAGE_SIZE
+        k_cache[pages, :, :, places] = tensors[0].view(len(slots), *k_cache.shape[1:3], -1)
+        v_cache[pages, :, :, places] = tensors[1]
+
+    def our_paged(self, _: Tensor, slots: Tensor, __: Tensor, *tensors: Tensor) -> None:
+        caches = self.paged_views(*tensors[2:])
+        ops.reshape_and_cache(*tensors[:2], *caches, slots, "auto", self.scale, self.scale)
+
+    def our_pair(self, *inputs: Tensor) -> None:
+        self.our_rotary(*inputs)
+        self.our_flash(*inputs)
+
+    def our_fused(self, positions: Tensor, slots: Tensor, *tensors: Tensor) -> None:
+        q, k, v, k_cache, v_cache = tensors
+        rotation = positions, q, k, v, self.head_size, self.table, True
+        ops.rotary_embedding_and_cache(*rotation, slots, None, None, "auto", k_cache, v_cache)
+
+    def compare(
+        self, name: str, ours: Callable[..., None], peer: Callable[..., None], heads_moved: int
+    ) -> None:
+        def check(*inputs: Tensor) -> None:
+            expected = [x.clone() for x in inputs]
+            peer(*expected)
+            ours(*inputs)
+            # The peer rounds each product to the dtype before they cancel.
+            tolerance = 8 * torch.finfo(self.dtype).eps
+            torch.testing.assert_close(list(inputs), expected, rtol=tolerance, atol=tolerance)
+
+        shape = f"{self.tokens}x({self.heads}+{self.kv_heads})x{self.head_size}"
+        case = f"{shape} {str(self.dtype).removeprefix('torch.')}"
+        if peer == self.our_pair:
+            contenders = {OURS: ours, "unfused": peer}
+        else:
+            contenders = {OURS: ours, "eager": peer, **self.bench.compiled(peer)}
+        size = self.tokens * heads_moved * self.head_size * self.dtype.itemsize
+        self.bench.compare(name, case, self.make_inputs, contenders, check, bytes_moved=size)
+
+    def compare_all(self) -> None:
+        turned, cached = 2 * (self.heads + self.kv_heads), 4 * self.kv_heads
+        self.compare("rotary_embedding", self.our_rotary, self.torch_rotary, turned)
+        self.compare("reshape_and_cache_flash", self.our_flash, self.torch_flash, cached)
+        self.compare("reshape_and_cache", self.our_paged, self.torch_paged, cached)
+        fused = turned + cached - self.kv_heads
+        self.compare("rotary_embedding_and_cache", self.our_fused, self.our_pair, fused)
+
+
+def run(bench: Bench) -> None:
+    if bench.device == "cpu":
+        for dtype in (torch.float32, torch.bfloat16):
+            for tokens in (1, 2048):
+                Layer(bench, tokens, 32, 8, 128, dtype).compare_all()
+        return
+    for tokens in (1, 64, 8192):
+        Layer(bench, tokens, 32, 8, 128, torch.bfloat16).compare_all()
+    Layer(bench, 8192, 28, 4, 96, torch.bfloat16).compare_all()
