@@ -19,8 +19,9 @@ class Sampler {
  public:
   __device__ static void Sample(const Sampling::Args& args, std::int64_t output,
                                 std::int64_t logit_row) {
-    const sampling::Settings settings = args.SettingsOf(output);
-    Row row(args, logit_row, settings.Sign());
+    const sampling::Settings& settings = ReadSettings(args, output);
+    Row row(args, logit_row);
+    row.sign = settings.Sign();
     if constexpr (std::is_same_v<T, double>) row.origin = FiniteBest(row);
 
     float own_best = -HUGE_VALF;
@@ -83,11 +84,24 @@ class Sampler {
     int own_count;
     int counts[Team::kMaxSize];  // Of this block and the next ones, in a circle.
     std::uint64_t announced[2];
+    sampling::Settings settings;
   };
 
   __device__ __forceinline__ static Shared& shared() {
     __shared__ Shared memory;
     return memory;
+  }
+
+  __device__ static const sampling::Settings& ReadSettings(const Sampling::Args& args,
+                                                           std::int64_t output) {
+    constexpr int kSpacing = kThreads / 8;
+    static_assert(Sampling::Args::kSettingParts * kSpacing <= kThreads);
+    __syncthreads();
+    if (threadIdx.x % kSpacing == 0) {
+      args.ReadSettings(output, threadIdx.x / kSpacing, shared().settings);
+    }
+    __syncthreads();
+    return shared().settings;
   }
 
   // For a `combine` that may see a value twice, or for a sum. `Who` must synchronize before it
@@ -125,7 +139,8 @@ class Sampler {
     }
     int first = INT32_MAX;
     if (own_best == row.best) {
-      row.ForEach([&](float logit, int id) { first = logit == own_best ? min(first, id) : first; });
+      row.ForEachIf([&](float logit) { return logit == own_best; },
+                    [&](float /*logit*/, int id) { first = min(first, id); });
     }
     first = -Reduce<Team>(-first, Max{});
     Team::Sync();
@@ -144,9 +159,9 @@ class Sampler {
     if (threadIdx.x == 0) shared().own_count = 0;
   }
 
-  __device__ static void Append(OrderKey key) {
+  __device__ static void Append(float logit, int id) {
     const int place = atomicAdd(&shared().own_count, 1);
-    if (place < kListSize) shared().list[place] = key;
+    if (place < kListSize) shared().list[place] = KeyOf(logit, id);
   }
 
   // Gives the length of the team's lists together. If that fits, each block now has all of them.
@@ -183,9 +198,7 @@ class Sampler {
     histogram.template Accumulate<Team>();
     const auto too_deep = static_cast<float>(histogram.template Find<Team>(k) + 1);
     if (own_depth < too_deep) {
-      row.ForEach([&](float logit, int id) {
-        if (row.Depth(logit) < too_deep) Append(KeyOf(logit, id));
-      });
+      row.ForEachIf([&](float logit) { return row.Depth(logit) < too_deep; }, Append);
     }
     return ShareLists();
   }
@@ -254,9 +267,7 @@ class Sampler {
     const auto is_in_bin = [&, shallowest = static_cast<float>(bin)](float logit) {
       return row.Depth(logit) >= shallowest && row.Depth(logit) < shallowest + 1;
     };
-    row.ForEach([&](float logit, int id) {
-      if (is_in_bin(logit)) Append(KeyOf(logit, id));
-    });
+    row.ForEachIf(is_in_bin, Append);
 
     const int count = ShareLists();
     if (count <= kListSize) {
@@ -318,6 +329,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     SampleKernel(const Sampling::Args args, const IndexGuard guard) {
   using RowSampler = Sampler<T, Team, kThreads>;
   AllowNextKernel();
+  if (!args.indices) LogitRow<T, Team, kThreads>(args, Team::Index()).PrefetchStart();
   WaitForPreviousKernel();
   for (std::int64_t output = Team::Index(); output < args.batch; output += Team::Count()) {
     const std::int64_t row = args.indices ? args.indices.Integer(output) : output;

@@ -6,21 +6,19 @@ namespace infini::ops::gpu {
 namespace {
 
 bool SoftmaxInRegisters(const Context& context, const RowSoftmax::Args& args) {
-  constexpr int kBlockOfRows = 128;
-  constexpr int kLanesOfOneLine = 8;  // Fewer would read only part of a cache line at a time.
-  if (args.dtype == DataType::kFloat64) return false;
-  if (args.width > kMaxBlockThreads * kSoftmaxValuesPerThread) return false;
-
+  if (args.dtype == DataType::kFloat64 || args.width > kMaxBlockThreads * kWideShare) return false;
   const int width = static_cast<int>(args.width);
-  int row_threads = RoundUp(CeilDiv(width, kSoftmaxValuesPerThread), kWarpSize);
-  if (row_threads == kWarpSize) {
-    row_threads = 1;
-    while (row_threads * kSoftmaxValuesPerThread < width) row_threads *= 2;
-    while (row_threads < kLanesOfOneLine && row_threads * 8 < width) row_threads *= 2;
+  if (width > kWarpSize * kNarrowShare) {
+    const int threads = RoundUp(CeilDiv(width, kWideShare), kWarpSize);
+    LaunchSoftmaxInRegisters<kWideShare, SoloTeam>(context, args,
+                                                   {GridFor(args.rows.count), threads});
+    return true;
   }
-  const int threads = row_threads > kWarpSize ? row_threads : kBlockOfRows;
-  const unsigned blocks = GridFor(CeilDiv<std::int64_t>(args.rows.count, threads / row_threads));
-  LaunchSoftmaxInRegisters<SoloTeam>(context, args, {blocks, threads}, row_threads);
+  constexpr int kThreads = 128;
+  int lanes = 1;
+  while (lanes * kNarrowShare < width) lanes *= 2;
+  const unsigned blocks = GridFor(CeilDiv<std::int64_t>(args.rows.count, kThreads / lanes));
+  LaunchSoftmaxInRegisters<kNarrowShare, SoloTeam>(context, args, {blocks, kThreads}, lanes);
   return true;
 }
 

@@ -15,7 +15,9 @@
 
 namespace infini::ops::gpu {
 
-inline constexpr int kSoftmaxValuesPerThread = 32;
+// Values in a thread: where a row has part of a warp, and where it has whole warps.
+inline constexpr int kNarrowShare = 16;
+inline constexpr int kWideShare = 32;
 inline constexpr float kLog2E = 1.44269504F;
 
 // `WarpReduce` with a group size that is known only at run time.
@@ -28,26 +30,26 @@ __device__ __forceinline__ float GroupReduce(float value, int lanes, Combine com
   return value;
 }
 
-// A thread's share of a row: vectors `first + i * step`, in columns.
-template <typename T, int kSize>
+// A thread's share of a row: vectors that start `step` columns apart. Columns count from its first.
+template <typename T, int kSize, int kValues>
 class RowShare {
  public:
-  __device__ RowShare(int first, int step, int width, int visible)
-      : first_(first), step_(step), width_(width), visible_(visible) {}
+  __device__ RowShare(int step, int width, int visible)
+      : step_(step), width_(width), visible_(visible) {}
 
   // Gives the largest of `sign` times the values.
-  __device__ __forceinline__ float Load(const T* row, std::int64_t stride, float sign) {
-    if (IsPacked(row, stride)) {
+  __device__ __forceinline__ float Load(const T* first, std::int64_t stride, float sign) {
+    if (IsPacked(first, stride)) {
       Vector<T, kSize> loaded[kVectors] = {};
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
-        if (Column(i) < visible_) loaded[i] = Vector<T, kSize>::Load(row + first_ + i * step_);
+        if (i * step_ < visible_) loaded[i] = Vector<T, kSize>::Load(first + i * step_);
       }
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) loaded[i].ToFloats(values_[i]);
     } else {
-      ForEach([&](float& x, int column) {
-        x = column < visible_ ? ToFloat(row[column * stride]) : 0.0F;
+      ForEachAt(first, stride, [&](float& x, int column, const T* address) {
+        x = column < visible_ ? ToFloat(*address) : 0.0F;
       });
     }
     float maximum = -HUGE_VALF;
@@ -66,41 +68,51 @@ class RowShare {
     return sum;
   }
 
-  __device__ __forceinline__ void Store(T* row, std::int64_t stride, float scale) {
-    ForEach([&](float& x, int column) { x = column < visible_ ? x * scale : 0.0F; });
-    if (IsPacked(row, stride)) {
+  __device__ __forceinline__ void Store(T* first, std::int64_t stride, float scale) {
+    if (isfinite(scale)) {
+      ForEach([&](float& x, int /*column*/) { x *= scale; });
+    } else {  // The row has no softmax, but its hidden columns stay 0.
+      ForEach([&](float& x, int column) { x = column < visible_ ? NAN : 0.0F; });
+    }
+    if (IsPacked(first, stride)) {
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
-        if (Column(i) < width_) {
-          Vector<T, kSize>::FromFloats(values_[i]).Store(row + first_ + i * step_);
-        }
+        if (i * step_ < width_) Vector<T, kSize>::FromFloats(values_[i]).Store(first + i * step_);
       }
     } else {
-      ForEach([&](float& x, int column) {
-        if (column < width_) row[column * stride] = FromFloat<T>(x);
+      ForEachAt(first, stride, [&](float& x, int column, T* address) {
+        if (column < width_) *address = FromFloat<T>(x);
       });
     }
   }
 
  private:
-  static constexpr int kVectors = kSoftmaxValuesPerThread / kSize;
+  static constexpr int kVectors = kValues / kSize;
 
-  __device__ static bool IsPacked(const T* row, std::int64_t stride) {
-    return stride == 1 && reinterpret_cast<std::uintptr_t>(row) % (kSize * sizeof(T)) == 0;
+  __device__ static bool IsPacked(const T* first, std::int64_t stride) {
+    return stride == 1 && reinterpret_cast<std::uintptr_t>(first) % (kSize * sizeof(T)) == 0;
   }
-
-  __device__ int Column(int vector) const { return first_ + vector * step_; }
 
   template <typename Visit>
   __device__ __forceinline__ void ForEach(const Visit& visit) {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
 #pragma unroll
-      for (int j = 0; j < kSize; ++j) visit(values_[i][j], Column(i) + j);
+      for (int j = 0; j < kSize; ++j) visit(values_[i][j], i * step_ + j);
     }
   }
 
-  int first_;
+  template <typename Pointer, typename Visit>
+  __device__ __forceinline__ void ForEachAt(Pointer address, std::int64_t stride,
+                                            const Visit& visit) {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i, address += (step_ - kSize) * stride) {
+#pragma unroll
+      for (int j = 0; j < kSize; ++j, address += stride)
+        visit(values_[i][j], i * step_ + j, address);
+    }
+  }
+
   int step_;
   int width_;
   int visible_;
@@ -137,47 +149,51 @@ __device__ __forceinline__ float ScaleAmongWarps(float maximum, float sum, float
   return FastExp2((maximum - row_maximum) * log2_factor) / row_sum;
 }
 
-// `row_threads` is a power of two up to the warp's size, or else the whole team.
-template <typename T, int kSize, typename Team>
+// With narrow shares a row has `narrow_lanes` lanes, a power of two. With wide ones it has the
+// whole team, and each warp one stretch of it.
+template <typename T, int kSize, int kValues, typename Team>
 __global__ void __launch_bounds__(kMaxBlockThreads)
-    SoftmaxInRegistersKernel(const RowSoftmax::Args args, int row_threads, float sign,
+    SoftmaxInRegistersKernel(const RowSoftmax::Args args, int narrow_lanes, float sign,
                              float log2_factor) {
-  const int team_thread = Team::Rank() * blockDim.x + threadIdx.x;
-  const int rows_per_team = Team::Size() * blockDim.x / row_threads;
-  const int lanes = min(row_threads, kWarpSize);
+  constexpr bool kIsWide = kValues == kWideShare;
+  const int lanes = kIsWide ? kWarpSize : narrow_lanes;
+  const int group = (Team::Rank() * blockDim.x + threadIdx.x) / lanes;
+  const int first = (kIsWide ? group * lanes * kValues : 0) + threadIdx.x % lanes * kSize;
+  const std::int64_t rows_per_team = kIsWide ? 1 : blockDim.x / lanes;
   AllowNextKernel();
   Team::Arrive();
   WaitForPreviousKernel();
 
-  for (std::int64_t first_row = std::int64_t{rows_per_team} * Team::Index();
-       first_row < args.rows.count; first_row += std::int64_t{rows_per_team} * Team::Count()) {
-    const std::int64_t row = first_row + team_thread / row_threads;
+  for (std::int64_t first_row = rows_per_team * Team::Index(); first_row < args.rows.count;
+       first_row += rows_per_team * Team::Count()) {
+    const std::int64_t row = first_row + (kIsWide ? 0 : group);
     const bool exists = row < args.rows.count;
     const Offsets<2> offsets = args.rows[exists ? row : 0];
-    RowShare<T, kSize> share(team_thread % row_threads * kSize, row_threads * kSize,
-                             exists ? static_cast<int>(args.width) : 0,
-                             exists ? static_cast<int>(args.VisibleColumns(row)) : 0);
+    const T* input = static_cast<const T*>(args.input) + offsets[0] + first * args.input_stride;
+    T* out = static_cast<T*>(args.out) + offsets[1] + first * args.out_stride;
+    RowShare<T, kSize, kValues> share(
+        lanes * kSize, exists ? static_cast<int>(args.width) - first : 0,
+        exists ? static_cast<int>(args.VisibleColumns(row)) - first : 0);
 
-    const T* input = static_cast<const T*>(args.input) + offsets[0];
     const float maximum = GroupReduce(share.Load(input, args.input_stride, sign), lanes, Max{});
     const float sum = GroupReduce(share.Exponentiate(maximum, log2_factor), lanes, Sum{});
-    share.Store(
-        static_cast<T*>(args.out) + offsets[1], args.out_stride,
-        row_threads > kWarpSize ? ScaleAmongWarps<Team>(maximum, sum, log2_factor) : 1 / sum);
+    share.Store(out, args.out_stride,
+                kIsWide ? ScaleAmongWarps<Team>(maximum, sum, log2_factor) : 1 / sum);
   }
   Team::Wait();
 }
 
 // For fp16, bf16 and fp32. The threads must hold the row between them.
-template <typename Team>
+template <int kValues, typename Team>
 void LaunchSoftmaxInRegisters(const Context& context, const RowSoftmax::Args& args,
-                              const LaunchShape& shape, int row_threads) {
+                              const LaunchShape& shape, int narrow_lanes = 0) {
   const auto kernel = DispatchFloat(args.dtype, [&](auto x) {
     using T = decltype(x);
-    return args.width % kVectorSize<T> == 0 ? SoftmaxInRegistersKernel<T, kVectorSize<T>, Team>
-                                            : SoftmaxInRegistersKernel<T, 1, Team>;
+    return args.width % kVectorSize<T> == 0
+               ? SoftmaxInRegistersKernel<T, kVectorSize<T>, kValues, Team>
+               : SoftmaxInRegistersKernel<T, 1, kValues, Team>;
   });
-  Launch(context, kernel, shape, args, row_threads, args.Sign(), args.Factor() * kLog2E);
+  Launch(context, kernel, shape, args, narrow_lanes, args.Sign(), args.Factor() * kLog2E);
 }
 
 }  // namespace infini::ops::gpu

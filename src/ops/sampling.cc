@@ -161,11 +161,11 @@ void RandomSampleInfinilm::Forward(const Context& context, const Arguments& argu
   RequireIndices("out", out);
 
   Sampling::Args args = Describe(logits, out);
-  args.common = {.k = arguments["topk"],
-                 .p = arguments["topp"],
-                 .temperature = static_cast<float>(temperature),
-                 .filter = sampling::Filter::kClipped,
-                 .given_draw = random_val};
+  args.common.k = arguments["topk"];
+  args.common.p = arguments["topp"];
+  args.common.temperature = static_cast<float>(temperature);
+  args.common.filter = sampling::Filter::kClipped;
+  args.common.given_draw = random_val;
   Sample(context, args);
 }
 

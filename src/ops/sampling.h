@@ -93,15 +93,17 @@ struct Settings {
     return MultiplyHigh(Philox(seed, {offset, sequence}).low, kept_mass) + 1;
   }
 
-  std::int64_t k = 0;
-  double p = 1;
-  float temperature = 1;
-  Filter filter = Filter::kTopKFirst;
-  double given_draw = 0;  // In `[0, 1]`. `kClipped` takes it in place of a random number.
-  std::uint64_t seed = 0;
-  std::uint64_t offset = 0;
-  std::uint64_t sequence = 0;  // The high half of the counter.
+  std::int64_t k;
+  double p;
+  float temperature;
+  Filter filter;
+  double given_draw;  // In `[0, 1]`. `kClipped` takes it in place of a random number.
+  std::uint64_t seed;
+  std::uint64_t offset;
+  std::uint64_t sequence;  // The high half of the counter.
 };
+
+inline constexpr Settings kUnfiltered{0, 1, 1, Filter::kTopKFirst, 0, 0, 0, 0};
 
 // An optional tensor with a value for each output. One value for all has stride 0.
 struct Column {
@@ -128,15 +130,21 @@ struct Sampling {
   static constexpr std::string_view kName = "sampling";
 
   struct Args {
-    INFINI_OPS_HOST_DEVICE sampling::Settings SettingsOf(std::int64_t row) const {
-      sampling::Settings settings = common;
-      if (k) settings.k = k.Integer(row);
-      if (p) settings.p = p.Real(row);
-      if (temperature) settings.temperature = static_cast<float>(temperature.Real(row));
-      if (seed) settings.seed = seed.Integer(row);
-      if (offset) settings.offset = offset.Integer(row);
+    // A row's settings come in parts of at most one load, which a GPU reads side by side.
+    static constexpr int kSettingParts = 5;
+
+    INFINI_OPS_HOST_DEVICE void ReadSettings(std::int64_t row, int part,
+                                             sampling::Settings& settings) const {
+      if (part == 0) settings.k = k ? k.Integer(row) : common.k;
+      if (part == 1) settings.p = p ? p.Real(row) : common.p;
+      if (part == 2) settings.seed = seed ? seed.Integer(row) : common.seed;
+      if (part == 3) settings.offset = offset ? offset.Integer(row) : common.offset;
+      if (part != 4) return;
+      settings.temperature =
+          temperature ? static_cast<float>(temperature.Real(row)) : common.temperature;
+      settings.filter = common.filter;
+      settings.given_draw = common.given_draw;
       settings.sequence = seed_per_row ? 0 : row;
-      return settings;
     }
 
     INFINI_OPS_HOST_DEVICE void Store(std::int64_t row, std::uint32_t id) const {
@@ -159,7 +167,7 @@ struct Sampling {
     std::int64_t batch;
     std::int64_t out_stride;
 
-    sampling::Settings common{};  // For whatever has no column.
+    sampling::Settings common = sampling::kUnfiltered;  // For whatever has no column.
     sampling::Column k{}, p{}, temperature{}, seed{}, offset{};
     sampling::Column indices{};  // Each output's row of logits. Checked already on the CPU.
     bool seed_per_row = false;

@@ -11,8 +11,8 @@ from tests.support import FLOATS, LAYOUTS, assert_close, assert_same_bits, cases
 CASES = [
     smoke((4, 576), "contiguous"),
     *(((3, 5, 72), layout) for layout in LAYOUTS),
-    # A GPU thread holds 32 values: around a warp, a block, and the smallest and largest cluster.
-    *(((37, width), "contiguous") for width in (1, 7, 8, 9, 63, 256, 264)),
+    # A GPU thread holds 16 or 32 values: around a warp, a block, and the smallest and largest cluster.
+    *(((37, width), "contiguous") for width in (1, 7, 8, 17, 63, 512, 520)),
     *(((2, width), "contiguous") for width in (781, 1024, 1025, 16384, 16385, 32768, 32776)),
     ((2, 20000), "offset"),
     ((2, 50257), "contiguous"),

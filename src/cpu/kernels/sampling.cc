@@ -233,7 +233,10 @@ class Row {
 
 template <typename T>
 std::uint32_t Sample(const Sampling::Args& args, std::int64_t output) {
-  const sampling::Settings settings = args.SettingsOf(output);
+  sampling::Settings settings{};
+  for (int part = 0; part < Sampling::Args::kSettingParts; ++part) {
+    args.ReadSettings(output, part, settings);
+  }
   Row<T> row(args, args.indices ? args.indices.Integer(output) : output, settings);
   if (settings.IsGreedy() || !row.HasSoftmax()) return row.FirstBest();
 

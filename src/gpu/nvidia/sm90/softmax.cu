@@ -9,7 +9,7 @@ namespace {
 constexpr int kPreferredThreads = 512;
 
 bool SoftmaxInClusters(const Context& context, const RowSoftmax::Args& args) {
-  const std::int64_t needed = CeilDiv<std::int64_t>(args.width, kSoftmaxValuesPerThread);
+  const std::int64_t needed = CeilDiv<std::int64_t>(args.width, kWideShare);
   if (args.dtype == DataType::kFloat64 || needed <= kPreferredThreads ||
       needed > ClusterTeam::kMaxSize * kMaxBlockThreads) {
     return false;
@@ -17,8 +17,8 @@ bool SoftmaxInClusters(const Context& context, const RowSoftmax::Args& args) {
   int blocks = 2;
   while (blocks < ClusterTeam::kMaxSize && blocks * kPreferredThreads < needed) blocks *= 2;
   const int threads = RoundUp(CeilDiv(static_cast<int>(needed), blocks), kWarpSize);
-  LaunchSoftmaxInRegisters<ClusterTeam>(
-      context, args, {GridFor(args.rows.count) * blocks, threads, 0, blocks}, blocks * threads);
+  LaunchSoftmaxInRegisters<kWideShare, ClusterTeam>(
+      context, args, {GridFor(args.rows.count) * blocks, threads, 0, blocks});
   return true;
 }
 
