@@ -35,6 +35,8 @@ def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames:
         slots = [slot for mark in metafunc.definition.iter_markers("slots") for slot in mark.args]
         targets = list(_targets(metafunc.config, slots))
+        if metafunc.definition.get_closest_marker("cuda"):
+            targets = [target for target in targets if target[0] == "cuda"]
         ids = [f"{device}-{f'slot{slot}' if slot else level}" for device, level, slot in targets]
         metafunc.parametrize("target", targets, ids=ids, indirect=True)
     elif "device" in metafunc.fixturenames:

@@ -37,7 +37,7 @@ __device__ __forceinline__ void StoreSum(const ScaledInt8Product::Args& args, st
 template <typename T>
 __device__ __forceinline__ T SiluTimes(T gate, T up) {
   const float x = ToFloat(gate);
-  return FromFloat<T>(__fdividef(x, 1 + __expf(-x)) * ToFloat(up));
+  return FromFloat<T>(x * __fdividef(1.0F, 1.0F + __expf(-x)) * ToFloat(up));
 }
 
 }  // namespace infini::ops::gpu

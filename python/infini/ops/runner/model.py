@@ -50,7 +50,6 @@ class Activations:
         self.hidden = buffer(weights.config.hidden_size)
         self.qkv = buffer((heads + 2 * kv_heads) * head_dim)
         self.attended = buffer(heads * head_dim)
-        self.gate_up = buffer(2 * weights.intermediate_size)
         self.gated = buffer(weights.intermediate_size)
 
         by_head = self.qkv.reshape(tokens, -1, head_dim)
@@ -79,8 +78,6 @@ class Model:
         page = (PAGE_SIZE, weights.num_kv_heads, config.head_dim)
         cache = arrays.zeros((config.num_layers, 2, pages, *page), weights.dtype)
         self._caches = [(layer[0], layer[1]) for layer in cache]
-        self._unit_scale = arrays.zeros((1,), "float32")
-        arrays.write(self._unit_scale, [1.0])
 
     def forward(self, step: Step, x: Activations, logits: Array | None) -> None:
         """Adds the step's tokens to the cache, and writes `[n, vocab]` logits for the last `n`."""
@@ -105,8 +102,7 @@ class Model:
             ranks.sum(x.hidden)
 
             ops.fused_add_rms_norm(x.hidden, x.residual, layer.mlp_norm, eps)
-            ops.linear(x.hidden, layer.gate_up, layer.gate_up_bias, x.gate_up)
-            ops.silu_and_mul(x.gate_up, x.gated)
+            ops.linear_silu_and_mul(x.hidden, layer.gate_up, layer.gate_up_bias, x.gated)
             ops.linear(x.gated, layer.down, layer.down_bias, x.hidden)
             ranks.sum(x.hidden)
 
@@ -116,11 +112,22 @@ class Model:
             ranks.sum(logits)
 
     def _attend(self, step: Step, x: Activations, layer: int) -> None:
-        config, one = self._weights.config, self._unit_scale
+        config = self._weights.config
         keys, values = self._caches[layer]
         window = (config.windows[layer], -1)
-        ops.rotary_embedding(step.positions, x.query, x.key, config.head_dim, self._cos_sin, True)
-        ops.reshape_and_cache_flash(x.key, x.value, step.slots, one, one, "auto", keys, values)
+        ops.rotary_embedding_and_cache(
+            step.positions,
+            x.query,
+            x.key,
+            x.value,
+            config.head_dim,
+            self._cos_sin,
+            is_neox=True,
+            slot_mapping=step.slots,
+            kv_cache_dtype="auto",
+            key_cache=keys,
+            value_cache=values,
+        )
         if isinstance(step, Decode):
             ops.flash_attn_with_kvcache(
                 x.decode_query,
