@@ -11,7 +11,7 @@ from tests.support import FLOATS, LAYOUTS, assert_close, assert_same_bits, cases
 CASES = [
     smoke((4, 576), "contiguous"),
     *(((3, 5, 72), layout) for layout in LAYOUTS),
-    # A GPU thread holds 16 or 32 values: around a warp, a block, and the smallest and largest cluster.
+    # A GPU thread holds 16 or 32 values: around a warp, a block and each end of the clusters.
     *(((37, width), "contiguous") for width in (1, 7, 8, 17, 63, 512, 520)),
     *(((2, width), "contiguous") for width in (781, 1024, 1025, 16384, 16385, 32768, 32776)),
     ((2, 20000), "offset"),
