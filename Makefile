@@ -17,7 +17,7 @@ PIP := $(PY) -m pip --disable-pip-version-check install --quiet --constraint con
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=$(BUILD)
 CXX_FILES = $(shell find include src tests examples -regex '.*\.\(h\|cc\|cu\|cuh\)')
 
-.PHONY: run test bench lint format check-all compile-cuda install install-dev clean
+.PHONY: run test bench lint format check-all compile-cuda docs install install-dev clean
 
 run: install
 	$(PY) -m infini.ops generate --prompt "What is the capital of France, and what is it known for?" $(ARGS)
@@ -45,8 +45,14 @@ compile-cuda: $(VENV)/tools
 	"$(BIN)/cmake" -S . -B build/cuda -G Ninja -DWITH_CPU=OFF -DWITH_NVIDIA=ON -DINFINI_OPS_CUDA_ARCHITECTURES=90a
 	"$(BIN)/cmake" --build build/cuda
 
-check-all: test lint compile-cuda
+# Needs Doxygen. Open build/site/index.html.
+docs: install-dev
+	$(PIP) "mkdocs>=1.6,<2" mkdocs-material
+	$(PY) scripts/build_docs.py build/site
+
+check-all: test lint compile-cuda docs
 	$(PY) -m pytest -m slow
+	PYTHON=$(PY) scripts/check_packages.sh
 
 install: $(VENV)/tools
 	@echo "Building infiniops; the first time takes a few minutes."

@@ -18,6 +18,7 @@ import pytest
 import torch
 
 from infini import ops
+from infini.ops import _declarations
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -84,6 +85,7 @@ def fresh_state(tmp_path, monkeypatch):
     torch.set_default_device(None)
 
 
+@pytest.mark.filterwarnings("ignore:.* is deprecated. Use:DeprecationWarning")
 @pytest.mark.parametrize("group", list(python_pages()))
 def test_python_blocks(group):
     namespace = {}
@@ -121,3 +123,10 @@ def test_cpp_programs(block):
 def test_python_examples(path, capsys):
     runpy.run_path(str(path), run_name="__main__")
     assert capsys.readouterr().out
+
+
+def test_migration_guide_covers_every_deprecated_operator():
+    words = set(re.findall(r"\w+", (ROOT / "docs/migration.md").read_text()))
+    deprecated = {name for name, each in _declarations.native().items() if each.deprecation}
+    assert deprecated
+    assert deprecated <= words

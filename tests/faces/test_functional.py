@@ -292,6 +292,10 @@ def test_cupy_current_stream():
     assert (doubled.get() == 2).all()
 
 
+# JAX has no column-major arrays, and none that a cache could be appended to.
+NOT_FOR_JAX = ("cutlass_scaled_mm", "flash_attn_with_kvcache")
+
+
 @pytest.fixture
 def jax_array(device, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -301,7 +305,7 @@ def jax_array(device, monkeypatch):
         yield lambda values: jax.device_put(np.asarray(values, order="C"), place)
 
 
-@cases(lambda case: not case.changes_inputs and case.name != "cutlass_scaled_mm")
+@cases(lambda case: not case.changes_inputs and case.name not in NOT_FOR_JAX)
 def test_jax(case, jax_array):
     results = case.call(getattr(F, case.name), jax_array)
     sample = jax_array(np.zeros(1))

@@ -70,12 +70,12 @@ def test_errors_keep_their_type():
         torch.ops.infini.rms_norm(torch.ones(2), torch.ones(3), torch.ones(2))
 
 
-def test_registering_warns_of_nothing_and_a_deprecated_call_does():
+def test_only_a_deprecated_operator_warns():
     x = torch.ones(2)
     with warnings.catch_warnings(action="error"):
         torch.ops.infini.relu(x, x)
     with pytest.deprecated_call():
-        torch.ops.infini.relu_infinilm(x, x)
+        torch.ops.infini.swiglu(x, x, x)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -108,7 +108,7 @@ def _register(name: str, overload: str, parameters: Sequence[Parameter]) -> None
     full_name = f"{name}.{overload}" if overload else name
     _LIBRARY.define(
         f"{full_name}({_torch_parameters(parameters)}) -> ()",
-        tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+        tags=(torch.Tag.pt2_compliant_tag,),
     )
     _LIBRARY.impl(full_name, _kernel(name, parameters), "CompositeExplicitAutograd")
     _LIBRARY.impl(full_name, lambda *arguments: None, "Meta")

@@ -104,12 +104,13 @@ def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
     weights = load_weights(source, arrays, ranks, arguments.dtype)
     engine = Engine(weights, arrays, ranks, prompts, max_tokens, sampling)
 
-    steps = engine.generate(text.end_tokens | source.generation.end_tokens)
+    end_tokens = text.end_tokens | source.generation.end_tokens
+    steps = engine.generate(end_tokens)
     if not ranks.is_first:
         for _ in steps:
             pass
         return
-    summary = _stream(steps, text, len(prompts))
+    summary = _stream(steps, text, end_tokens, len(prompts))
     if max_tokens < arguments.max_tokens:
         print(f"note: the model's context leaves room for {max_tokens} tokens", file=sys.stderr)
     prompt_tokens = sum(map(len, prompts))
@@ -117,7 +118,9 @@ def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
     print(f"[{place}] {prompt_tokens} prompt tokens {summary}", file=sys.stderr)
 
 
-def _stream(steps: Iterator[dict[int, int]], text: Text, batch: int) -> str:
+def _stream(
+    steps: Iterator[dict[int, int]], text: Text, end_tokens: frozenset[int], batch: int
+) -> str:
     """Prints the first sequence as it comes and the others at the end. Returns the timings."""
     decoders = [text.decoder() for _ in range(batch)]
     answers = [""] * batch
@@ -131,7 +134,7 @@ def _stream(steps: Iterator[dict[int, int]], text: Text, batch: int) -> str:
         else:
             decoded += len(tokens)
         for sequence, token in tokens.items():
-            piece = decoders[sequence](token)
+            piece = "" if token in end_tokens else decoders[sequence](token)
             if sequence == 0:
                 print(piece, end="", flush=True)
             else:

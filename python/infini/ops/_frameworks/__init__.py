@@ -13,11 +13,19 @@ DType: TypeAlias = Any  # The library's own object, or a name such as "bfloat16"
 class Framework:
     """NumPy, and the base of the others."""
 
+    def dtype(self, dtype: DType) -> DType:
+        """Turns a name into something that the library knows."""
+        if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8")):
+            import ml_dtypes
+
+            return getattr(ml_dtypes, dtype)
+        return dtype
+
     def empty(self, like: Array, shape: Sequence[int], dtype: DType = None) -> Array:
         """An output on the device of `like`, and of its dtype unless one is given."""
         import numpy as np
 
-        return np.empty(shape, like.dtype if dtype is None else numpy_dtype(dtype))
+        return np.empty(shape, like.dtype if dtype is None else self.dtype(dtype))
 
     def run(self, operator: str, *arguments: object) -> None:
         getattr(ops, operator)(*arguments)
@@ -33,16 +41,8 @@ class Framework:
 class _Cupy(Framework):
     def empty(self, like: Array, shape: Sequence[int], dtype: DType = None) -> Array:
         with like.device:
-            dtype = like.dtype if dtype is None else numpy_dtype(dtype)
+            dtype = like.dtype if dtype is None else self.dtype(dtype)
             return sys.modules["cupy"].empty(shape, dtype)
-
-
-def numpy_dtype(dtype: DType) -> DType:
-    if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8")):
-        import ml_dtypes
-
-        return getattr(ml_dtypes, dtype)
-    return dtype
 
 
 def framework_of(operator: str, array: Array) -> Framework:

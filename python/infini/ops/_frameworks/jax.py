@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import jax
 
 from infini import ops
-from infini.ops._frameworks import Array, DType, Framework, numpy_dtype
+from infini.ops._frameworks import Array, DType, Framework
 
 _DEFAULT_STREAM = 1
 
@@ -39,7 +39,7 @@ class Jax(Framework):
     def empty(self, like: Array, shape: Sequence[int], dtype: DType = None) -> Array:
         if not self._on_gpu:
             return super().empty(like, shape, dtype)
-        dtype = like.dtype if dtype is None else numpy_dtype(dtype)
+        dtype = like.dtype if dtype is None else self.dtype(dtype)
         with jax.enable_x64():
             return _Unpublished(jax.numpy.zeros(shape, dtype, device=self._device))
 

@@ -11,10 +11,11 @@ from infini.ops.torch import wants_gradient
 
 
 class _Torch(Framework):
+    def dtype(self, dtype: DType) -> DType:
+        return getattr(torch, dtype) if isinstance(dtype, str) else dtype
+
     def empty(self, like: Array, shape: Sequence[int], dtype: DType = None) -> Array:
-        return like.new_empty(
-            shape, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype
-        )
+        return like.new_empty(shape, dtype=self.dtype(dtype))
 
     def run(self, operator: str, *arguments: object) -> None:
         # The dispatcher costs several times the call itself, so it is used only where it must see.

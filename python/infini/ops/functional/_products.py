@@ -1,6 +1,6 @@
 """Matrix products."""
 
-from infini.ops._frameworks import Array, DType
+from infini.ops._frameworks import Array, DType, framework_of
 from infini.ops.functional._outputs import broadcast, compute, shape_of
 
 
@@ -23,6 +23,7 @@ def cutlass_scaled_mm(
     a: Array, b: Array, scale_a: Array, scale_b: Array, out_dtype: DType, bias: Array | None = None
 ) -> Array:
     """`(scale_a * a) @ (scale_b * b) + bias` for int8 `a` and column-major `b`, as in vLLM."""
+    out_dtype = framework_of("cutlass_scaled_mm", a).dtype(out_dtype)
     shape = shape_of(a)[:-1] + shape_of(b)[-1:]
     return compute(
         "cutlass_scaled_mm", a, shape, a, b, scale_a, scale_b, bias, out_dtype, dtype=out_dtype

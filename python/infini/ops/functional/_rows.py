@@ -77,6 +77,7 @@ def fused_add_rms_norm(
 
 def softmax(input: Array, dim: int, dtype: DType = None) -> Array:
     """As `torch.softmax`."""
+    dtype = framework_of("softmax", input).dtype(dtype)
     return compute("softmax", input, shape_of(input), input, dim, dtype, dtype=dtype)
 
 

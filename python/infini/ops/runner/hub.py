@@ -2,8 +2,18 @@
 
 import re
 from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
 
 from infini.ops.runner.errors import RunnerError
+
+
+class _Progress(tqdm):  # type: ignore[type-arg]
+    """Shows on a terminal only, and leaves nothing behind."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": None, "leave": False})
 
 
 def is_hub_name(model: str) -> bool:
@@ -27,7 +37,9 @@ def fetch(model: str, files: list[str]) -> Path:
     # Its warnings about retries would bury our one line.
     huggingface_hub.logging.set_verbosity_error()
     try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=files))
+        return Path(
+            huggingface_hub.snapshot_download(model, allow_patterns=files, tqdm_class=_Progress)
+        )
     except errors.GatedRepoError as error:
         remedy = "accept its licence on the hub, then run `hf auth login`"
         raise RunnerError(f"{model} is a gated model: {remedy}") from error

@@ -64,9 +64,7 @@ class TokenizerText:
 
     def decoder(self) -> Callable[[int], str]:
         stream = DecodeStream(skip_special_tokens=True)
-        return lambda token: (
-            "" if token in self.end_tokens else stream.step(self._tokenizer, token) or ""
-        )
+        return lambda token: stream.step(self._tokenizer, token) or ""
 
     def _chat_template(self) -> str | None:
         if (file := self._folder / "chat_template.jinja").exists():
