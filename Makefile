@@ -47,7 +47,7 @@ compile-cuda: $(VENV)/tools
 
 # Needs Doxygen. Open build/site/index.html.
 docs: install-dev
-	$(PIP) "mkdocs>=1.6,<2" mkdocs-material
+	$(PIP) "mkdocs>=1.6,<2" pygments
 	$(PY) scripts/build_docs.py build/site
 
 check-all: test lint compile-cuda docs

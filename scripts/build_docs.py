@@ -20,10 +20,18 @@ ROOT = Path(__file__).parents[1]
 MKDOCS = {
     "site_name": "infiniops",
     "use_directory_urls": False,  # So that the site also works from a folder.
-    "theme": {"name": "material", "font": False, "features": ["navigation.sections"]},
-    "markdown_extensions": ["admonition", "pymdownx.highlight", "pymdownx.superfences"],
+    # Code is coloured at build time, so the pages load nothing from elsewhere.
+    "theme": {"name": "readthedocs", "highlightjs": False},
+    "markdown_extensions": ["admonition", {"codehilite": {"noclasses": True, "guess_lang": False}}],
     "validation": {"omitted_files": "warn", "unrecognized_links": "warn", "anchors": "warn"},
 }
+
+
+def run(command: list[str], input: str = "") -> None:
+    if shutil.which(command[0]) is None:
+        sys.exit(f"the docs need {command[0]}, which is not installed")
+    if subprocess.run(command, input=input, text=True, cwd=ROOT).returncode:
+        sys.exit("the docs have warnings or errors; see above")
 
 
 def signature_block(signatures: Iterable[str]) -> str:
@@ -85,7 +93,7 @@ def write_reference(folder: Path) -> list[dict[str, str]]:
     for name, text in pages.items():
         (folder / name).write_text(text, encoding="utf-8")
     settings = (ROOT / "docs/Doxyfile").read_text() + f'HTML_OUTPUT = "{folder / "cpp"}"\n'
-    subprocess.run(["doxygen", "-"], input=settings, text=True, cwd=ROOT, check=True)
+    run(["doxygen", "-"], settings)
     return [
         *({text.partition("\n")[0].lstrip("# "): f"reference/{n}"} for n, text in pages.items()),
         {"C++": "reference/cpp/annotated.html"},
@@ -109,9 +117,7 @@ def main(site: Path) -> None:
         config = Path(temporary, "mkdocs.yml")
         places = {"docs_dir": str(pages), "site_dir": str(site.resolve())}
         config.write_text(json.dumps(MKDOCS | places | {"nav": menu}))
-        subprocess.run(
-            [sys.executable, "-m", "mkdocs", "build", "--strict", "-f", config], check=True
-        )
+        run([sys.executable, "-m", "mkdocs", "build", "--strict", "-f", str(config)])
 
 
 if __name__ == "__main__":
