@@ -11,12 +11,8 @@
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 namespace {
 
-// Splitting a pair of bf16 takes one operation for each half, and widening takes two; but without
-// an instruction for pairs, the blocked method would repeat the split for every use of a word.
 template <typename T>
 using StreamedWords = std::conditional_t<std::is_same_v<T, BFloat16>, BFloat16Pairs, FloatWords<T>>;
-template <typename T>
-using BlockedWords = std::conditional_t<kLevel == Level::kAvx512, StreamedWords<T>, FloatWords<T>>;
 
 template <typename Args>
 bool SuitsDotProducts(const Args& args) {
@@ -27,7 +23,14 @@ template <typename T>
 Method ChooseMethod(const MatrixProduct::Args& args) {
   if (SuitsDotProducts(args)) return DotProducts<StreamedWords<T>>::Get();
   if (args.m <= kMaxStreamingRows && args.b.column_stride == 1) return ScaledRows<T>::Get();
-  return BlockedFor<VectorUnit<BlockedWords<T>>>(args);
+#if defined(__AVX512BF16__)
+  // AMD issues `vdpbf16ps` as often as an fp32 multiply-add. On Sapphire Rapids it reaches only 0.6
+  // of the rate of widening to fp32.
+  if (std::is_same_v<T, BFloat16> && __builtin_cpu_is("amd")) {
+    return BlockedFor<VectorUnit<BFloat16Pairs>>(args);
+  }
+#endif
+  return BlockedFor<VectorUnit<FloatWords<T>>>(args);
 }
 
 bool MultiplyWithVectors(const Context& /*context*/, const MatrixProduct::Args& args) {

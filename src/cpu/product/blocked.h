@@ -169,7 +169,7 @@ class Blocked {
                                .sums_stride = stride,
                                .accumulate = d > 0};
           const Factor lines = Slice<T>(x, line, Unit::kPanelLines, d);
-          if (y.count <= 2 * kLanes && CanReadInPlace(lines, panel_depth)) {
+          if (CanReadInPlace(lines, panel_depth)) {
             product.x = static_cast<const uint32_t*>(lines.data);
             product.x_stride = lines.line_stride / Words::kPerWord;
           } else {

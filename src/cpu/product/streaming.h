@@ -22,73 +22,67 @@ class DotProducts {
  private:
   using T = typename Words::Element;
   static constexpr int kStep = kLanes * Words::kPerWord;
-  // `y` is cut into this many ranges that are read side by side, each from start to end. The
-  // hardware prefetches each stream, so more of them keep more cache lines in flight.
-  static constexpr int kStreams = 4;
   static constexpr int kPrefetchBytes = 1024;
-  // As many lines of `x` as the registers hold sums for.
-  static constexpr int kGroup = kLanes == 16 ? 4 : 2;
+
+  // `y` is cut into ranges that are read side by side, each from start to end. The hardware
+  // prefetches each such stream, so more of them keep more cache lines in flight: 8 read 10% faster
+  // than 4 on Sapphire Rapids. Their number is limited by the registers that hold the sums.
+  static constexpr int StreamsFor(int rows) {
+    constexpr int kMaxSums = kLanes == 16 ? 24 : 8;
+    return kMaxSums / rows < 8 ? kMaxSums / rows : 8;
+  }
 
   static void Multiply(const Factor& x, const Factor& y, int64_t depth, float* sums,
                        int64_t stride) {
+    static_assert(kMaxStreamingRows == 4);
+    constexpr decltype(&Multiply) kByRows[] = {MultiplyRows<1>, MultiplyRows<2>, MultiplyRows<3>,
+                                               MultiplyRows<4>};
+    const int64_t whole = depth / kStep * kStep;
+    kByRows[x.count - 1](x, y, whole, sums, stride);
+    if (whole < depth) AddTails(x, y, whole, static_cast<int>(depth - whole), sums, stride);
+  }
+
+  template <int kRows, int kStreams = StreamsFor(kRows)>
+  static void MultiplyRows(const Factor& x, const Factor& y, int64_t depth, float* sums,
+                           int64_t stride) {
     const int64_t per_stream = CeilDiv<int64_t>(y.count, kStreams);
     for (int64_t first = 0; first < per_stream; ++first) {
-      int64_t lines[kStreams];
       // A stream that has run out repeats the last line.
-      for (int s = 0; s < kStreams; ++s) lines[s] = Lesser(first + s * per_stream, y.count - 1);
-      for (int64_t i = 0; i < x.count; i += kGroup) {
-        MultiplyGroup<kGroup>(x, i, y, lines, depth, sums + i * stride, stride);
-      }
-    }
-  }
+      const auto line = [&](int s) { return Lesser(first + s * per_stream, y.count - 1); };
+      const T* y_lines[kStreams];
+      for (int s = 0; s < kStreams; ++s) y_lines[s] = y.At<T>(line(s), 0);
 
-  template <int kCount>
-  INFINI_OPS_SIMD_INLINE static void MultiplyGroup(const Factor& x, int64_t first, const Factor& y,
-                                                   const int64_t (&lines)[kStreams], int64_t depth,
-                                                   float* sums, int64_t stride) {
-    if constexpr (kCount > 1) {
-      if (x.count - first < kCount) {
-        return MultiplyGroup<kCount - 1>(x, first, y, lines, depth, sums, stride);
-      }
-    }
-    const T* x_lines = x.At<T>(first, 0);
-    const T* y_lines[kStreams];
-    for (int s = 0; s < kStreams; ++s) y_lines[s] = y.At<T>(lines[s], 0);
-
-    const int64_t whole = depth / kStep * kStep;
-    Vector partial[kCount][kStreams] = {};
-    for (int64_t d = 0; d < whole; d += kStep) {
+      Vector partial[kRows][kStreams] = {};
+      for (int64_t d = 0; d < depth; d += kStep) {
 #pragma GCC unroll 16
-      for (int s = 0; s < kStreams; ++s) {
-        __builtin_prefetch(y_lines[s] + d + kPrefetchBytes / sizeof(T), 0, 3);
-        const BitVector y_words = Words::Along(y_lines[s] + d, 1, kStep);
+        for (int s = 0; s < kStreams; ++s) {
+          __builtin_prefetch(y_lines[s] + d + kPrefetchBytes / sizeof(T), 0, 2);
+          const BitVector y_words = Words::Along(y_lines[s] + d, 1, kStep);
 #pragma GCC unroll 4
-        for (int i = 0; i < kCount; ++i) {
-          const BitVector x_words = Words::Along(x_lines + i * x.line_stride + d, 1, kStep);
-          partial[i][s] = Words::Dot(x_words, y_words, partial[i][s]);
+          for (int i = 0; i < kRows; ++i) {
+            const BitVector x_words = Words::Along(x.At<T>(i, 0) + d, 1, kStep);
+            partial[i][s] = Words::Dot(x_words, y_words, partial[i][s]);
+          }
         }
       }
-    }
 #pragma GCC unroll 16
-    for (int s = 0; s < kStreams; ++s) {
+      for (int s = 0; s < kStreams; ++s) {
 #pragma GCC unroll 4
-      for (int i = 0; i < kCount; ++i) {
-        sums[i * stride + lines[s]] = Reduce<Words::Add>(partial[i][s]);
+        for (int i = 0; i < kRows; ++i)
+          sums[i * stride + line(s)] = Reduce<Words::Add>(partial[i][s]);
       }
     }
-    if (whole < depth) AddTails(x, first, kCount, y, lines, whole, depth, sums, stride);
   }
 
-  [[gnu::noinline]] static void AddTails(const Factor& x, int64_t first, int count, const Factor& y,
-                                         const int64_t (&lines)[kStreams], int64_t begin,
-                                         int64_t end, float* sums, int64_t stride) {
-    const int size = static_cast<int>(end - begin);
-    for (int s = 0; s < kStreams && (s == 0 || lines[s] != lines[s - 1]); ++s) {
-      const BitVector y_words = Words::Along(y.At<T>(lines[s], begin), 1, size);
-      for (int i = 0; i < count; ++i) {
-        float& sum = sums[i * stride + lines[s]];
-        const BitVector x_words = Words::Along(x.At<T>(first + i, begin), 1, size);
-        sum = Reduce<Words::Add>(Words::Dot(x_words, y_words, Vector{sum}));
+  static void AddTails(const Factor& x, const Factor& y, int64_t begin, int size, float* sums,
+                       int64_t stride) {
+    BitVector x_words[kMaxStreamingRows];
+    for (int i = 0; i < x.count; ++i) x_words[i] = Words::Along(x.At<T>(i, begin), 1, size);
+    for (int64_t j = 0; j < y.count; ++j) {
+      const BitVector y_words = Words::Along(y.At<T>(j, begin), 1, size);
+      for (int i = 0; i < x.count; ++i) {
+        float& sum = sums[i * stride + j];
+        sum = Reduce<Words::Add>(Words::Dot(x_words[i], y_words, Vector{sum}));
       }
     }
   }
