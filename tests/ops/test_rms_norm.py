@@ -13,6 +13,7 @@ CASES = [
     # Around what a GPU block holds in registers: 2048 vectors, or elements if unaligned.
     *(((2, width), "contiguous") for width in (2047, 2049, 8192, 8200, 16384, 16392)),
     ((300, 1024), "contiguous"),
+    *(((67, width), "contiguous") for width in (128, 504, 512, 520)),  # Teams within a warp.
     ((40,), "strided"),
     ((0, 16), "contiguous"),
     ((4, 0), "contiguous"),
@@ -102,9 +103,9 @@ def test_offsets_beyond_32_bits(target):
 
 
 def test_more_rows_than_a_grid_holds(target):
-    x = target.inout(torch.full((2**20 + 3, 1), -2.0))
-    target.run(ops.rms_norm, x, target.input([3.0]), 0.0, x)
-    assert_close(x, torch.full(x.shape, -3.0))
+    x = torch.full((2**20 + 3, 65), -2.0, dtype=torch.float16, device=target.device)
+    target.run(ops.rms_norm, x, target.input(torch.full_like(x[0], 3, device="cpu")), 0.0, x)
+    assert x.min() == x.max() == -3
 
 
 @cases(

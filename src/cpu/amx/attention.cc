@@ -59,10 +59,12 @@ class PairUnit {
 
   // A pair lands on a line of `scores` that has been read already.
   static Vector StoreWeights(float* scores, int64_t key, Vector even, Vector odd) {
-    const BitVector low = RoundedExp(even);
-    const BitVector high = RoundedExp(odd);
-    Store(scores + key / 2 * kBlockRows, BitCast<Vector>(low >> 16 | high));
-    return BitCast<Vector>(low) + BitCast<Vector>(high);
+    even = QuickExp(even);
+    odd = QuickExp(odd);
+    const BitVector low = (BitCast<BitVector>(even) + 0x8000U) >> 16;
+    const BitVector high = (BitCast<BitVector>(odd) + 0x8000U) & 0xffff0000U;
+    Store(scores + key / 2 * kBlockRows, BitCast<Vector>(low | high));
+    return even + odd;
   }
 
   void AddValues(const float* weights, int64_t begin, int64_t end, float* sums) const {
@@ -76,14 +78,14 @@ class PairUnit {
  private:
   static constexpr int64_t kValueStride = kTileKeys / 2 + kLanes;
 
-  // `exp(x)` as a bf16 in the upper half of each lane, for which a cubic is exact enough.
-  INFINI_OPS_SIMD_INLINE static BitVector RoundedExp(Vector x) {
+  // Within 4e-6 near 0, which is enough for bf16 weights and for their log-sum-exp.
+  INFINI_OPS_SIMD_INLINE static Vector QuickExp(Vector x) {
     const Vector power = Max(Broadcast(-126.0F), x * 1.44269504F);
     const Vector fraction = _mm512_maskz_reduce_ps(0xffff, power, _MM_FROUND_TO_NEG_INF);
-    const Vector mantissa = Polynomial(fraction, 0.0770670F, 0.2276450F, 0.6951168F, 1.0F);
+    const Vector mantissa =
+        Polynomial(fraction, 0.01342668F, 0.05224245F, 0.24128022F, 0.69304484F, 1.0F);
     const __mmask16 is_seen = _mm512_cmp_ps_mask(power, Broadcast(-126.0F), _CMP_NLE_UQ);
-    const Vector weight = _mm512_maskz_scalef_ps(is_seen, mantissa, power);
-    return (BitCast<BitVector>(weight) + 0x8000U) & 0xffff0000U;
+    return _mm512_maskz_scalef_ps(is_seen, mantissa, power);
   }
 
   // `size` elements, padded with zeros to `query_words()`.
