@@ -38,12 +38,17 @@ class Divisor {
 
   INFINI_OPS_HOST_DEVICE std::int64_t value() const { return value_; }
 
+  // For a `number` and a divisor below 2^31.
+  __device__ __forceinline__ std::uint32_t Quotient(std::uint32_t number) const {
+    return (__umulhi(number, multiplier_) + number) >> shift_;
+  }
+
   // Divides `number`, which must not be negative, in place, and gives the remainder.
   __device__ __forceinline__ std::int64_t Split(std::int64_t& number) const {
     const std::int64_t dividend = number;
     if ((dividend | value_) >> 31 == 0) {
       const auto low = static_cast<std::uint32_t>(dividend);
-      const std::uint32_t quotient = (__umulhi(low, multiplier_) + low) >> shift_;
+      const std::uint32_t quotient = Quotient(low);
       number = quotient;
       return low - quotient * static_cast<std::uint32_t>(value_);
     }

@@ -1,13 +1,10 @@
 """`paged_attention_infinilm` and `paged_attention_prefill_infinilm`."""
 
-import pytest
 import torch
 
 from infini import ops
 from tests.support import FLOATS, cases, smoke
 from tests.support.attention import Expected, Problem, paged
-
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 DECODE = Problem(((1, 70), (1, 0), (1, 2)), page=16, scale=0.2, causal=True)
 PREFILL = DECODE.but(lengths=((70, 70), (0, 9), (1, 2), (20, 150)))

@@ -10,7 +10,7 @@ namespace infini::ops {
 /// `cum_seq_lens_q` is `[B + 1]` running totals, and `seq_lens` `[B]` includes the new tokens.
 /// Indices are int32, uint32 or int64.
 ///
-/// \deprecated Use `flash_attn_varlen_func`.
+/// It is `flash_attn_varlen_func` for caches that keep a head's tokens together.
 struct PagedAttentionPrefillInfinilm : Operator<PagedAttentionPrefillInfinilm> {
   static constexpr std::string_view kSchemas[] = {
       "paged_attention_prefill_infinilm(Tensor q, Tensor k_cache, Tensor v_cache, "
