@@ -1,4 +1,4 @@
-"""What one call costs on the host: a 16-element `add` from Python."""
+"""What one call costs on the host: 16 elements from Python, natively and through PyTorch."""
 
 import timeit
 
@@ -9,19 +9,28 @@ from infini import ops
 
 CALLS = 500  # Few enough that a GPU's queue of launches never fills.
 
+# The operator, its slot, and its inputs.
+CASES = [("add", 0, "a, b"), ("add", 1, "a, b"), ("abs", 8, "a"), ("mm", 8, "a, b")]
+
 
 def run(bench: Bench) -> None:
-    if not bench.wants("add", "host time"):
-        return
-    a, b, out = (bench.randn(16, dtype=torch.float32) for _ in range(3))
-    ops.add(a, b, out)
-    torch.testing.assert_close(out, a + b)
-    names = {"ours": ops.add, "theirs": torch.add, "a": a, "b": b, "out": out}
-    statements = {OURS: "ours(a, b, out)", "eager": "theirs(a, b, out=out)"}
-    times: dict[str, list[float]] = {name: [] for name in statements}
-    for _ in range(41):
-        for name, statement in statements.items():
-            ops.check_errors(bench.device)  # Drains the queue.
-            times[name].append(timeit.timeit(statement, number=CALLS, globals=names) / CALLS * 1e6)
-    medians = {name: sorted(each)[len(each) // 2] for name, each in times.items()}
-    bench.record(Result(bench.device, "add", "host time, 16 float32", medians))
+    a, b, out = (bench.randn(4, 4, dtype=torch.float32) for _ in range(3))
+    for operator, slot, inputs in CASES:
+        case = f"host time, slot {slot}" if slot else "host time, 16 float32"
+        slots = getattr(ops, operator.capitalize()).active_implementation_indices
+        if not bench.wants(operator, case) or (slot and slot not in slots(bench.device)):
+            continue
+        names = {"ours": getattr(ops, operator), "theirs": getattr(torch, operator)}
+        names |= {"a": a, "b": b, "out": out}
+        choice = f", implementation_index={slot}" if slot else ""
+        statements = {OURS: f"ours({inputs}, out{choice})", "eager": f"theirs({inputs}, out=out)"}
+        exec(statements[OURS], names)
+        torch.testing.assert_close(out, eval(f"theirs({inputs})", names))
+        times: dict[str, list[float]] = {name: [] for name in statements}
+        for _ in range(41):
+            for name, statement in statements.items():
+                ops.check_errors(bench.device)  # Drains the queue.
+                seconds = timeit.timeit(statement, number=CALLS, globals=names)
+                times[name].append(seconds / CALLS * 1e6)
+        medians = {name: sorted(each)[len(each) // 2] for name, each in times.items()}
+        bench.record(Result(bench.device, operator, case, medians))

@@ -1,5 +1,6 @@
 #include "core/dispatch.h"
 
+#include <climits>
 #include <new>
 
 #include "core/check.h"
@@ -27,6 +28,18 @@ bool ServesNativeSchemas(const OperatorEntry& entry, Device::Type platform,
   for (const KernelTable* table : entry.tables) is_native = is_native && table->HasNative(platform);
   if (is_native) return true;
   return (NativeSchemaSlots(entry, platform) & (slot ? SlotBit(*slot) : ~SlotSet{0})) != 0;
+}
+
+// Lower is better. Of two short calls, one that takes no number for a flag wins: the 0 in
+// `argsort(x, 0, out)` is a dimension, though another overload has a flag in that place.
+int RankOf(Match match, const Arguments& arguments) {
+  bool converts = false;
+  for (std::size_t i = 0; match == Match::kWithDefaults && i < arguments.size(); ++i) {
+    const Parameter& parameter = arguments.schema().parameters[i];
+    converts |= parameter.type == Parameter::Type::kBool &&
+                Matches(parameter, arguments.at(i)) == Match::kConverted;
+  }
+  return 2 * static_cast<int>(match) + static_cast<int>(converts);
 }
 
 }  // namespace
@@ -106,16 +119,17 @@ bool ResolvedCall::ChooseNative(const CallSite& site) {
 }
 
 bool ResolvedCall::ChoosePlugin(const CallSite& site) {
-  Match best_match = Match::kNo;
+  int best_rank = INT_MAX;
   for (const PluginSignature& signature : entry_.plugin_signatures) {
     const Match match = arguments_.Bind(signature.schema, signature.schema, site);
-    if (match >= best_match) continue;
+    const int rank = RankOf(match, arguments_);
+    if (match == Match::kNo || rank >= best_rank) continue;
     matched_a_schema_ = true;
     device_ = DeviceOf(arguments_);
     if (slot_.value_or(signature.slot) != signature.slot) continue;
     if (!signature.is_available(signature.data, device_.type())) continue;
     plugin_ = &signature;
-    best_match = match;
+    best_rank = rank;
     if (match == Match::kExact) return true;
   }
   if (plugin_ == nullptr) return false;
@@ -127,17 +141,23 @@ bool ResolvedCall::ChoosePlugin(const CallSite& site) {
 void ResolvedCall::Refuse(const CallSite& site, const std::string& plugin_problem) {
   std::vector<const Schema*> schemas;
   for (const Schema& schema : entry_.schemas) schemas.push_back(&schema);
+  std::size_t plugin_slot = kNativeSlot;
   for (const PluginSignature& signature : entry_.plugin_signatures) {
+    plugin_slot = signature.slot;
     const bool is_wanted = slot_ ? *slot_ == signature.slot : entry_.schemas.empty();
     if (is_wanted) schemas.push_back(&signature.schema);
   }
   const bool needs_plugin = slot_.value_or(kNativeSlot) != kNativeSlot && !plugin_problem.empty();
   if (matched_a_schema_ || schemas.empty() || needs_plugin) {
     PlatformOf(device_);
+    const std::size_t slot = slot_.value_or(plugin_slot);
+    const std::string remedy = plugin_problem.empty() && slot == kLinkedSlot
+                                   ? "it needs FlashAttention's or vLLM's operators to be loaded"
+                                   : plugin_problem;
     Fail(Error::Kind::kUnsupported, "there is no implementation",
          slot_ ? Join({" in slot ", *slot_}) : "",
          matched_a_schema_ ? Join({" for these arguments on ", device_}) : "",
-         plugin_problem.empty() ? "" : "; ", plugin_problem);
+         remedy.empty() ? "" : "; ", remedy);
   }
   std::string message = "the arguments fit no signature";
   for (const Schema* schema : schemas) {

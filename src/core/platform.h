@@ -28,6 +28,9 @@ class Platform {
 
   // See `infini::ops::CheckErrors`. The device is current.
   virtual void CheckErrors(int index, void* stream) const = 0;
+
+  // The `BadIndexRecord` that `CheckErrors` reads; null on the CPU, which raises at once.
+  virtual void* BadIndexRecordOf(int /*index*/) const { return nullptr; }
 };
 
 // Gives true, to initialize a constant with. `platform` must live for ever.

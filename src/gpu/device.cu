@@ -75,6 +75,8 @@ class GpuPlatform : public Platform {
   void CheckErrors(int index, void* stream) const override {
     RaiseBadIndex(index, static_cast<cudaStream_t>(stream));
   }
+
+  void* BadIndexRecordOf(int index) const override { return RecordOf(index); }
 };
 
 [[maybe_unused]] const bool kRegistered = RegisterPlatform(kPlatform, new GpuPlatform);

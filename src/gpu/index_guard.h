@@ -2,18 +2,12 @@
 
 #include <cstdint>
 
+#include "core/bad_index.h"
 #include "gpu/device.h"
 
 namespace infini::ops::gpu {
 
-// The first bad index met on a device. The texts are host pointers, which kernels only copy.
-struct BadIndex {
-  int is_set;
-  const char* op;
-  const char* argument;
-  std::int64_t index;
-  std::int64_t limit;
-};
+BadIndexRecord* RecordOf(int device_index);
 
 // Checks the values of one index argument inside a kernel, which takes the guard by value. The
 // kernel skips or zero-fills what is out of range, and `CheckErrors` reports it later.
@@ -43,7 +37,7 @@ class IndexGuard {
   }
 
  private:
-  BadIndex* record_;
+  BadIndexRecord* record_;
   const char* op_;
   const char* argument_;
 };

@@ -9,6 +9,7 @@
 #include "core/check.h"
 #include "core/dispatch.h"
 #include "core/platform.h"
+#include "core/torch_plugin.h"
 #include "core/trace.h"
 #include "python/function.h"
 
@@ -60,6 +61,11 @@ std::vector<std::string_view> BuiltPlatforms() {
   return names;
 }
 
+std::string PrepareTorch() {
+  const nb::gil_scoped_acquire gil;
+  return nb::cast<std::string>(nb::module_::import_("infini.ops._torch_backend").attr("prepare")());
+}
+
 void BindDevices(nb::module_& module) {
   module.def("built_platforms", BuiltPlatforms);
   module.def("device_count", [](std::string_view name) {
@@ -97,6 +103,7 @@ void BindDevices(nb::module_& module) {
 void BindOperators(nb::module_& module) {
   module.def("operators", DescribeOperators);
   module.def("make_function", MakeFunction);
+  module.def("load_torch_backend", LoadTorchPlugin);
   module.def("clear_caches", detail::ClearCaches);
   module.def("active_slots", [](std::string_view op, std::string_view platform) {
     return detail::ActiveSlots(detail::FindOperator(op), PlatformNamed(platform));
@@ -119,6 +126,7 @@ NB_MODULE(_core, module) {
       infini::ops::python::RaiseInPython(error);
     }
   });
+  infini::ops::SetTorchPreparation(infini::ops::python::PrepareTorch);
   infini::ops::python::BindDevices(module);
   infini::ops::python::BindOperators(module);
 }

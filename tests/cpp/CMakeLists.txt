@@ -17,3 +17,14 @@ add_cpp_test(public_test 17 tensor_test.cc operator_test.cc)
 
 add_cpp_test(core_test 20 overlap_test.cc schema_test.cc float_formats_test.cc)
 target_include_directories(core_test PRIVATE ${PROJECT_SOURCE_DIR}/src)
+
+if(WITH_TORCH)
+  add_cpp_test(aten_test 17 aten_test.cc)
+  add_dependencies(aten_test infiniops_torch)
+
+  add_cpp_test(stream_guard_test 20 stream_guard_test.cc ${PROJECT_SOURCE_DIR}/src/torch/call.cc)
+  target_include_directories(stream_guard_test PRIVATE .)
+  target_compile_definitions(stream_guard_test PRIVATE
+    INFINI_OPS_C10_HEADER=<fake_c10.h> INFINI_OPS_C10_PLATFORM=kCambricon)
+  target_link_libraries(stream_guard_test PRIVATE infiniops_libtorch)
+endif()

@@ -1,5 +1,6 @@
 import math
 
+import pytest
 import torch
 
 from infini import ops
@@ -26,6 +27,7 @@ def check(target, x, dim, keepdim=False, layout="contiguous"):
     assert_close(out, expected)
 
 
+@pytest.mark.slots(8)
 @cases("dtype", [torch.float32, torch.bfloat16, torch.int32])
 @cases("shape, dim, keepdim, layout", CASES)
 def test_argmax(target, shape, dim, keepdim, layout, dtype):

@@ -34,6 +34,7 @@ def operands(target, input_shape, other_shape, layout, dtype):
     return input, other, out
 
 
+@pytest.mark.slots(1)
 @cases("dtype", [*FLOATS, torch.float64])
 @cases("input_shape, other_shape, layout", CASES)
 def test_add(target, input_shape, other_shape, layout, dtype):
@@ -42,6 +43,7 @@ def test_add(target, input_shape, other_shape, layout, dtype):
     assert_close(out, input.double() - 1.5 * other.double(), scale=1 / 4)
 
 
+@pytest.mark.slots(8)
 @cases("dtype", [*FLOATS, torch.float64])
 @cases("input_shape, other_shape, layout", [CASES[0], ((9, 33), (9, 1), "odd")])
 def test_mul(target, input_shape, other_shape, layout, dtype):
@@ -50,6 +52,7 @@ def test_mul(target, input_shape, other_shape, layout, dtype):
     assert_close(out, input.double() * other.double())
 
 
+@pytest.mark.slots(1)
 @cases("dtype", SIGNED + UNSIGNED)
 @cases("layout", ["contiguous", "strided"])
 def test_integers_wrap(target, layout, dtype):
@@ -63,6 +66,8 @@ def test_integers_wrap(target, layout, dtype):
         ((2**62 + 1,), ops.add, [a + (2**62 + 1) * b for a, b in pairs]),
         ((), ops.mul, [a * b for a, b in pairs]),
     ]:
+        if operator is ops.mul and target.slot == 1:  # Only `add` has that slot.
+            continue
         target.run(operator, input, other, *arguments, out)
         assert [n % modulus for n in out.cpu().tolist()] == [n % modulus for n in expected]
 
@@ -75,6 +80,7 @@ def test_a_long_run_with_a_ragged_end_in_place(target, size):
     assert_same_bits(x, values * 2)
 
 
+@pytest.mark.slots(1, 8)
 def test_each_tensor_has_its_own_strides(target):
     input = target.input([[0.0, 1, 2], [3, 4, 5]]).T
     out = target.output((3, 2), torch.float32)
@@ -89,6 +95,7 @@ def test_negative_strides():
     assert out.tolist() == list(range(78, 38, -1))
 
 
+@pytest.mark.slots(1)
 def test_alpha_is_not_rounded_to_the_dtype(target):
     x = target.inout(torch.full((8,), 2.0**-10, dtype=torch.float16))
     target.run(ops.add, x, x, 2.0**20 - 1, x)
@@ -142,6 +149,7 @@ def test_integers_need_a_whole_alpha(target, alpha):
     target.refuses(ValueError, "add: alpha must be", ops.add, x, x, alpha, x)
 
 
+@pytest.mark.slots(1, 8)
 def test_out_may_not_overlap_an_input_in_part(target):
     x = target.inout(torch.ones(9))
     target.refuses(ValueError, "must not overlap", ops.add, x[:8], x[:8], x[1:])

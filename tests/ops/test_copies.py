@@ -174,6 +174,7 @@ def test_fill_refuses_what_does_not_fit(target, dtype, value):
     target.refuses(ValueError, "fill: value must fit", ops.fill, out, value, out)
 
 
+@pytest.mark.slots(8)
 @cases("dtype", [*FLOATS[1:2], torch.int64, torch.bool])
 @cases(
     "shapes, dim, layout",

@@ -86,6 +86,7 @@ def paged_layout(chunk):
     ]
 
 
+@pytest.mark.slots(1)
 @cases("dtype", [torch.float32, torch.bfloat16])
 @cases("options", [*CASES, {"chunk": 4}, {"chunk": 32}, {"page_size": 1, "tokens": 5}])
 def test_reshape_and_cache(target, options, dtype):
@@ -98,6 +99,7 @@ def test_reshape_and_cache(target, options, dtype):
     write.verify(caches, arrangements)
 
 
+@pytest.mark.slots(1)
 def test_kv_cache_dtype_may_come_last(target):
     write, arrangements = Write(torch.float16, format="fp8"), paged_layout(16)
     caches = write.caches(target, arrangements)

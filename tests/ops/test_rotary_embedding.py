@@ -45,6 +45,7 @@ def check(target, dtype, is_neox, tokens=(5,), head_size=64, width=None, **optio
         assert_rotated(tensor, reference(before, positions, table, is_neox, offset, inverse))
 
 
+@pytest.mark.slots(1)
 @cases("is_neox", [True, False])
 @cases("dtype", FLOATS)
 @cases(
@@ -62,6 +63,7 @@ def test_rotary_embedding(target, options, dtype, is_neox):
     check(target, dtype, is_neox, **options)
 
 
+@pytest.mark.slots(1)
 @cases(
     "options",
     [
@@ -76,6 +78,7 @@ def test_other_tables_and_sizes(target, options):
     check(target, torch.float32, True, **options)
 
 
+@pytest.mark.slots(1)
 def test_slices_of_one_buffer_with_the_cache_before_head_size(target):
     qkv = target.inout([[1.0, 2, 3, 4] * 3] * 2)
     query, key, _ = qkv.chunk(3, -1)
@@ -84,6 +87,7 @@ def test_slices_of_one_buffer_with_the_cache_before_head_size(target):
     assert qkv.tolist() == [[-3, -4, 1, 2, -3, -4, 1, 2, 1, 2, 3, 4]] * 2
 
 
+@pytest.mark.slots(1)
 @cases("bad", [MAX_POSITION, -1])
 def test_a_position_out_of_range(target, bad):
     values = torch.randn(2, 1, 16)
@@ -124,6 +128,7 @@ def test_rotary_embedding_infinilm(target, tokens, ids, layout, flag):
     assert_rotated(out, reference(values, positions.expand(tokens), table, not flag))
 
 
+@pytest.mark.slots(1)
 @cases(
     "change, error, pattern",
     [

@@ -48,6 +48,7 @@ def test_shapes(target, query, key, value, dtype):
     run_and_check(target, (query, key, value), dtype)
 
 
+@pytest.mark.slots(1)
 @cases(
     "query, key, value",
     [
@@ -76,12 +77,14 @@ def test_tiles(target, queries, keys, dim, dtype, causal):
     run_and_check(target, shapes_of(queries, keys, dim, (2, 1), (1,)), dtype, causal=causal)
 
 
+@pytest.mark.slots(1)
 @cases("layout", LAYOUTS[1:])
 def test_layouts(target, layout):
     mask = torch.rand(2, 4, 20, 70) < 0.7
     run_and_check(target, shapes_of(20, 70), FP16, mask, scale=-0.1, layout=layout)
 
 
+@pytest.mark.slots(1)
 @cases("queries", [2, 70])
 @cases(
     "mask_dtype, mask_shape, causal, dtype",
@@ -145,6 +148,7 @@ def test_a_padding_mask_excludes_bad_values(target, dtype, queries):
     assert_close(out, [15] * queries)
 
 
+@pytest.mark.slots(1)
 @cases("dtype", [FP32, BF16])
 @cases("v, expected", [([10, 20, 30, 40], [10, 15]), ([10, 20], [10, 15, 15])])
 def test_causal_anchors_at_the_top_left(target, dtype, v, expected):
@@ -166,6 +170,7 @@ def test_error_is_within_twice_that_of_flash_attention(target, dtype, queries, k
     assert ours.mean() <= 2 * theirs.mean()
 
 
+@pytest.mark.slots(1)
 @cases(
     "change, error, pattern",
     [
@@ -193,5 +198,7 @@ def test_error_is_within_twice_that_of_flash_attention(target, dtype, queries, k
 def test_errors(target, change, error, pattern):
     tokens = {"query": 5, "key": 7, "value": 7, "out": 5}
     arguments = {name: nans((2, 4, count, 8), FP32) for name, count in tokens.items()} | change
-    arguments = {name: target.inout(x) if torch.is_tensor(x) else x for name, x in arguments.items()}
+    arguments = {
+        name: target.inout(x) if torch.is_tensor(x) else x for name, x in arguments.items()
+    }
     target.refuses(error, f"scaled_dot_product_attention: {pattern}", sdpa, **arguments)

@@ -20,7 +20,8 @@ from infini.ops.errors import OutOfMemoryError as OutOfMemoryError
 from infini.ops.errors import UnsupportedError as UnsupportedError
 
 if _typing.TYPE_CHECKING:
-    from infini.ops._native import *  # noqa: F403  (The build writes these stubs.)
+    from infini.ops._aten import *  # noqa: F403  (The build writes both of these stubs.)
+    from infini.ops._native import *  # noqa: F403
 
 __version__ = "0.1.0"
 

@@ -117,7 +117,8 @@ def _export_dlpack(tensor: Any) -> Export:
     cupy = sys.modules.get("cupy")
     if cupy is not None and isinstance(tensor, cupy.ndarray):
         # We run on CuPy's own stream, so it need not order its work before another one (-1).
-        options, stream = {"stream": -1}, cupy.cuda.get_current_stream(tensor.device.id).ptr
+        options = {"stream": -1}
+        stream = stream_handle(cupy.cuda.get_current_stream(tensor.device.id))
     # JAX computes on streams that it does not show, and its arrays must never change.
     is_jax = hasattr(tensor, "block_until_ready")
     if is_jax:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from infini.ops import _core, _declarations, _devices
+from infini.ops import _core, _declarations, _devices, _torch_backend
 from infini.ops._declarations import Declaration, class_name
 
 
@@ -37,8 +37,9 @@ class Operator:
         _core.clear_caches()
 
 
+@functools.cache
 def declarations() -> dict[str, Declaration]:
-    return _declarations.native()
+    return _torch_backend.declarations() | _declarations.native()
 
 
 @functools.cache
@@ -54,7 +55,8 @@ def names() -> list[str]:
 def _function(name: str) -> Callable[..., None]:
     declaration = declarations()[name]
     warning = declaration.deprecation and f"{name} is deprecated. {declaration.deprecation}"
-    return _core.make_function(name, declaration.docstring(), warning, False)
+    function = _core.make_function(name, declaration.docstring(), warning, False)
+    return _torch_backend.adapted(name, function)
 
 
 @functools.cache
@@ -63,7 +65,7 @@ def _class(name: str) -> type[Operator]:
         "__doc__": declarations()[name].docstring(),
         "__module__": "infini.ops",
         "_name": name,
-        "_check": _core.make_function(name, "", "", True),
+        "_check": _torch_backend.adapted(name, _core.make_function(name, "", "", True)),
         "_run": _function(name),
     }
     return type(class_name(name), (Operator,), members)

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from infini import ops
-from infini.ops import _core, _declarations
+from infini.ops import _core, _declarations, _torch_backend
 from infini.ops._commands import CommandError
 
 
@@ -22,6 +22,15 @@ def _device_rows(platform: str) -> list[tuple[str, str]]:
     return rows or [(platform, "built, but this machine has no such device or no driver")]
 
 
+def _torch_rows() -> list[tuple[str, str]]:
+    if problem := _core.load_torch_backend():
+        return [("torch", problem)]
+    count = len(_torch_backend.declarations())
+    state = f"{count} operators through torch {_torch_backend.built_for()}"
+    missing = ", ".join(_torch_backend.missing_names())
+    return [("torch", f"{state}, which lacks {missing}" if missing else state)]
+
+
 def run(arguments: argparse.Namespace) -> int:
     rows = [("infiniops", f"{ops.__version__} in {Path(_core.__file__).parent}")]
     try:
@@ -30,6 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     except ops.Error as error:
         raise CommandError(error) from error
     rows.append(("native", f"{len(_declarations.native())} operators"))
+    rows += _torch_rows()
     for name, text in rows:
         print(f"{name:10} {text}")
     return 0

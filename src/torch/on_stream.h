@@ -1,0 +1,25 @@
+#pragma once
+
+#include <c10/core/DeviceGuard.h>
+
+#include <optional>
+
+#include "runtime/runtime.h"
+#include "torch/c10.h"
+
+namespace infini::ops::torch_backend {
+
+// Runs `body` with device `index` current in PyTorch, and `stream` too unless it is null.
+template <Device::Type kDev, typename Body>
+void OnStream(int index, void* stream, const Body& body) {
+  const auto device_index = static_cast<c10::DeviceIndex>(index);
+  const c10::DeviceGuard device_guard(c10::Device(C10<kDev>::kDeviceType, device_index));
+  std::optional<typename C10<kDev>::StreamGuard> stream_guard;
+  if (stream != nullptr) {
+    stream_guard.emplace(C10<kDev>::GetStreamFromExternal(
+        static_cast<typename Runtime<kDev>::Stream>(stream), device_index));
+  }
+  body();
+}
+
+}  // namespace infini::ops::torch_backend
