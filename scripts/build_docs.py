@@ -23,8 +23,14 @@ MKDOCS = {
     # Code is coloured at build time, so the pages load nothing from elsewhere.
     "theme": {"name": "readthedocs", "highlightjs": False},
     "markdown_extensions": ["admonition", {"codehilite": {"noclasses": True, "guess_lang": False}}],
+    "extra_css": ["style.css"],
     "validation": {"omitted_files": "warn", "unrecognized_links": "warn", "anchors": "warn"},
 }
+# The theme's page is too narrow for 100 columns of code, and its tables do not wrap.
+STYLE = """
+.wy-nav-content { max-width: 1000px; }
+.wy-table-responsive table td { white-space: normal; }
+"""
 
 
 def run(command: list[str], input: str = "") -> None:
@@ -42,7 +48,7 @@ def signature_block(signatures: Iterable[str]) -> str:
         inside, _, result = rest.rpartition(")")
         parameters = "".join(f"    {p},\n" for p in re.split(r", (?=\w+:|\*)", inside))
         lines.append(signature if len(signature) <= 80 else f"{name}(\n{parameters}){result}")
-    return "```python\n" + "\n".join(lines) + "\n```"
+    return "```text\n" + "\n".join(lines) + "\n```"
 
 
 def operator_section(declaration: Declaration) -> str:
@@ -108,6 +114,7 @@ def main(site: Path) -> None:
         shutil.copytree(ROOT / "docs", pages / "docs", ignore=shutil.ignore_patterns("Doxyfile"))
         for file in [*ROOT.glob("*.md"), ROOT / "LICENSE"]:
             shutil.copy(file, pages)
+        (pages / "style.css").write_text(STYLE)
         menu = [
             {"Home": "README.md"},
             {"Guides": sorted(str(page.relative_to(pages)) for page in pages.glob("docs/*.md"))},

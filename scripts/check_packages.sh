@@ -11,8 +11,9 @@ git clone --quiet "$root" "$work/source"
 cd "$work"
 unset PYTHONPATH
 
-# Every way compiles the same sources. Built in the same place, ccache does the work once.
-export CCACHE_NOHASHDIR=1 CCACHE_BASEDIR=$work SKBUILD_BUILD_DIR=build/package
+# Every way compiles the same sources. With the same relative paths, ccache does that only once.
+export TMPDIR=$work CCACHE_BASEDIR=$work CCACHE_NOHASHDIR=1 SKBUILD_BUILD_DIR=build/package
+if command -v ninja >/dev/null; then export CMAKE_GENERATOR=Ninja; fi
 
 # Installs one requirement into a fresh environment, which has no PyTorch.
 check_python() {
@@ -29,10 +30,11 @@ check_python() {
 }
 
 check_example() {
-  rm -rf example
-  cmake -S source/examples/cpp -B example -DCMAKE_BUILD_TYPE=Release --log-level=WARNING "$@"
-  cmake --build example --parallel "$(nproc)" >/dev/null
-  example/decoder_layer
+  local build=source/build/example
+  rm -rf $build
+  cmake -S source/examples/cpp -B $build -DCMAKE_BUILD_TYPE=Release --log-level=WARNING "$@"
+  cmake --build $build --parallel "$(nproc)"
+  $build/decoder_layer
 }
 
 for way in ${*:-wheel sdist git cmake subdirectory}; do
@@ -50,7 +52,7 @@ for way in ${*:-wheel sdist git cmake subdirectory}; do
     git) check_python "git+file://$work/source" ;;
     cmake)
       cmake -S source -B source/build/cpp --log-level=WARNING
-      cmake --build source/build/cpp --parallel "$(nproc)" >/dev/null
+      cmake --build source/build/cpp --parallel "$(nproc)"
       cmake --install source/build/cpp --prefix prefix >/dev/null
       rm -rf source/build/cpp
       check_example -DCMAKE_PREFIX_PATH="$work/prefix"
