@@ -11,9 +11,20 @@
 
 namespace infini::ops::gpu {
 
-// One row of logits, as the sampler's team reads it. A thread always gets the same tokens.
+// One row of logits, as the sampler's team reads it. A thread always gets the same tokens, in
+// batches that it loads at once. Batch `i` belongs to part `i % kParts` of its share.
 template <typename T, typename Team, int kThreads>
 struct LogitRow {
+  static constexpr int kParts = 8;
+  static constexpr unsigned kAllParts = (1U << kParts) - 1;
+
+  // What a thread saw in its share.
+  struct Survey {
+    float best;
+    float part_best[kParts];
+    bool has_nan;
+  };
+
   __device__ LogitRow(const Sampling::Args& args, std::int64_t row)
       : logits(static_cast<const T*>(args.logits) + row * args.row_stride),
         stride(args.token_stride),
@@ -31,30 +42,57 @@ struct LogitRow {
     if (vector < vectors) Prefetch(logits + IdOfVector(vector));
   }
 
-  // Calls `visit(logit, id)` for this thread's tokens, with `kInFlight` of them loaded at a time.
-  template <int kInFlight = 16, typename Visit>
-  __device__ __forceinline__ void ForEach(const Visit& visit) const {
+  __device__ __forceinline__ Survey TakeSurvey() const {
+    Survey survey{-HUGE_VALF, {}, false};
+    for (float& part_best : survey.part_best) part_best = -HUGE_VALF;
 #pragma unroll 1
-    for (int first = Thread(); first < vectors; first += kInFlight / kSize * Threads()) {
-      ForEachInBatch<kInFlight>(first, [&](float logit, int id, int) { visit(logit, id); });
+    for (int batch = 0; FirstVectorOf(batch) < vectors; ++batch) {
+      float batch_best = -HUGE_VALF;
+      ForEachInBatch(batch, [&](float logit, int /*place*/) {
+        batch_best = fmaxf(batch_best, logit);
+        survey.has_nan |= isnan(logit);
+      });
+      survey.best = fmaxf(survey.best, batch_best);
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        const float candidate = batch % kParts == part ? batch_best : -HUGE_VALF;
+        survey.part_best[part] = fmaxf(survey.part_best[part], candidate);
+      }
     }
-    ForEachLoose(visit);
+    ForEachLoose([&](float logit, int /*id*/) {
+      survey.best = fmaxf(survey.best, logit);
+      survey.has_nan |= isnan(logit);
+    });
+    return survey;
   }
 
-  // The same for the few tokens that pass `test(logit)`. `visit` is not unrolled.
+  // The parts that hold a logit which passes `test`, if passing is a matter of being large.
+  template <typename Test>
+  __device__ static unsigned PartsWith(const Survey& survey, const Test& test) {
+    unsigned parts = 0;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part)
+      parts |= test(survey.part_best[part]) ? 1U << part : 0;
+    return parts;
+  }
+
+  // Calls `test(logit)` for this thread's tokens, and `visit(logit, id)` for the few that pass.
+  // Only `test` is unrolled. It also gets padding of -inf, which must not pass.
   template <typename Test, typename Visit>
-  __device__ __forceinline__ void ForEachIf(const Test& test, const Visit& visit) const {
-    constexpr int kInFlight = 32;
+  __device__ __forceinline__ void ForEachIf(const Test& test, const Visit& visit,
+                                            unsigned parts = kAllParts) const {
+    for (; parts != 0; parts &= parts - 1) {
 #pragma unroll 1
-    for (int first = Thread(); first < vectors; first += kInFlight / kSize * Threads()) {
-      unsigned passed = 0;
-      ForEachInBatch<kInFlight>(first, [&](float logit, int /*id*/, int place) {
-        if (test(logit)) passed |= 1U << place;
-      });
-      for (; passed != 0; passed &= passed - 1) {
-        const int place = __ffs(static_cast<int>(passed)) - 1;
-        const int id = IdOfVector(first + place / kSize * Threads()) + place % kSize;
-        visit(Widen(logits[id]), id);
+      for (int batch = LowestBit(parts); FirstVectorOf(batch) < vectors; batch += kParts) {
+        unsigned passed = 0;
+        ForEachInBatch(batch,
+                       [&](float logit, int place) { passed |= test(logit) ? 1U << place : 0; });
+        for (; passed != 0; passed &= passed - 1) {
+          const unsigned place = LowestBit(passed);
+          const int id =
+              IdOfVector(FirstVectorOf(batch) + place / kSize * Threads()) + place % kSize;
+          visit(Widen(logits[id]), id);
+        }
       }
     }
     ForEachLoose([&](float logit, int id) {
@@ -62,13 +100,11 @@ struct LogitRow {
     });
   }
 
-  // Adding zero turns -0 into 0.
-  __device__ float Widen(T logit) const {
-    if constexpr (std::is_same_v<T, double>) {
-      return static_cast<float>(logit * sign - origin) + 0.0F;
-    } else {
-      return fmaf(ToFloat(logit), sign, 0.0F);
-    }
+  // The same for all tokens, in little code and with little speed.
+  template <typename Visit>
+  __device__ __forceinline__ void ForEachSlowly(const Visit& visit) const {
+#pragma unroll 2
+    for (int id = Thread(); id < size; id += Threads()) visit(Widen(logits[id * stride]), id);
   }
 
   // In bins. It is NaN or at least `kBins` for a token of no mass.
@@ -79,7 +115,8 @@ struct LogitRow {
     return static_cast<std::uint32_t>(fmaf(weight, sampling::kBestMass, 0.5F));
   }
 
-  static constexpr int kSize = kVectorSize<T>;
+  __device__ static int Threads() { return Team::Size() * kThreads; }
+  __device__ static int Thread() { return Team::Rank() * kThreads + threadIdx.x; }
 
   const T* logits;
   std::int64_t stride;
@@ -92,26 +129,36 @@ struct LogitRow {
   float depth_scale = 0;
 
  private:
-  __device__ static int Threads() { return Team::Size() * kThreads; }
-  __device__ static int Thread() { return Team::Rank() * kThreads + threadIdx.x; }
+  static constexpr int kSize = kVectorSize<T>;
+  static constexpr int kLoads = 32 / kSize;  // A batch has a token for each bit of a word.
+
+  __device__ static int LowestBit(unsigned bits) { return __ffs(static_cast<int>(bits)) - 1; }
+  __device__ static int FirstVectorOf(int batch) { return batch * kLoads * Threads() + Thread(); }
   __device__ int IdOfVector(int vector) const { return head + vector * kSize; }
 
-  template <int kTokens, typename Visit>
-  __device__ __forceinline__ void ForEachInBatch(int first, const Visit& visit) const {
-    Vector<T, kSize> loaded[kTokens / kSize];
+  // Adding zero turns -0 into 0.
+  __device__ float Widen(T logit, float addend = 0) const {
+    if constexpr (std::is_same_v<T, double>) {
+      return static_cast<float>(logit * sign - origin) + addend;
+    } else {
+      return fmaf(ToFloat(logit), sign, addend);
+    }
+  }
+
+  // Past the row's end it repeats the last vector, lowered to -inf, and so needs no branch.
+  template <typename Visit>
+  __device__ __forceinline__ void ForEachInBatch(int batch, const Visit& visit) const {
+    Vector<T, kSize> loaded[kLoads];
 #pragma unroll
-    for (int i = 0; i < kTokens / kSize; ++i) {
-      loaded[i] =
-          Vector<T, kSize>::Load(logits + IdOfVector(min(first + i * Threads(), vectors - 1)));
+    for (int i = 0; i < kLoads; ++i) {
+      const int vector = min(FirstVectorOf(batch) + i * Threads(), vectors - 1);
+      loaded[i] = Vector<T, kSize>::Load(logits + IdOfVector(vector));
     }
 #pragma unroll
-    for (int i = 0; i < kTokens / kSize; ++i) {
-      const int vector = first + i * Threads();
-      if (vector >= vectors) continue;
+    for (int i = 0; i < kLoads; ++i) {
+      const float addend = FirstVectorOf(batch) + i * Threads() < vectors ? 0.0F : -HUGE_VALF;
 #pragma unroll
-      for (int j = 0; j < kSize; ++j) {
-        visit(Widen(loaded[i][j]), IdOfVector(vector) + j, i * kSize + j);
-      }
+      for (int j = 0; j < kSize; ++j) visit(Widen(loaded[i][j], addend), i * kSize + j);
     }
   }
 

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "gpu/candidate_list.cuh"
 #include "gpu/histogram.cuh"
 #include "gpu/index_guard.h"
 #include "gpu/logit_row.cuh"
@@ -22,69 +23,58 @@ class Sampler {
     const sampling::Settings& settings = ReadSettings(args, output);
     Row row(args, logit_row);
     row.sign = settings.Sign();
-    if constexpr (std::is_same_v<T, double>) row.origin = FiniteBest(row);
-
-    float own_best = -HUGE_VALF;
-    bool has_nan = false;
-    row.template ForEach<32>([&](float logit, int /*id*/) {
-      own_best = fmaxf(own_best, logit);
-      has_nan |= isnan(logit);
-    });
-    row.best = Reduce<Team>(has_nan ? HUGE_VALF : own_best, Max{});
     row.depth_scale = settings.DepthScale();
+    if constexpr (std::is_same_v<T, double>) row.origin = FiniteBest(row);
+    const Survey survey = row.TakeSurvey();
+    row.best = TeamReduce<Team>(survey.has_nan ? HUGE_VALF : survey.best, Max{});
 
     const auto store = [&](std::uint32_t id) { args.Store(output, id); };
     if (settings.IsGreedy() || isinf(row.best)) {
-      const std::uint32_t id = FirstBest(row, own_best);
+      const std::uint32_t id = FirstBest(row, survey);
       if (IsLeader()) store(id);
       return;
     }
-
-    const bool has_top_k = settings.HasTopK(row.size);
-    const std::uint64_t whole_mass = has_top_k && settings.NeedsWholeMass() ? WholeMass(row) : 0;
-    if (has_top_k && settings.k <= kThreads) {
-      const int count = GatherTopK(row, own_best, settings.k);
+    if (settings.HasTopK(row.size) && settings.k <= kThreads) {
+      const int count = GatherTopK(row, survey, settings.k);
       if (count <= kThreads) {
+        const std::uint64_t whole_mass = settings.NeedsWholeMass() ? MassUpTo(row, kLastKey) : 0;
         if (Team::Rank() == 0) SampleFromList(row, count, settings, whole_mass, store);
         return;
       }
     }
-
-    OrderKey last = kLastKey;
-    if (has_top_k) {
-      const auto k = static_cast<std::uint64_t>(settings.k);
-      const std::uint64_t count = Tally(row, Measure::kCount, last);
-      last = Select(row, Measure::kCount, k < count ? k : count).key;
-    }
-    const std::uint64_t mass = Tally(row, Measure::kMass, last);
-    std::uint64_t kept = settings.TopPGoal(mass, has_top_k ? whole_mass : mass);
-    if (kept < mass && settings.filter != sampling::Filter::kClipped) {
-      kept = Select(row, Measure::kMass, kept).total;
-    }
-    const OrderKey drawn = Select(row, Measure::kMass, settings.DrawGoal(kept)).key;
-    if (IsLeader()) store(IdOf(drawn));
+    const std::uint32_t id = SampleBySelecting(row, settings);
+    if (IsLeader()) store(id);
   }
 
   __device__ static bool IsLeader() { return Team::Rank() == 0 && threadIdx.x == 0; }
 
  private:
   using Row = LogitRow<T, Team, kThreads>;
+  using Survey = typename Row::Survey;
+  using List = CandidateList<Team, kThreads>;
   using Cut = sampling::Cut;
 
   static constexpr int kBins = sampling::kBins;
-  static constexpr int kListSize = 2048;
 
   enum class Measure { kCount, kMass };
+
+  // The candidates that are left, and the total of the tokens ahead of them.
+  struct Window {
+    __device__ bool Holds(OrderKey key) const { return key >= first && key <= last; }
+
+    OrderKey first;
+    OrderKey last;
+    std::uint64_t before;
+  };
 
   struct Shared {
     Histogram<kBins, kThreads> by_depth;
     Histogram<kThreads, kThreads> by_key;
-    OrderKey list[kListSize];
-    std::uint32_t list_masses[kThreads];
-    int own_count;
-    int counts[Team::kMaxSize];  // Of this block and the next ones, in a circle.
-    std::uint64_t announced[2];
+    List list;
     sampling::Settings settings;
+    std::uint64_t top_k_mass;
+    std::uint64_t draw_goal;
+    Cut cut;
   };
 
   __device__ __forceinline__ static Shared& shared() {
@@ -94,8 +84,7 @@ class Sampler {
 
   __device__ static const sampling::Settings& ReadSettings(const Sampling::Args& args,
                                                            std::int64_t output) {
-    constexpr int kSpacing = kThreads / 8;
-    static_assert(Sampling::Args::kSettingParts * kSpacing <= kThreads);
+    constexpr int kSpacing = kThreads / Sampling::Args::kSettingParts;
     __syncthreads();
     if (threadIdx.x % kSpacing == 0) {
       args.ReadSettings(output, threadIdx.x / kSpacing, shared().settings);
@@ -104,223 +93,201 @@ class Sampler {
     return shared().settings;
   }
 
-  // For a `combine` that may see a value twice, or for a sum. `Who` must synchronize before it
-  // reduces values of this kind again, or exits.
-  template <typename Who, typename Value, typename Combine>
-  __device__ static Value Reduce(Value value, Combine combine) {
-    __shared__ BlockReduceStorage<Value> storage;
-    __shared__ Value of_block;
-    constexpr bool kSums = std::is_same_v<Combine, Sum>;
-    value = BlockReduce(value, kSums ? Value{} : value, combine, storage);
-    if constexpr (Who::kMaxSize == 1) return value;
-    if (threadIdx.x == 0) of_block = value;
-    Who::Sync();
-    const int rank = threadIdx.x % Who::kMaxSize;
-    const Value unused = kSums ? Value{} : value;
-    return WarpReduce<Who::kMaxSize>(rank < Who::Size() ? Who::In(rank, of_block) : unused,
-                                     combine);
-  }
-
   __device__ static double FiniteBest(const Row& row) {
     double best = -HUGE_VAL;
-    for (int id = Team::Rank() * kThreads + threadIdx.x; id < row.size;
-         id += Team::Size() * kThreads) {
+    for (int id = Row::Thread(); id < row.size; id += Row::Threads()) {
       const double logit = row.logits[id * row.stride] * row.sign;
       if (logit > best && logit < HUGE_VAL) best = logit;
     }
-    best = Reduce<Team>(best, Max{});
+    best = TeamReduce<Team>(best, Max{});
     return isinf(best) ? 0 : best;
   }
 
-  __device__ __noinline__ static std::uint32_t FirstBest(Row row, float own_best) {
-    if (row.best == HUGE_VALF) {  // It may stand for a NaN.
+  __device__ static std::uint32_t FirstBest(const Row& row, const Survey& survey) {
+    float best = row.best;
+    if (best == HUGE_VALF) {  // It may stand for a NaN.
       Team::Sync();
-      row.best = Reduce<Team>(own_best, Max{});
+      best = TeamReduce<Team>(survey.best, Max{});
     }
+    const auto is_best = [&](float logit) { return logit == best; };
     int first = INT32_MAX;
-    if (own_best == row.best) {
-      row.ForEachIf([&](float logit) { return logit == own_best; },
-                    [&](float /*logit*/, int id) { first = min(first, id); });
+    if (is_best(survey.best) && best > -HUGE_VALF) {
+      row.ForEachIf(
+          is_best, [&](float /*logit*/, int id) { first = min(first, id); },
+          Row::PartsWith(survey, is_best));
     }
-    first = -Reduce<Team>(-first, Max{});
+    first = -TeamReduce<Team>(-first, Max{});
     Team::Sync();
-    return row.best == -HUGE_VALF || first == INT32_MAX ? 0 : first;
-  }
-
-  __device__ __noinline__ static std::uint64_t WholeMass(Row row) {
-    std::uint64_t mass = 0;
-    row.ForEach([&](float logit, int /*id*/) {
-      if (row.Depth(logit) < kBins) mass += Row::MassAt(row.Depth(logit));
-    });
-    return Reduce<Team>(mass, Sum{});
-  }
-
-  __device__ static void ClearList() {
-    if (threadIdx.x == 0) shared().own_count = 0;
-  }
-
-  __device__ static void Append(float logit, int id) {
-    const int place = atomicAdd(&shared().own_count, 1);
-    if (place < kListSize) shared().list[place] = KeyOf(logit, id);
-  }
-
-  // Gives the length of the team's lists together. If that fits, each block now has all of them.
-  __device__ static int ShareLists() {
-    Shared& memory = shared();
-    Team::Sync();
-    const auto rank_after = [](int steps) { return (Team::Rank() + steps) & (Team::Size() - 1); };
-    if (threadIdx.x < Team::kMaxSize) {
-      const int steps = threadIdx.x;
-      memory.counts[steps] =
-          steps < Team::Size() ? Team::In(rank_after(steps), memory.own_count) : 0;
-    }
-    __syncthreads();
-    int total = 0;
-    for (const int count : memory.counts) total += count;
-    for (int i = memory.counts[0] + threadIdx.x; i < total && total <= kListSize; i += kThreads) {
-      int steps = 0;
-      int place = i;
-      while (place >= memory.counts[steps]) place -= memory.counts[steps++];
-      memory.list[i] = Team::In(rank_after(steps), memory.list[place]);
-    }
-    Team::Sync();
-    return total;
+    return first == INT32_MAX ? 0 : first;
   }
 
   // Lists the first `k` tokens and a few more. The k-th best of the threads' own best logits is at
-  // most the row's k-th best, so only about `k` threads need to look at their tokens again.
-  __device__ static int GatherTopK(const Row& row, float own_best, std::int64_t k) {
-    auto& histogram = shared().by_depth;
-    ClearList();
-    histogram.Clear();
-    const float own_depth = row.Depth(own_best);
-    if (own_depth < kBins) histogram.Add(static_cast<int>(own_depth), 1);
-    histogram.template Accumulate<Team>();
-    const auto too_deep = static_cast<float>(histogram.template Find<Team>(k) + 1);
-    if (own_depth < too_deep) {
-      row.ForEachIf([&](float logit) { return row.Depth(logit) < too_deep; }, Append);
+  // most the row's k-th best, so only about `k` threads need to look at one batch again.
+  __device__ static int GatherTopK(const Row& row, const Survey& survey, std::uint64_t k) {
+    Shared& memory = shared();
+    memory.list.Clear();
+    memory.by_depth.Clear();
+    const float own_depth = row.Depth(survey.best);
+    if (own_depth < kBins) memory.by_depth.AddWithoutCarry(static_cast<int>(own_depth), 1);
+    float too_deep = kBins;
+    if (memory.by_depth.template Close<Team>() >= k) {
+      too_deep = static_cast<float>(memory.by_depth.template Find<Team>(k).bin + 1);
     }
-    return ShareLists();
+    const auto is_high = [&](float logit) { return row.Depth(logit) < too_deep; };
+    if (is_high(survey.best)) {
+      row.ForEachIf(
+          is_high, [&](float logit, int id) { memory.list.Append(KeyOf(logit, id)); },
+          Row::PartsWith(survey, is_high));
+    }
+    return memory.list.Share();
   }
 
-  // Each candidate has a thread, which adds up the candidates ahead of it.
   template <typename Store>
   __device__ static void SampleFromList(const Row& row, int count,
                                         const sampling::Settings& settings,
                                         std::uint64_t whole_mass, const Store& store) {
     Shared& memory = shared();
-    const bool has_token = static_cast<int>(threadIdx.x) < count;
-    const OrderKey key = has_token ? memory.list[threadIdx.x] : kLastKey;
-    const std::uint32_t mass = has_token ? Row::MassAt(row.Depth(ValueOf(key))) : 0;
-    memory.list_masses[threadIdx.x] = mass;
+    const auto own =
+        memory.list.Rank(count, [&](OrderKey key) { return SizeOf(row, key, Measure::kMass); });
+    if (own.place == min(count, static_cast<int>(settings.k))) memory.top_k_mass = own.through;
     __syncthreads();
-
-    int place = 0;
-    std::uint64_t before = 0;
-    if (has_token) {
-#pragma unroll 8
-      for (int i = 0; i < count; ++i) {
-        const bool is_ahead = memory.list[i] < key;
-        place += is_ahead ? 1 : 0;
-        before += is_ahead ? memory.list_masses[i] : 0;
-      }
-    }
-    const auto reaches = [&](std::uint64_t goal) { return before < goal && goal <= before + mass; };
-
-    if (has_token && place + 1 == min(count, static_cast<int>(settings.k))) {
-      memory.announced[0] = before + mass;
-    }
-    __syncthreads();
-    const std::uint64_t goal = settings.TopPGoal(memory.announced[0], whole_mass);
-    if (reaches(goal)) {
+    if (own.place > 0) {
+      const std::uint64_t goal = settings.TopPGoal(memory.top_k_mass, whole_mass);
       const bool clips = settings.filter == sampling::Filter::kClipped;
-      memory.announced[1] = settings.DrawGoal(clips ? goal : before + mass);
+      if (own.Reaches(goal)) memory.draw_goal = settings.DrawGoal(clips ? goal : own.through);
     }
     __syncthreads();
-    if (reaches(memory.announced[1])) store(IdOf(key));
+    if (own.Reaches(memory.draw_goal)) store(IdOf(own.key));
+  }
+
+  __device__ static std::uint32_t SampleBySelecting(const Row& row,
+                                                    const sampling::Settings& settings) {
+    std::uint64_t top_k_mass = 0;
+    if (settings.HasTopK(row.size)) {
+      const auto k = static_cast<std::uint64_t>(settings.k);
+      const std::uint64_t count = Tally(row, Measure::kCount);
+      top_k_mass = MassUpTo(row, Select(row, Measure::kCount, k < count ? k : count).key);
+    }
+    const std::uint64_t whole_mass = Tally(row, Measure::kMass);
+    if (top_k_mass == 0) top_k_mass = whole_mass;
+    std::uint64_t kept = settings.TopPGoal(top_k_mass, whole_mass);
+    if (kept < top_k_mass && settings.filter != sampling::Filter::kClipped) {
+      kept = Select(row, Measure::kMass, kept).total;
+    }
+    return IdOf(Select(row, Measure::kMass, settings.DrawGoal(kept)).key);
   }
 
   __device__ static std::uint32_t SizeAt(float depth, Measure measure) {
     return measure == Measure::kCount ? 1 : Row::MassAt(depth);
   }
 
-  // Fills `by_depth` with the tokens up to `last`, and gives their total.
-  __device__ __noinline__ static std::uint64_t Tally(Row row, Measure measure, OrderKey last) {
+  __device__ static std::uint32_t SizeOf(const Row& row, OrderKey key, Measure measure) {
+    return SizeAt(row.Depth(ValueOf(key)), measure);
+  }
+
+  __device__ __noinline__ static std::uint64_t MassUpTo(Row row, OrderKey last) {
+    const float lowest = last == kLastKey ? -HUGE_VALF : ValueOf(last);
+    std::uint64_t mass = 0;
+    row.ForEachIf(
+        [&](float logit) {
+          const float depth = row.Depth(logit);
+          mass += depth < kBins && logit > lowest ? Row::MassAt(depth) : 0;
+          return depth < kBins && logit == lowest;
+        },
+        [&](float tie, int id) {
+          mass += KeyOf(tie, id) <= last ? Row::MassAt(row.Depth(tie)) : 0;
+        });
+    mass = TeamReduce<Team>(mass, Sum{});
+    Team::Sync();
+    return mass;
+  }
+
+  // Fills `by_depth`, and gives its total.
+  __device__ __noinline__ static std::uint64_t Tally(Row row, Measure measure) {
     auto& histogram = shared().by_depth;
     histogram.Clear();
-    row.ForEach([&](float logit, int id) {
-      const float depth = row.Depth(logit);
-      if (depth < kBins && KeyOf(logit, id) <= last) {
-        histogram.Add(static_cast<int>(depth), SizeAt(depth, measure));
-      }
-    });
-    histogram.template Accumulate<Team>();
-    return histogram.template Before<Team>(kBins);
+    row.ForEachIf(
+        [&](float logit) {
+          // Adding 0 to a bin of the thread's own is cheaper than a branch.
+          const float depth = row.Depth(logit);
+          const bool counts = depth < kBins;
+          return histogram.AddWithoutCarry(counts ? static_cast<int>(depth) : threadIdx.x,
+                                           counts ? SizeAt(depth, measure) : 0);
+        },
+        [&](float logit, int /*id*/) {
+          histogram.Carry(static_cast<int>(row.Depth(logit)) & (kBins - 1));
+        });
+    return histogram.template Close<Team>();
   }
 
   // The token at which the running total of `Tally` reaches `goal`.
   __device__ __noinline__ static Cut Select(Row row, Measure measure, std::uint64_t goal) {
+    constexpr int kWorthRanking = 64;
     Shared& memory = shared();
-    ClearList();
-    const int bin = memory.by_depth.template Find<Team>(goal);
-    const std::uint64_t before = memory.by_depth.template Before<Team>(bin);
-    const auto is_in_bin = [&, shallowest = static_cast<float>(bin)](float logit) {
+    const auto place = memory.by_depth.template Find<Team>(goal);
+    const auto is_in_bin = [&, shallowest = static_cast<float>(place.bin)](float logit) {
       return row.Depth(logit) >= shallowest && row.Depth(logit) < shallowest + 1;
     };
-    row.ForEachIf(is_in_bin, Append);
 
-    const int count = ShareLists();
-    if (count <= kListSize) {
-      return SelectByKey<SoloTeam>(row, measure, before, goal, [&](const auto& visit) {
-#pragma unroll 1
-        for (int i = threadIdx.x; i < count; i += kThreads) visit(memory.list[i]);
+    Window window{0, kLastKey, place.before};
+    int count = 0;
+    while (true) {
+      memory.list.Clear();
+      __syncthreads();
+      row.ForEachIf(is_in_bin, [&](float logit, int id) {
+        if (window.Holds(KeyOf(logit, id))) memory.list.Append(KeyOf(logit, id));
+      });
+      count = memory.list.Share();
+      if (count <= List::kCapacity) break;
+      Narrow<Team>(row, measure, goal, window, [&](const auto& visit) {
+        row.ForEachSlowly([&](float logit, int id) {
+          if (is_in_bin(logit) && window.Holds(KeyOf(logit, id))) visit(KeyOf(logit, id));
+        });
       });
     }
-    return SelectByKey<Team>(row, measure, before, goal, [&](const auto& visit) {
-      row.template ForEach<Row::kSize>([&](float logit, int id) {
-        if (is_in_bin(logit)) visit(KeyOf(logit, id));
-      });
-    });
+    while (count > kWorthRanking) {
+      Narrow<SoloTeam>(row, measure, goal, window,
+                       [&](const auto& visit) { memory.list.ForEach(count, visit); });
+      count = memory.list.Keep(count, window.first, window.last);
+    }
+    const auto own =
+        memory.list.Rank(count, [&](OrderKey key) { return SizeOf(row, key, measure); });
+    if (own.Reaches(goal - window.before)) memory.cut = {own.key, window.before + own.through};
+    __syncthreads();
+    return memory.cut;
   }
 
-  // Splits the candidates' range of keys evenly, and keeps the part that holds the goal, until one
-  // candidate is left.
+  // Splits the window evenly, and keeps the part that holds the goal.
   template <typename Who, typename ForEachKey>
-  __device__ static Cut SelectByKey(const Row& row, Measure measure, std::uint64_t before,
-                                    std::uint64_t goal, const ForEachKey& for_each_key) {
-    struct Lowest {
-      __device__ OrderKey operator()(OrderKey a, OrderKey b) const { return a < b ? a : b; }
+  __device__ static void Narrow(const Row& row, Measure measure, std::uint64_t goal, Window& window,
+                                const ForEachKey& for_each_key) {
+    struct Min {
+      __device__ std::uint32_t operator()(std::uint32_t a, std::uint32_t b) const {
+        return min(a, b);
+      }
     };
-    const auto size_of = [&](OrderKey key) { return SizeAt(row.Depth(ValueOf(key)), measure); };
-    auto& histogram = shared().by_key;
-    OrderKey first = 0;
-    OrderKey last = kLastKey;
-    while (true) {
-      OrderKey lowest = kLastKey;
-      OrderKey highest = 0;
-      for_each_key([&](OrderKey key) {
-        if (key < first || key > last) return;
-        lowest = Lowest{}(lowest, key);
-        highest = Max{}(highest, key);
-      });
-      first = Reduce<Who>(lowest, Lowest{});
-      last = Reduce<Who>(highest, Max{});
-      if (first >= last) break;
+    std::uint32_t lowest = UINT32_MAX;  // Of the keys' high halves.
+    std::uint32_t highest = 0;
+    for_each_key([&](OrderKey key) {
+      lowest = min(lowest, static_cast<std::uint32_t>(key >> 32));
+      highest = max(highest, static_cast<std::uint32_t>(key >> 32));
+    });
+    const OrderKey first = max(window.first, OrderKey{TeamReduce<Who>(lowest, Min{})} << 32);
+    const OrderKey last =
+        min(window.last, OrderKey{TeamReduce<Who>(highest, Max{})} << 32 | row.size);
+    const int shift = 64 - __clzll(static_cast<long long>((last - first) / kThreads));
 
-      const int shift = 64 - __clzll(static_cast<long long>((last - first) / kThreads));
-      histogram.Clear();
-      for_each_key([&](OrderKey key) {
-        if (key < first || key > last) return;
-        histogram.Add(static_cast<int>((key - first) >> shift), size_of(key));
-      });
-      histogram.template Accumulate<Who>();
-      const int part = histogram.template Find<Who>(goal - before);
-      before += histogram.template Before<Who>(part);
-      first += static_cast<OrderKey>(part) << shift;
-      last = first + ((OrderKey{1} << shift) - 1);
-    }
-    Who::Sync();
-    return {first, before + size_of(first)};
+    auto& histogram = shared().by_key;
+    histogram.Clear();
+    for_each_key([&](OrderKey key) {
+      histogram.Add(static_cast<int>((key - first) >> shift) & (kThreads - 1),
+                    SizeOf(row, key, measure));
+    });
+    histogram.template Close<Who>();
+    const auto part = histogram.template Find<Who>(goal - window.before);
+    window.first = first + (static_cast<OrderKey>(part.bin) << shift);
+    window.last = window.first + ((OrderKey{1} << shift) - 1);
+    window.before += part.before;
   }
 };
 

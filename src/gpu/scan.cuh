@@ -4,21 +4,27 @@
 
 namespace infini::ops::gpu {
 
-// The sum of `value` over the threads before this one. Every thread of the block calls. It costs
-// one barrier, and using `storage` again takes another.
+// The sum of `value` over the lanes before this one. The whole warp calls.
 template <typename T>
-__device__ __forceinline__ T BlockExclusiveSum(T value, BlockReduceStorage<T>& storage) {
-  const unsigned lane = threadIdx.x % kWarpSize;
-  const unsigned warp = threadIdx.x / kWarpSize;
+__device__ __forceinline__ T WarpExclusiveSum(T value) {
   T through = value;
 #pragma unroll
   for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
     const T earlier = __shfl_up_sync(kAllLanes, through, distance);
-    if (lane >= distance) through += earlier;
+    if (threadIdx.x % kWarpSize >= distance) through += earlier;
   }
-  if (lane == kWarpSize - 1) storage.of_warp[warp] = through;
+  return through - value;
+}
+
+// The same over a block. It costs one barrier, and using `storage` again takes another.
+template <typename T>
+__device__ __forceinline__ T BlockExclusiveSum(T value, BlockReduceStorage<T>& storage) {
+  const unsigned lane = threadIdx.x % kWarpSize;
+  const unsigned warp = threadIdx.x / kWarpSize;
+  const T before = WarpExclusiveSum(value);
+  if (lane == kWarpSize - 1) storage.of_warp[warp] = before + value;
   __syncthreads();
-  return through - value + WarpReduce(lane < warp ? storage.of_warp[lane] : T{}, Sum{});
+  return before + WarpReduce(lane < warp ? storage.of_warp[lane] : T{}, Sum{});
 }
 
 }  // namespace infini::ops::gpu

@@ -24,24 +24,45 @@ bool SoftmaxInRegisters(const Context& context, const RowSoftmax::Args& args) {
 
 INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxInRegisters, Level::kPortable, 1);
 
-// A block reads its row three times, the later ones from cache.
-template <typename T>
+// The result for this thread's row, where thread `t` of the block has row `t % kRows`.
+template <int kRows, typename Real, typename Combine>
+__device__ Real ReduceRow(Real value, Real identity, Combine combine) {
+  if constexpr (kRows == 1) {
+    __shared__ BlockReduceStorage<Real> storage;
+    return BlockReduce(value, identity, combine, storage);
+  } else {
+    __shared__ Real of_thread[kMaxBlockThreads];
+    of_thread[threadIdx.x] = value;
+    __syncthreads();
+    value = identity;
+    for (unsigned i = threadIdx.x % kRows; i < blockDim.x; i += kRows) {
+      value = combine(value, of_thread[i]);
+    }
+    return value;
+  }
+}
+
+// A block reads `kRows` neighbouring rows three times, the later ones from cache.
+template <typename T, int kRows>
 __global__ void __launch_bounds__(kMaxBlockThreads)
     SoftmaxInPassesKernel(const RowSoftmax::Args args) {
   constexpr bool kIsDouble = std::is_same_v<T, double>;
   using Real = std::conditional_t<kIsDouble, double, float>;
-  __shared__ BlockReduceStorage<Real> maxima;
-  __shared__ BlockReduceStorage<double> sums;
   const Real sign = args.Sign();
   const Real factor = kIsDouble && args.scale != 0 ? args.scale * sign : args.Factor();
+  const int first = threadIdx.x / kRows;
+  const int step = blockDim.x / kRows;
   AllowNextKernel();
   WaitForPreviousKernel();
 
-  for (std::int64_t row = blockIdx.x; row < args.rows.count; row += gridDim.x) {
-    const Offsets<2> offsets = args.rows[row];
+  for (std::int64_t first_row = std::int64_t{kRows} * blockIdx.x; first_row < args.rows.count;
+       first_row += std::int64_t{kRows} * gridDim.x) {
+    const std::int64_t row = first_row + threadIdx.x % kRows;
+    const bool exists = row < args.rows.count;
+    const Offsets<2> offsets = args.rows[exists ? row : 0];
     const T* input = static_cast<const T*>(args.input) + offsets[0];
     T* out = static_cast<T*>(args.out) + offsets[1];
-    const std::int64_t visible = args.VisibleColumns(row);
+    const std::int64_t visible = exists ? args.VisibleColumns(row) : 0;
     const auto load = [&](std::int64_t i) -> Real {
       if constexpr (kIsDouble) {
         return input[i * args.input_stride] * sign;
@@ -51,16 +72,14 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     };
 
     Real maximum = -HUGE_VALF;
-    for (std::int64_t i = threadIdx.x; i < visible; i += blockDim.x) {
-      maximum = fmax(maximum, load(i));
-    }
-    maximum = BlockReduce(maximum, maximum, Max{}, maxima);
+#pragma unroll 4
+    for (std::int64_t i = first; i < visible; i += step) maximum = fmax(maximum, load(i));
+    maximum = ReduceRow<kRows>(maximum, maximum, Max{});
     double sum = 0;
-    for (std::int64_t i = threadIdx.x; i < visible; i += blockDim.x) {
-      sum += exp((load(i) - maximum) * factor);
-    }
-    const auto scale = static_cast<Real>(1 / BlockReduce(sum, 0.0, Sum{}, sums));
-    for (std::int64_t i = threadIdx.x; i < args.width; i += blockDim.x) {
+#pragma unroll 4
+    for (std::int64_t i = first; i < visible; i += step) sum += exp((load(i) - maximum) * factor);
+    const auto scale = static_cast<Real>(1 / ReduceRow<kRows>(sum, 0.0, Sum{}));
+    for (std::int64_t i = first; exists && i < args.width; i += step) {
       const Real probability = i < visible ? exp((load(i) - maximum) * factor) * scale : 0;
       if constexpr (kIsDouble) {
         out[i * args.out_stride] = probability;
@@ -71,19 +90,27 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   }
 }
 
+template <int kRows>
 bool SoftmaxInPasses(const Context& context, const RowSoftmax::Args& args) {
-  const auto kernel =
-      args.dtype == DataType::kFloat64
-          ? SoftmaxInPassesKernel<double>
-          : DispatchFloat(args.dtype, [](auto x) { return SoftmaxInPassesKernel<decltype(x)>; });
-  const std::int64_t wanted =
-      RoundUp<std::int64_t>(CeilDiv<std::int64_t>(args.width, 8), kWarpSize);
+  constexpr std::int64_t kColumnsPerThread = 8;
+  const auto kernel = args.dtype == DataType::kFloat64
+                          ? SoftmaxInPassesKernel<double, kRows>
+                          : DispatchFloat(args.dtype, [](auto x) {
+                              return SoftmaxInPassesKernel<decltype(x), kRows>;
+                            });
+  const auto wanted =
+      RoundUp<std::int64_t>(CeilDiv(args.width, kColumnsPerThread) * kRows, kWarpSize);
   const auto threads = static_cast<unsigned>(wanted < kMaxBlockThreads ? wanted : kMaxBlockThreads);
-  Launch(context, kernel, {GridFor(args.rows.count), threads}, args);
+  Launch(context, kernel, {GridFor(CeilDiv<std::int64_t>(args.rows.count, kRows)), threads}, args);
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxInPasses, Level::kPortable);
+bool SoftmaxAcrossRows(const Context& context, const RowSoftmax::Args& args) {
+  return args.HasScatteredColumns() && SoftmaxInPasses<32>(context, args);
+}
+
+INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxAcrossRows, Level::kPortable, 2);
+INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxInPasses<1>, Level::kPortable);
 
 }  // namespace
 }  // namespace infini::ops::gpu

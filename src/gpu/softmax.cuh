@@ -119,34 +119,43 @@ class RowShare {
   float values_[kVectors][kSize];
 };
 
-// What turns a warp's exponentials into probabilities. The whole team calls, after an `Arrive`.
-template <typename Team>
-__device__ __forceinline__ float ScaleAmongWarps(float maximum, float sum, float log2_factor) {
-  struct alignas(8) Terms {
-    float maximum;
-    float sum;
-  };
-  __shared__ Terms of_warp[Team::kMaxSize * kMaxBlockThreads / kWarpSize];
-  const int lane = threadIdx.x % kWarpSize;
-  const int warps = blockDim.x / kWarpSize;
-  Team::Wait();
-  if (lane < Team::Size()) {
-    Team::In(lane, of_warp[Team::Rank() * warps + threadIdx.x / kWarpSize]) = {maximum, sum};
-  }
-  Team::Sync();
+// A maximum, and the sum of the exponentials that were taken against it.
+struct alignas(8) SoftmaxTerms {
+  float maximum;
+  float sum;
+};
 
-  float row_maximum = -HUGE_VALF;
-  for (int i = lane; i < Team::Size() * warps; i += kWarpSize) {
-    row_maximum = fmaxf(row_maximum, of_warp[i].maximum);
+// The terms of each aligned group of `kLanes` lanes, together.
+template <int kLanes>
+__device__ __forceinline__ SoftmaxTerms Merge(SoftmaxTerms own, float log2_factor) {
+  const float maximum = WarpReduce<kLanes>(own.maximum, Max{});
+  const float origin = maximum == -HUGE_VALF ? 0.0F : maximum;
+  return {maximum,
+          WarpReduce<kLanes>(own.sum * FastExp2((own.maximum - origin) * log2_factor), Sum{})};
+}
+
+// What turns a warp's exponentials into probabilities. The whole team calls, and later `Wait`s.
+template <typename Team>
+__device__ __forceinline__ float ScaleAmongWarps(SoftmaxTerms own, float log2_factor) {
+  constexpr SoftmaxTerms kNothing{-HUGE_VALF, 0};
+  __shared__ SoftmaxTerms of_warp[kMaxBlockThreads / kWarpSize];
+  const unsigned lane = threadIdx.x % kWarpSize;
+  if (lane == 0) of_warp[threadIdx.x / kWarpSize] = own;
+  __syncthreads();
+  SoftmaxTerms row = kNothing;
+  if (lane < blockDim.x / kWarpSize) row = of_warp[lane];
+  row = Merge<kWarpSize>(row, log2_factor);
+  if constexpr (Team::kMaxSize > 1) {
+    __shared__ SoftmaxTerms of_block;
+    if (threadIdx.x == 0) of_block = row;
+    Team::Sync();
+    const int rank = threadIdx.x % Team::kMaxSize;
+    row = kNothing;
+    if (rank < Team::Size()) row = Team::Read(rank, of_block);
+    row = Merge<Team::kMaxSize>(row, log2_factor);
   }
-  row_maximum = WarpReduce(row_maximum, Max{});
-  float row_sum = 0;
-  for (int i = lane; i < Team::Size() * warps; i += kWarpSize) {
-    row_sum += of_warp[i].sum * FastExp2((of_warp[i].maximum - row_maximum) * log2_factor);
-  }
-  row_sum = WarpReduce(row_sum, Sum{});
   Team::Arrive();
-  return FastExp2((maximum - row_maximum) * log2_factor) / row_sum;
+  return FastExp2((own.maximum - row.maximum) * log2_factor) / row.sum;
 }
 
 // With narrow shares a row has `narrow_lanes` lanes, a power of two. With wide ones it has the
@@ -161,7 +170,6 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   const int first = (kIsWide ? group * lanes * kValues : 0) + threadIdx.x % lanes * kSize;
   const std::int64_t rows_per_team = kIsWide ? 1 : blockDim.x / lanes;
   AllowNextKernel();
-  Team::Arrive();
   WaitForPreviousKernel();
 
   for (std::int64_t first_row = rows_per_team * Team::Index(); first_row < args.rows.count;
@@ -178,9 +186,9 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     const float maximum = GroupReduce(share.Load(input, args.input_stride, sign), lanes, Max{});
     const float sum = GroupReduce(share.Exponentiate(maximum, log2_factor), lanes, Sum{});
     share.Store(out, args.out_stride,
-                kIsWide ? ScaleAmongWarps<Team>(maximum, sum, log2_factor) : 1 / sum);
+                kIsWide ? ScaleAmongWarps<Team>({maximum, sum}, log2_factor) : 1 / sum);
+    if (kIsWide) Team::Wait();
   }
-  Team::Wait();
 }
 
 // For fp16, bf16 and fp32. The threads must hold the row between them.

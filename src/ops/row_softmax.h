@@ -30,6 +30,12 @@ struct RowSoftmax {
       return size < FLT_MAX / 2 ? static_cast<float>(size) : FLT_MAX / 2;
     }
 
+    // Whether kernels should take neighbouring rows side by side, as along an outer dimension. It
+    // does not look at the rows, whose number must not choose the order of a sum.
+    INFINI_OPS_HOST_DEVICE bool HasScatteredColumns() const {
+      return input_stride >= 8 && out_stride >= 8 && width <= 4096 && queries == 1;
+    }
+
     const void* input;
     void* out;  // May be `input`.
     DataType dtype;

@@ -111,8 +111,8 @@ void TopKTopPSampleInfinilm::Forward(const Context& context, const Arguments& ar
   if (arguments.Has("temperature")) {
     SetFromTensors(args, arguments["temperature"], arguments["seed"], arguments["offset"]);
   } else {
-    args.common.seed = arguments["seed"];
-    args.common.offset = arguments["offset"];
+    args.common_seed = arguments["seed"];
+    args.common_offset = arguments["offset"];
   }
   Sample(context, args);
 }
@@ -133,8 +133,8 @@ void TopKTopPSamplingFromLogits::Forward(const Context& context, const Arguments
   SetTopK(args, "top_k", arguments["top_k"]);
   SetTopP(args, "top_p", arguments["top_p"]);
   if (order == "joint") args.common.filter = sampling::Filter::kJoint;
-  args.common.seed = seed ? *seed : FreshSeed();
-  args.common.offset = offset.value_or(0);
+  args.common_seed = seed ? *seed : FreshSeed();
+  args.common_offset = offset.value_or(0);
   Sample(context, args);
 }
 
@@ -144,7 +144,7 @@ void TopKTopPSampler::Forward(const Context& context, const Arguments& arguments
   Sampling::Args args = DescribeBatch(arguments["logits"], arguments["out"]);
   SetTopK(args, "k", arguments["k"]);
   SetTopP(args, "p", arguments["p"]);
-  args.common.seed = FreshSeed();
+  args.common_seed = FreshSeed();
   Sample(context, args);
 }
 

@@ -90,20 +90,18 @@ struct Settings {
   // The running mass at which the drawn token lies, in `[1, kept_mass]`.
   INFINI_OPS_HOST_DEVICE std::uint64_t DrawGoal(std::uint64_t kept_mass) const {
     if (filter == Filter::kClipped) return Share(given_draw, kept_mass);
-    return MultiplyHigh(Philox(seed, {offset, sequence}).low, kept_mass) + 1;
+    return MultiplyHigh(random, kept_mass) + 1;
   }
 
   std::int64_t k;
   double p;
   float temperature;
   Filter filter;
-  double given_draw;  // In `[0, 1]`. `kClipped` takes it in place of a random number.
-  std::uint64_t seed;
-  std::uint64_t offset;
-  std::uint64_t sequence;  // The high half of the counter.
+  double given_draw;     // In `[0, 1]`. `kClipped` takes it in place of `random`.
+  std::uint64_t random;  // Uniform.
 };
 
-inline constexpr Settings kUnfiltered{0, 1, 1, Filter::kTopKFirst, 0, 0, 0, 0};
+inline constexpr Settings kUnfiltered{0, 1, 1, Filter::kTopKFirst, 0, 0};
 
 // An optional tensor with a value for each output. One value for all has stride 0.
 struct Column {
@@ -130,21 +128,26 @@ struct Sampling {
   static constexpr std::string_view kName = "sampling";
 
   struct Args {
-    // A row's settings come in parts of at most one load, which a GPU reads side by side.
-    static constexpr int kSettingParts = 5;
+    // A row's settings come in parts, so that a GPU can wait for their loads side by side.
+    static constexpr int kSettingParts = 4;
 
     INFINI_OPS_HOST_DEVICE void ReadSettings(std::int64_t row, int part,
                                              sampling::Settings& settings) const {
-      if (part == 0) settings.k = k ? k.Integer(row) : common.k;
-      if (part == 1) settings.p = p ? p.Real(row) : common.p;
-      if (part == 2) settings.seed = seed ? seed.Integer(row) : common.seed;
-      if (part == 3) settings.offset = offset ? offset.Integer(row) : common.offset;
-      if (part != 4) return;
-      settings.temperature =
-          temperature ? static_cast<float>(temperature.Real(row)) : common.temperature;
-      settings.filter = common.filter;
-      settings.given_draw = common.given_draw;
-      settings.sequence = seed_per_row ? 0 : row;
+      if (part == 0) {
+        settings.k = k ? k.Integer(row) : common.k;
+      } else if (part == 1) {
+        settings.p = p ? p.Real(row) : common.p;
+      } else if (part == 2) {
+        settings.temperature =
+            temperature ? static_cast<float>(temperature.Real(row)) : common.temperature;
+        settings.filter = common.filter;
+        settings.given_draw = common.given_draw;
+      } else {
+        const std::uint64_t key = seed ? seed.Integer(row) : common_seed;
+        const std::uint64_t step = offset ? offset.Integer(row) : common_offset;
+        settings.random =
+            Philox(key, {step, seed_per_row ? 0 : static_cast<std::uint64_t>(row)}).low;
+      }
     }
 
     INFINI_OPS_HOST_DEVICE void Store(std::int64_t row, std::uint32_t id) const {
@@ -168,6 +171,8 @@ struct Sampling {
     std::int64_t out_stride;
 
     sampling::Settings common = sampling::kUnfiltered;  // For whatever has no column.
+    std::uint64_t common_seed = 0;
+    std::uint64_t common_offset = 0;
     sampling::Column k{}, p{}, temperature{}, seed{}, offset{};
     sampling::Column indices{};  // Each output's row of logits. Checked already on the CPU.
     bool seed_per_row = false;

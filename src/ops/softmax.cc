@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/define.h"
+#include "infini/ops/cast.h"
 #include "infini/ops/causal_softmax.h"
 #include "infini/ops/causal_softmax_infinilm.h"
 #include "infini/ops/scaled_softmax.h"
@@ -71,7 +72,7 @@ void Softmax::Check(const Args& args) {
 
 void Softmax::Lower(const Context& context, const Args& args) {
   const bool casts = args.input.dtype() != args.out.dtype();
-  if (casts) Fail(Error::Kind::kUnsupported, "dtype must be that of input, got ", args.out.dtype());
+  if (casts) Run<Cast>(context, {args.input, args.out});
   RunRows(context, MoveToLast(casts ? args.out : args.input, args.dim),
           MoveToLast(args.out, args.dim), 1, 1);
 }

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from infini import ops
+from infini.ops import _core
 from tests.ops.sampling_reference import Distribution, assert_fits, philox, uniform
 from tests.support import FLOATS, LAYOUTS, cases, smoke
 
@@ -192,6 +193,20 @@ def test_a_row_with_its_own_seed_is_sampled_as_if_alone(target):
     logits, out = target.input(torch.randn(3, 5000)), target.output([3], torch.int32)
     target.run(sample, logits, None, None, None, target.input([11, 22, 33]), target.input([4]), out)
     assert out[1] == draw(target, logits[1:2], seed=22, offset=4)[0]
+
+
+@pytest.mark.cuda
+@cases("dtype", [torch.float32, torch.bfloat16])
+@cases("k, batch", [(50, 30), (50, 66), (0, 400), (2000, 60)])
+def test_clusters_agree_with_single_blocks_on_a_busy_device(k, batch, dtype):
+    logits = torch.randn(batch, 128256, dtype=dtype, device="cuda")
+    filters = torch.tensor([k]), torch.tensor([0.9])
+    outs = torch.empty(2, 20, batch, dtype=torch.int32, device="cuda")
+    for level, by_offset in zip(("portable", None), outs, strict=True):
+        _core.force_level("cuda", level)
+        for offset, out in enumerate(by_offset):
+            sample(logits, *filters, 1, offset, out)
+    assert torch.equal(*outs)
 
 
 @pytest.mark.cuda

@@ -108,13 +108,30 @@ def test_hidden_columns_are_0_even_in_a_nan_row(target):
 @cases("layout", ["contiguous", "transposed"])
 @cases(
     "shape, dim",
-    [smoke((3, 4, 5), 1), ((3, 4, 5), -3), ((2, 1100, 37), 1), ((5, 300), 0), ((), 0), ((0, 3), 0)],
+    [
+        smoke((3, 4, 5), 1),
+        *(((3, 4, 5), -3), ((5, 300), 0), ((), 0), ((0, 3), 0)),
+        # Rows go side by side up to a width of 4096.
+        *(((2, width, 37), 1) for width in (65, 300)),
+        *(((width, 9), 0) for width in (4096, 4097)),
+    ],
 )
 def test_softmax_along_any_dimension(target, shape, dim, layout, dtype):
     x = torch.randn(shape).to(dtype)
     out = target.output(shape, dtype)
     target.run(ops.softmax, target.input(x, layout), dim, None, out)
     assert_softmax(out, x.double(), dim)
+
+
+@cases(
+    "source, dtype",
+    [(torch.float16, torch.float32), (torch.float32, torch.bfloat16), (torch.int64, torch.float64)],
+)
+def test_dtype_casts_the_input_first(target, source, dtype):
+    x = (torch.randn(3, 50) * 3 + 300).to(source)
+    out = target.output(x.shape, dtype)
+    target.run(ops.softmax, target.input(x), -1, dtype, out)
+    assert_softmax(out, x.to(dtype).double())
 
 
 @pytest.mark.smoke
@@ -141,6 +158,15 @@ def test_a_row_does_not_depend_on_the_batch(target, rows, width):
         alone = x[part].clone()
         target.run(ops.scaled_softmax_infinilm, alone, 1.0, alone)
         assert_same_bits(alone, whole[part])
+
+
+@pytest.mark.cuda
+def test_clusters_agree_on_a_busy_device():
+    x = torch.randn(512, 128256, device="cuda")
+    expected, out = x.double().softmax(-1), torch.empty_like(x)
+    for _ in range(4):
+        ops.scaled_softmax_infinilm(x, 1.0, out)
+        assert (out / expected - 1).abs().max() < 1e-5
 
 
 @cases("dim", [0, 1])

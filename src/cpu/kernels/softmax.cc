@@ -1,5 +1,6 @@
 // A thread takes whole rows, and keeps a row's exponentials in fp32 until their sum is known.
 
+#include <algorithm>
 #include <cmath>
 
 #include "cpu/kernel.h"
@@ -10,8 +11,9 @@
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 namespace {
 
-// Sums of this many fp32 terms are added up in fp64, so that the error does not grow with the row.
-constexpr std::int64_t kTermsPerSum = 64 * kLanes;
+// Partial sums are this short, so that the error hardly grows with the row.
+constexpr std::int64_t kTermsPerLane = 64;
+constexpr std::int64_t kTermsPerSum = kTermsPerLane * kLanes;
 
 template <typename T>
 void SoftmaxRow(const RowSoftmax::Args& args, const T* input, T* out, std::int64_t size,
@@ -93,7 +95,55 @@ void SoftmaxRows(const RowSoftmax::Args& args) {
   });
 }
 
-bool Softmax(const Context& /*context*/, const RowSoftmax::Args& args) {
+// Each lane has a row: `count` rows from `row` on, all in one run of the innermost dimension.
+template <typename T>
+void SoftmaxSideBySide(const RowSoftmax::Args& args, std::int64_t row, int count, Vector* columns) {
+  const Offsets<2> offsets = args.rows[row];
+  const T* input = static_cast<const T*>(args.input) + offsets[0];
+  T* out = static_cast<T*>(args.out) + offsets[1];
+  const auto& lane_strides = args.rows.dimensions[0].strides;
+  const float sign = args.Sign();
+  const float factor = args.Factor();
+
+  Vector maximum = Broadcast(-kInfinity);
+  for (std::int64_t i = 0; i < args.width; ++i) {
+    columns[i] = LoadStrided(input + i * args.input_stride, lane_strides[0], count) * sign;
+    maximum = Max(maximum, columns[i]);
+  }
+  Vector total{};
+  for (std::int64_t start = 0; start < args.width; start += kTermsPerLane) {
+    Vector sum{};
+    for (std::int64_t i = start; i < start + kTermsPerLane && i < args.width; ++i) {
+      columns[i] = Exp((columns[i] - maximum) * factor);
+      sum += columns[i];
+    }
+    total += sum;
+  }
+  const Vector inverse = 1.0F / total;
+  for (std::int64_t i = 0; i < args.width; ++i) {
+    StoreStrided(out + i * args.out_stride, lane_strides[1], columns[i] * inverse, count);
+  }
+}
+
+bool SoftmaxAcrossRows(const Context& /*context*/, const RowSoftmax::Args& args) {
+  if (!args.HasScatteredColumns() || args.dtype == DataType::kFloat64) return false;
+  const auto side_by_side =
+      DispatchFloat(args.dtype, [](auto x) { return SoftmaxSideBySide<decltype(x)>; });
+  const std::int64_t run = args.rows.dimensions[0].size;
+  ParallelFor(args.rows.count, GrainFor(4 * args.width), [&](std::int64_t row, std::int64_t end) {
+    const Scratch<Vector> columns(args.width);
+    while (row < end) {
+      const std::int64_t left = std::min({end - row, run - row % run, std::int64_t{kLanes}});
+      side_by_side(args, row, static_cast<int>(left), columns.data());
+      row += left;
+    }
+  });
+  return true;
+}
+
+INFINI_OPS_CPU_KERNEL(RowSoftmax, SoftmaxAcrossRows, 1);
+
+bool SoftmaxAlongRows(const Context& /*context*/, const RowSoftmax::Args& args) {
   if (args.dtype == DataType::kFloat64) {
     SoftmaxRows<double>(args);
   } else {
@@ -102,7 +152,7 @@ bool Softmax(const Context& /*context*/, const RowSoftmax::Args& args) {
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(RowSoftmax, Softmax);
+INFINI_OPS_CPU_KERNEL(RowSoftmax, SoftmaxAlongRows);
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

@@ -1,7 +1,7 @@
 #pragma once
 
 // A cluster as a team, with the interface of `SoloTeam`. No block may exit while another can still
-// touch its shared memory.
+// read its shared memory.
 
 #include "gpu/launch.h"
 
@@ -17,7 +17,8 @@ struct ClusterTeam {
 
   __device__ static void Sync() {
 #if CUDART_VERSION >= 12080
-    // A release of shared memory alone needs no fence of the whole device.
+    // This release needs no fence of the whole device. It covers only the block's own shared
+    // memory, which is why a team cannot write to another block's.
     asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
     Arrive();
 #else
@@ -30,8 +31,8 @@ struct ClusterTeam {
   __device__ static void Wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
   template <typename T>
-  __device__ static T& In(int rank, T& own) {
-    return *static_cast<T*>(__cluster_map_shared_rank(&own, rank));
+  __device__ static T Read(int rank, const T& own) {
+    return *static_cast<const T*>(__cluster_map_shared_rank(&own, rank & (Size() - 1)));
   }
 };
 
