@@ -50,6 +50,10 @@ endfunction()
 
 add_cuda_objects(infiniops_gpu 80 999 "src/gpu/*.cu;src/gpu/nvidia/*.cu")
 add_cuda_objects(infiniops_sm90 90 90 "src/gpu/nvidia/sm90/*.cu")
+if(TARGET infiniops_sm90)
+  set_property(TARGET infiniops_sm90 PROPERTY CUDA_COMPILER_LAUNCHER
+    sh ${CMAKE_CURRENT_LIST_DIR}/forbid_serialized_wgmma.sh ${CMAKE_CUDA_COMPILER_LAUNCHER})
+endif()
 if(NOT TARGET infiniops_gpu)
   message(FATAL_ERROR "The NVIDIA kernels need sm_80 or later, got ${architectures}; "
                       "build with -DWITH_NVIDIA=OFF")

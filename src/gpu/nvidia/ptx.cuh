@@ -25,6 +25,13 @@ __device__ __forceinline__ void CpAsync16(uint32_t shared, const void* global, b
                : "memory");
 }
 
+/// The same for 8 aligned bytes.
+__device__ __forceinline__ void CpAsync8(uint32_t shared, const void* global, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared), "l"(global),
+               "r"(valid ? 8 : 0)
+               : "memory");
+}
+
 __device__ __forceinline__ void CpAsyncCommit() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

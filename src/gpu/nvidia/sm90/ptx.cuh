@@ -10,11 +10,12 @@
 
 namespace infini::ops::gpu {
 
-/// The warp's index in a one-dimensional block. The shuffle tells the compiler that it is
-/// uniform, which keeps what derives from it in uniform registers.
-__device__ __forceinline__ int UniformWarpIndex() {
-  return __shfl_sync(0xffffffff, static_cast<int>(threadIdx.x / 32), 0);
-}
+/// Tells the compiler that `value` is the same across the warp. What derives from it then stays in
+/// uniform registers, and a branch on it does not serialize `wgmma`.
+__device__ __forceinline__ int Uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
+
+/// The warp's index in a one-dimensional block.
+__device__ __forceinline__ int UniformWarpIndex() { return Uniform(threadIdx.x / 32); }
 
 /// True in one lane of a converged warp.
 __device__ __forceinline__ bool ElectOne() {
@@ -59,6 +60,18 @@ __device__ __forceinline__ uint32_t ClusterRank() {
   return rank;
 }
 
+__device__ __forceinline__ uint32_t ClusterIndex() {
+  uint32_t index;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+__device__ __forceinline__ uint32_t ClusterCount() {
+  uint32_t count;
+  asm("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
+  return count;
+}
+
 /// A barrier, with release and acquire, among all threads of the cluster.
 __device__ __forceinline__ void ClusterSync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
@@ -87,6 +100,11 @@ __device__ __forceinline__ float4 LoadFromCluster(uint32_t mapped) {
                : "r"(mapped)
                : "memory");
   return value;
+}
+
+/// As `ClusterSync`, but orders no access to memory except `FenceMbarrierInit`.
+__device__ __forceinline__ void ClusterSyncRelaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 /// The address of this block's `shared` in block `rank` of the cluster.
@@ -141,6 +159,15 @@ class Mbarrier {
  private:
   uint64_t state_;
 };
+
+/// Writes `value` to the twin of `word` in block `rank`, counting its bytes on that block's `full`.
+__device__ __forceinline__ void StAsync(uint32_t& word, uint32_t value, Mbarrier& full,
+                                        uint32_t rank) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(
+                   MapToBlock(SharedAddress(&word), rank)),
+               "r"(value), "r"(MapToBlock(full.address(), rank))
+               : "memory");
+}
 
 __device__ __forceinline__ void PrefetchTensorMap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");

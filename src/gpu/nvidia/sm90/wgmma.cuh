@@ -45,7 +45,7 @@ __device__ __forceinline__ void WgmmaWait() {
 template <int kCount>
 __device__ __forceinline__ void PinRegisters(float (&values)[kCount]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 namespace detail {

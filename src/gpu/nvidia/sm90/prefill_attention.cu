@@ -1,0 +1,64 @@
+// Chooses the shape of the Hopper prefill kernel, and launches it.
+
+#include <algorithm>
+#include <optional>
+
+#include "gpu/launch.h"
+#include "gpu/nvidia/prefill/accepts.h"
+#include "gpu/nvidia/sm90/prefill/kernel.cuh"
+#include "gpu/scratch.h"
+
+namespace infini::ops::gpu::prefill {
+namespace {
+
+// Heads are padded with zeros to these sizes.
+struct Shape64 {
+  static constexpr int kHeadDim = 64, kValueDim = 64;
+  static constexpr int kConsumers = 3, kBlockKeys = 128, kStages = 4;
+  static constexpr bool kQueriesInRegisters = false;
+};
+
+struct Shape128 {
+  static constexpr int kHeadDim = 128, kValueDim = 128;
+  static constexpr int kConsumers = 2, kBlockKeys = 128, kStages = 3;
+  static constexpr bool kQueriesInRegisters = true;
+};
+
+struct Shape256 {
+  static constexpr int kHeadDim = 256, kValueDim = 256;
+  static constexpr int kConsumers = 2, kBlockKeys = 80, kStages = 2;
+  static constexpr bool kQueriesInRegisters = false;
+};
+
+template <typename Shape>
+bool LaunchHopper(const Context& context, const Attention::Args& args) {
+  static_assert(sizeof(HopperShared<Shape>) <= 227 * 1024);
+  const int cluster_size = args.group_size() > 1 || args.block_table ? 2 : 1;
+  HopperParams params{{context, "attention"}};
+  if (!PlanHopper<Shape>(args, cluster_size, params)) return false;
+
+  const int tiles = params.schedule.max_tiles();
+  const int clusters = std::min(tiles, FactsOf(context).multiprocessors / cluster_size);
+  std::optional<ZeroedCounters> counters;
+  if (clusters < tiles) params.counters = counters.emplace(context, 2).data();
+  Launch(context,
+         args.dtype == DataType::kFloat16 ? HopperPrefillKernel<Half, Shape>
+                                          : HopperPrefillKernel<BFloat16, Shape>,
+         {static_cast<unsigned>(clusters * cluster_size), kHopperThreads<Shape>,
+          sizeof(HopperShared<Shape>), static_cast<unsigned>(cluster_size)},
+         params);
+  return true;
+}
+
+bool HopperPrefillAttention(const Context& context, const Attention::Args& args) {
+  if (!Accepts(args) || !IsPlain(args)) return false;
+  const int dim = std::max(args.head_dim, args.value_dim);
+  if (dim <= 64) return LaunchHopper<Shape64>(context, args);
+  if (dim <= 128) return LaunchHopper<Shape128>(context, args);
+  return LaunchHopper<Shape256>(context, args);
+}
+
+INFINI_OPS_GPU_KERNEL(Attention, HopperPrefillAttention, Level::kSm90);
+
+}  // namespace
+}  // namespace infini::ops::gpu::prefill
