@@ -52,6 +52,12 @@ target_link_libraries(infiniops PRIVATE ${CMAKE_DL_LIBS})
 target_link_options(infiniops PRIVATE
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:-Bsymbolic-functions)
 
+# GCC copies a `Tensor` with `rep movs`, whose start-up was a sixth of a small call on an AMD EPYC.
+include(CheckCXXCompilerFlag)
+check_cxx_compiler_flag(-mstringop-strategy=libcall has_stringop_strategy)
+set(call_path_options $<$<BOOL:${has_stringop_strategy}>:-mstringop-strategy=libcall;-fno-plt>)
+target_compile_options(infiniops PRIVATE ${call_path_options})
+
 # Compiles a back end's sources with options of their own, into the one shared library.
 function(infini_ops_add_objects name)
   add_library(${name} OBJECT ${ARGN})

@@ -17,8 +17,9 @@ struct Operand {
 
 template <typename Visit>
 void ForEachTensor(const Arguments& arguments, Visit visit) {
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const Parameter& parameter = arguments.schema().parameters[i];
+  const Parameter* const parameters = arguments.schema().parameters.data();
+  for (std::size_t i = 0, size = arguments.size(); i < size; ++i) {
+    const Parameter& parameter = parameters[i];
     const Value& value = arguments.at(i);
     if (value.kind() == Value::Kind::kTensor) visit(parameter, value.tensor());
     for (const Value& element : value.tensors()) {
@@ -32,7 +33,7 @@ bool StaysOnHost(const Parameter& parameter, const Tensor& tensor) {
 }
 
 Operand CheckAlone(const Parameter& parameter, const Tensor& tensor, Device device) {
-  const std::string_view name = parameter.name;
+  const std::string_view& name = parameter.name;
   const Device own_device = tensor.device();
   Require(own_device == device || StaysOnHost(parameter, tensor), name, " must be on ", device,
           " with the other tensors, got ", own_device);
@@ -68,7 +69,7 @@ void CheckApart(const Operand& output, const Operand& other) {
 
 }  // namespace
 
-Device DeviceOf(const Arguments& arguments) {
+[[gnu::flatten]] Device DeviceOf(const Arguments& arguments) {
   std::optional<Device> device;
   ForEachTensor(arguments, [&](const Parameter& parameter, const Tensor& tensor) {
     if (!device && !StaysOnHost(parameter, tensor)) device = tensor.device();
@@ -76,9 +77,9 @@ Device DeviceOf(const Arguments& arguments) {
   return device.value_or(Device());
 }
 
-bool CheckOperands(const Arguments& arguments, Device device) {
+[[gnu::flatten]] bool CheckOperands(const Arguments& arguments, Device device) {
   std::size_t count = 0;
-  ForEachTensor(arguments, [&](const Parameter&, const Tensor&) { ++count; });
+  for (std::size_t i = 0; i < arguments.size(); ++i) count += 1 + arguments.at(i).tensors().size();
   Operand on_stack[kMaxParameters];
   std::vector<Operand> on_heap(count > kMaxParameters ? count : 0);
   Operand* const operands = on_heap.empty() ? on_stack : on_heap.data();
