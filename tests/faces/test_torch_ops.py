@@ -1,5 +1,6 @@
 """`torch.ops.infini`: registration, mutation, compilation, graphs and gradients."""
 
+import re
 import warnings
 
 import pytest
@@ -63,6 +64,27 @@ def test_defaults_before_the_output_may_be_left_out():
     assert out.tolist() == [2, 4]
     torch.ops.infini.add(x, x, 3, out)
     assert out.tolist() == [4, 8]
+
+
+@pytest.mark.parametrize("name", sorted(NATIVE))
+def test_choosing_an_overload_never_reads_a_tensor(name, monkeypatch):
+    """That would synchronize a GPU, and break a graph's capture."""
+    reads = []
+    for method in ("__repr__", "__index__", "__int__", "__float__", "__bool__"):
+        monkeypatch.setattr(torch.Tensor, method, lambda self, method=method: reads.append(method))
+    tensor = torch.empty(1, device="meta")
+    samples = {
+        "Tensor": tensor,
+        "List[Tensor]": [tensor],
+        "List[int]": [1],
+        "str": "",
+        "bool": True,
+    }
+    packet = getattr(torch.ops.infini, name)
+    for overload in packet.overloads():
+        kinds = [str(argument.type) for argument in getattr(packet, overload)._schema.arguments]
+        packet(*[samples.get(re.sub(r"Optional\[(.*)\]", r"\1", kind), 1) for kind in kinds])
+    assert not reads
 
 
 def test_errors_keep_their_type():

@@ -119,9 +119,12 @@ def _register(name: str, overload: str, parameters: Sequence[Parameter]) -> None
 
 def _register_all() -> None:
     for declaration in _declarations.native().values():
-        for schema in declaration.schemas:
-            for overload, parameters in _overloads(schema):
-                _register(declaration.name, overload, parameters)
+        overloads = [each for schema in declaration.schemas for each in _overloads(schema)]
+        # PyTorch tries overloads in this order and prints the argument that did not fit. Printing a
+        # tensor waits for its GPU, so of two overloads the one that wants a tensor comes first.
+        overloads.sort(key=lambda each: ["Tensor" not in parameter.type for parameter in each[1]])
+        for overload, parameters in overloads:
+            _register(declaration.name, overload, parameters)
 
 
 _register_all()
