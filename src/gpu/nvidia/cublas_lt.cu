@@ -171,11 +171,14 @@ std::optional<LtPlan> LtPlan::Make(const Context& context, const LtProblem& p) {
   return plan;
 }
 
-void LtPlan::Run(const Context& context, void* workspace) {
+bool LtPlan::Run(const Context& context, void* workspace) {
   const LtProblem& p = problem_;
-  Check(Lt().Matmul(HandleOf(context), &operation_, p.alpha, p.b.data, &b_, p.a.data, &a_, p.beta,
-                    p.out.data, &out_, p.out.data, &out_, &choice_.algo, workspace,
-                    workspace_bytes(), StreamOf(context)));
+  const cublasStatus_t status = Lt().Matmul(
+      HandleOf(context), &operation_, p.alpha, p.b.data, &b_, p.a.data, &a_, p.beta, p.out.data,
+      &out_, p.out.data, &out_, &choice_.algo, workspace, workspace_bytes(), StreamOf(context));
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;
+  Check(status);
+  return true;
 }
 
 }  // namespace infini::ops::gpu

@@ -32,7 +32,8 @@ class LtPlan {
 
   std::size_t workspace_bytes() const { return choice_.workspaceSize; }
 
-  void Run(const Context& context, void* workspace);
+  // False, with nothing written, if the library refuses the pointers after all.
+  [[nodiscard]] bool Run(const Context& context, void* workspace);
 
  private:
   explicit LtPlan(const LtProblem& problem) : problem_(problem) {}

@@ -16,16 +16,28 @@ cudaDataType CudaType(DataType dtype) {
   return dtype == DataType::kBFloat16 ? CUDA_R_16BF : CUDA_R_32F;
 }
 
-bool AddendIsBias(const MatrixProduct::Args& args) {
+// Whether a matrix with one contiguous dimension consists of whole aligned 16-byte vectors.
+bool IsAligned(const MatrixView& view, std::int64_t rows, std::int64_t columns, DataType dtype) {
+  const std::int64_t sizes =
+      view.column_stride == 1 ? columns | view.row_stride : rows | view.column_stride;
+  const std::size_t bytes = (sizes | view.batch_stride) * kDataTypeToSize.at(dtype);
+  return (reinterpret_cast<std::uintptr_t>(view.data) | bytes) % 16 == 0;
+}
+
+// cuBLASLt's kernels for unaligned operands round the product before they add a bias.
+bool HasEpilogueBias(const MatrixProduct::Args& args) {
   const MatrixView& addend = args.addend;
-  return args.beta == 1 && addend.column_stride == 1 && addend.batch_stride == 0 &&
-         (addend.row_stride == 0 || args.m == 1) && addend.data != args.out.data &&
-         reinterpret_cast<std::uintptr_t>(addend.data) % 16 == 0;
+  return args.beta == 1 && addend.row_stride == 0 && addend.column_stride == 1 &&
+         addend.batch_stride == 0 && addend.data != args.out.data &&
+         IsAligned(addend, 1, args.n, args.dtype) &&
+         IsAligned(args.a, args.m, args.k, args.dtype) &&
+         IsAligned(args.b, args.k, args.n, args.dtype) &&
+         IsAligned(args.out, args.m, args.n, args.dtype);
 }
 
 bool CublasLtProduct(const Context& context, const MatrixProduct::Args& args) {
   if (IsLinear(args) && args.m <= kDotRows) return false;
-  const bool has_bias = AddendIsBias(args);
+  const bool has_bias = HasEpilogueBias(args);
   const float beta = has_bias ? 0 : args.beta;
   const cudaDataType type = CudaType(args.dtype);
   // cuBLASLt broadcasts nothing but a bias, so any other addend is first copied to `out`.
@@ -40,8 +52,7 @@ bool CublasLtProduct(const Context& context, const MatrixProduct::Args& args) {
     copy.alpha = copy.beta = 1;
     Run<MatrixProduct>(context, copy);
   }
-  plan->Run(context, workspace.data());
-  return true;
+  return plan->Run(context, workspace.data());
 }
 
 constexpr int kScaleThreads = 256;
@@ -80,8 +91,7 @@ bool CublasLtInt8Product(const Context& context, const ScaledInt8Product::Args& 
   const Scratch sums_memory(context, args.m * sums.row_stride * sizeof(std::int32_t));
   problem.out.data = sums.data = sums_memory.data();
   auto plan = LtPlan::Make(context, problem);
-  if (!plan) return false;
-  plan->Run(context, Scratch(context, plan->workspace_bytes()).data());
+  if (!plan || !plan->Run(context, Scratch(context, plan->workspace_bytes()).data())) return false;
   const auto pieces_per_row = CeilDiv<std::int64_t>(args.n, kScaleColumns);
   Launch(context,
          args.dtype == DataType::kFloat16 ? ScaleSumsKernel<Half> : ScaleSumsKernel<BFloat16>,

@@ -77,31 +77,6 @@ __device__ __forceinline__ void ClusterSync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-/// The two halves of `ClusterSync`, for work to go between them.
-__device__ __forceinline__ void ClusterArrive() {
-  asm volatile("barrier.cluster.arrive;" ::: "memory");
-}
-
-__device__ __forceinline__ void ClusterWait() {
-  asm volatile("barrier.cluster.wait;" ::: "memory");
-}
-
-__device__ __forceinline__ void StoreShared(uint32_t shared, float4 value) {
-  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(shared), "f"(value.x), "f"(value.y),
-               "f"(value.z), "f"(value.w)
-               : "memory");
-}
-
-/// Reads an address that `MapToBlock` gave.
-__device__ __forceinline__ float4 LoadFromCluster(uint32_t mapped) {
-  float4 value;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-               : "r"(mapped)
-               : "memory");
-  return value;
-}
-
 /// As `ClusterSync`, but orders no access to memory except `FenceMbarrierInit`.
 __device__ __forceinline__ void ClusterSyncRelaxed() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");

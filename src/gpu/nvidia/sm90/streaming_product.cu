@@ -1,7 +1,7 @@
 // `linear` for up to 64 rows at the speed of memory. Weights take the 64-row side of `wgmma`, and
 // tokens its narrow side. One block per multiprocessor walks its tiles of weights: one thread
 // streams them, with the matching input, through a ring in shared memory, and a warpgroup
-// multiplies. Where a cluster shares a tile, its blocks add their sums in the order of their ranks.
+// multiplies.
 //
 // Memory is kept busy between kernels as well: a block lets the next kernel move in shortly before
 // it ends, and begins by prefetching weights to L2 while the kernels before it finish.
@@ -44,17 +44,7 @@ struct Problem {
   }
 };
 
-// This block's part: steps `first_step` to `end_step` of every `tile_stride`th tile.
-struct Share {
-  __device__ explicit Share(const Plan& plan)
-      : rank(static_cast<int>(blockIdx.x) % plan.splits),
-        first_tile(static_cast<int>(blockIdx.x) / plan.splits),
-        tile_stride(plan.blocks / plan.splits),
-        first_step(plan.steps * rank / plan.splits),
-        end_step(plan.steps * (rank + 1) / plan.splits) {}
-
-  int rank, first_tile, tile_stride, first_step, end_step;
-};
+__device__ __forceinline__ int FirstTile() { return static_cast<int>(blockIdx.x); }
 
 struct Barriers {
   Mbarrier full[Plan::kMaxStages];
@@ -74,22 +64,19 @@ struct Cursor {
 };
 
 template <int kPanels>
-__device__ __forceinline__ void Produce(const Problem& problem, const Share& share,
-                                        Barriers& barriers, Cursor cursor) {
+__device__ __forceinline__ void Produce(const Problem& problem, Barriers& barriers, Cursor cursor) {
   const Plan& plan = problem.plan;
-  const int prefetch_end = min(share.end_step, share.first_step + plan.prefetched_steps);
-  for (int step = share.first_step; step < prefetch_end; ++step) {
+  for (int step = 0; step < plan.prefetched_steps; ++step) {
     for (int panel = 0; panel < kPanels; ++panel) {
-      TmaPrefetch(problem.weights, 0, problem.FirstRow(share.first_tile, panel),
-                  step * plan.step_slabs);
+      TmaPrefetch(problem.weights, 0, problem.FirstRow(FirstTile(), panel), step * plan.step_slabs);
     }
   }
   WaitForPreviousKernel();
 
-  for (int tile = share.first_tile; tile < plan.tiles; tile += share.tile_stride) {
-    const bool is_last_tile = tile + share.tile_stride >= plan.tiles;
-    for (int step = share.first_step; step < share.end_step; ++step, cursor.Advance(plan)) {
-      if (is_last_tile && step + plan.closing_steps >= share.end_step) AllowNextKernel();
+  for (int tile = FirstTile(); tile < plan.tiles; tile += plan.blocks) {
+    const bool is_last_tile = tile + plan.blocks >= plan.tiles;
+    for (int step = 0; step < plan.steps; ++step, cursor.Advance(plan)) {
+      if (is_last_tile && step + plan.closing_steps >= plan.steps) AllowNextKernel();
       barriers.empty[cursor.stage].Wait(cursor.lap ^ 1);
       Mbarrier& full = barriers.full[cursor.stage];
       full.ArriveExpectTx(plan.stage_bytes());
@@ -102,7 +89,6 @@ __device__ __forceinline__ void Produce(const Problem& problem, const Share& sha
       TmaLoad(address, problem.input, full, 0, 0, slab, CachePolicy::kEvictNormal);
     }
   }
-  AllowNextKernel();
 }
 
 // A thread's sums: for each panel and 8 tokens, two rows 8 apart by two neighbouring tokens.
@@ -151,47 +137,11 @@ __device__ __forceinline__ void MultiplyStage(Sums<kTokens, kPanels>& sums, cons
   sums.Pin();
 }
 
-// The blocks of a cluster take turns, by 8 tokens, to finish and store the sums.
-__device__ __forceinline__ bool OwnsOctet(const Plan& plan, const Share& share, int octet) {
-  return (octet & (plan.splits - 1)) == share.rank;
-}
-
-// The ring is idle by now, and carries the sums. A block must not exit while others read it, so
-// `ClusterWait` must follow.
-template <int kTokens, int kPanels>
-__device__ __forceinline__ void AddAcrossCluster(Sums<kTokens, kPanels>& sums, const Plan& plan,
-                                                 const Share& share, uint32_t ring) {
-  const auto place = [&](int i) { return ring + (i * kConsumerThreads + threadIdx.x) * 16; };
-  BarSync(1, kConsumerThreads);
-#pragma unroll
-  for (int i = 0; i < kPanels * kTokens / 8; ++i) {
-    const float* sum = &sums.of[i % kPanels][i / kPanels * 4];
-    StoreShared(place(i), {sum[0], sum[1], sum[2], sum[3]});
-  }
-  ClusterSync();
-#pragma unroll
-  for (int i = 0; i < kPanels * kTokens / 8; ++i) {
-    if (!OwnsOctet(plan, share, i / kPanels)) continue;
-    float4 parts[Plan::kMaxSplits] = {};
-#pragma unroll
-    for (int rank = 0; rank < Plan::kMaxSplits; ++rank) {
-      if (rank < plan.splits) parts[rank] = LoadFromCluster(MapToBlock(place(i), rank));
-    }
-    float* sum = &sums.of[i % kPanels][i / kPanels * 4];
-    sum[0] = parts[0].x + parts[1].x + parts[2].x + parts[3].x;
-    sum[1] = parts[0].y + parts[1].y + parts[2].y + parts[3].y;
-    sum[2] = parts[0].z + parts[1].z + parts[2].z + parts[3].z;
-    sum[3] = parts[0].w + parts[1].w + parts[2].w + parts[3].w;
-  }
-  ClusterArrive();
-}
-
 // Starting from the addend hides its loads behind the first weights. Places outside the problem
 // read its edge, so that no load waits on a branch.
 template <typename T, int kTokens, int kPanels>
 __device__ __forceinline__ void StartFromAddend(Sums<kTokens, kPanels>& sums,
-                                                const Problem& problem, const Share& share,
-                                                int tile) {
+                                                const Problem& problem, int tile) {
   const MatrixProduct::Args& args = problem.args;
 #pragma unroll
   for (int i = 0; i < kTokens / 2; ++i) {
@@ -200,21 +150,19 @@ __device__ __forceinline__ void StartFromAddend(Sums<kTokens, kPanels>& sums,
     for (int panel = 0; panel < kPanels; ++panel) {
       const int column =
           min(problem.FirstRow(tile, panel) + RowOf(i), static_cast<int>(args.n) - 1);
-      const float addend = args.beta * ToFloat(*args.addend.At<const T>(0, token, column));
-      sums.of[panel][i] = OwnsOctet(problem.plan, share, i / 4) ? addend : 0;
+      sums.of[panel][i] = args.beta * ToFloat(*args.addend.At<const T>(0, token, column));
     }
   }
 }
 
 template <typename T, int kTokens, int kPanels>
 __device__ __forceinline__ void StoreTile(const Sums<kTokens, kPanels>& sums,
-                                          const Problem& problem, const Share& share, int tile) {
+                                          const Problem& problem, int tile) {
   const MatrixProduct::Args& args = problem.args;
   const bool is_gated = kPanels == 2 && problem.is_gated;
 #pragma unroll
   for (int i = 0; i < kTokens / 2; ++i) {
-    if (!OwnsOctet(problem.plan, share, i / 4) || RowOf(i) >= problem.plan.panel_rows ||
-        TokenOf(i) >= args.m) {
+    if (RowOf(i) >= problem.plan.panel_rows || TokenOf(i) >= args.m) {
       continue;
     }
     const int column = problem.FirstRow(tile, 0) + RowOf(i);
@@ -232,7 +180,6 @@ __global__ void __launch_bounds__(kThreads)
     StreamingProductKernel(const __grid_constant__ Problem problem) {
   __shared__ Barriers barriers;
   const Plan& plan = problem.plan;
-  const Share share(plan);
   Cursor cursor{RoundUp<uint32_t>(SharedAddress(DynamicSharedMemory<char>()), kSwizzleBytes)};
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < Plan::kMaxStages; ++stage) {
@@ -247,28 +194,21 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
 
   if (UniformWarpIndex() == kConsumerWarps) {
-    if (ElectOne()) Produce<kPanels>(problem, share, barriers, cursor);
-    if (plan.splits > 1) {  // The cluster's barriers count every thread.
-      __syncwarp();
-      ClusterSync();
-      ClusterSync();
-    }
+    if (ElectOne()) Produce<kPanels>(problem, barriers, cursor);
     return;
   }
 
   WaitForPreviousKernel();
-  for (int tile = share.first_tile; tile < plan.tiles; tile += share.tile_stride) {
+  for (int tile = FirstTile(); tile < plan.tiles; tile += plan.blocks) {
     Sums<kTokens, kPanels> sums;
-    if (problem.args.addend.data != nullptr) StartFromAddend<T>(sums, problem, share, tile);
-    for (int step = share.first_step; step < share.end_step; ++step, cursor.Advance(plan)) {
+    if (problem.args.addend.data != nullptr) StartFromAddend<T>(sums, problem, tile);
+    for (int step = 0; step < plan.steps; ++step, cursor.Advance(plan)) {
       barriers.full[cursor.stage].Wait(cursor.lap);
       MultiplyStage<T>(sums, plan, cursor.address(plan));
       if (threadIdx.x % 32 == 0) barriers.empty[cursor.stage].Arrive();
     }
-    if (plan.splits > 1) AddAcrossCluster(sums, plan, share, cursor.ring);
-    StoreTile<T>(sums, problem, share, tile);
+    StoreTile<T>(sums, problem, tile);
   }
-  if (plan.splits > 1) ClusterWait();
 }
 
 template <typename T, int kTokens = 8>
@@ -303,7 +243,7 @@ bool LaunchStreaming(const Context& context, const MatrixProduct::Args& args, bo
       kSwizzleBytes + plan.stages * plan.stage_bytes() + overread_rows * Plan::kSlabBytes;
   Launch(context,
          args.dtype == DataType::kFloat16 ? KernelFor<Half>(plan) : KernelFor<BFloat16>(plan),
-         {dim3(plan.blocks), kThreads, shared_bytes, dim3(plan.splits)}, problem);
+         {dim3(plan.blocks), kThreads, shared_bytes}, problem);
   return true;
 }
 
