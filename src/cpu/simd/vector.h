@@ -145,7 +145,7 @@ INFINI_OPS_SIMD_INLINE float ReduceMin(Vector v) { return Reduce<Min>(v); }
 /// Calls `body(offset, count)` along `size` elements. `count` is the constant `kLanes` in all but
 /// the last call, so partial loads and stores in `body` compile to whole ones there.
 template <typename Body>
-[[gnu::flatten]] inline void ForEachVector(int64_t size, const Body& body) {
+[[gnu::always_inline, gnu::flatten]] inline void ForEachVector(int64_t size, const Body& body) {
   int64_t offset = 0;
   for (; offset + kLanes <= size; offset += kLanes) body(offset, kLanes);
   if (offset < size) body(offset, static_cast<int>(size - offset));
