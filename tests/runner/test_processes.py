@@ -10,6 +10,7 @@ import sys
 from contextlib import ExitStack, contextmanager
 
 import pytest
+import torch
 
 from infini.ops._commands import main
 from infini.ops.runner.random_weights import PRESETS
@@ -105,15 +106,23 @@ def test_no_network(tmp_path):
     assert re.fullmatch(r"error: cannot download HuggingFaceTB/.*check the network.*\n", err)
 
 
-def test_two_ranks_give_the_tokens_of_one(tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("place", "ranks"),
+    [
+        ("cpu", "2"),
+        pytest.param("cpu", "1", marks=pytest.mark.slow),
+        pytest.param("cuda", str(min(torch.cuda.device_count(), 3)), marks=pytest.mark.cuda),
+    ],
+)
+def test_ranks_give_the_tokens_of_one_process(place, ranks, tmp_path, capsys):
     # Three KV heads split unevenly, and the biases must be added once, not once a rank.
     folder = save(tiny_model("llama-biased", tie_word_embeddings=True), tmp_path)
-    flags = ["--model", str(folder), "--device", "cpu", "--max-tokens", "32", "--batch", "2"]
+    flags = ["--model", str(folder), "--device", place, "--max-tokens", "32", "--batch", "2"]
     flags += ["--temperature", "0.7", "--seed", "3"]
     assert main(["generate", *flags]) == 0
     alone = capsys.readouterr().out
 
-    launch = [*TORCHRUN, "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    launch = [*TORCHRUN, "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks]
     status, out, err = finished([*launch, *GENERATE[1:], "--tensor-parallel", *flags])
     assert status == 0, err
     assert out == alone.replace("\r\n", "\n").replace("\r", "\n")
@@ -121,9 +130,7 @@ def test_two_ranks_give_the_tokens_of_one(tmp_path, capsys):
 
 def test_a_dying_rank_ends_the_job(endless):
     # Started by hand, as on two machines, so no launcher steps in to end the survivor.
-    from torch.distributed import TCPStore
-
-    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     group = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(store.port),

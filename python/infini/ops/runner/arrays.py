@@ -84,7 +84,7 @@ class NumpyArrays:
 
 def arrays_for(ranks: Ranks) -> Arrays:
     """NumPy for one CPU process. PyTorch for a GPU's memory, and for `torch.distributed`."""
-    if ranks.device == "cpu" and ranks.size == 1:
+    if ranks.device == "cpu" and not ranks.needs_torch:
         return NumpyArrays()
     from infini.ops.runner.torch_arrays import TorchArrays
 

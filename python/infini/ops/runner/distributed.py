@@ -21,6 +21,8 @@ def _talking_to_other_ranks() -> Iterator[None]:
 
 
 class DistributedRanks(Ranks):
+    needs_torch = True
+
     def sum(self, array: Any) -> None:
         with _talking_to_other_ranks():
             distributed.all_reduce(array)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from infini import ops
 from infini.ops.runner.errors import RunnerError
@@ -14,6 +14,8 @@ from infini.ops.runner.errors import RunnerError
 @dataclass(frozen=True)
 class Ranks:
     """One process alone. `DistributedRanks` has the same methods for several."""
+
+    needs_torch: ClassVar[bool] = False
 
     device: str = "cpu"
     rank: int = 0
