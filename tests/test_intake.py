@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from infini import ops
+from infini.ops import _lazy_flags
 from tests.support import cases
 
 
@@ -64,6 +65,13 @@ def test_lazy_negation_and_conjugation_are_refused(wrap):
         ops.add(torch.zeros(2), wrap(conjugate.imag), torch.zeros(2))
     with pytest.raises(ValueError, match=r"copy: src cannot be used: .*resolve_conj"):
         ops.copy(wrap(conjugate), False, torch.zeros(2, dtype=torch.complex64))
+
+
+def test_the_lazy_flags_are_found_in_this_torch():
+    # Without them every call still works, but takes half as long again.
+    assert _lazy_flags.locate() is not None
+    with torch.inference_mode(), pytest.raises(ValueError, match="resolve_neg"):
+        ops.add(torch._neg_view(torch.ones(2)).detach(), torch.ones(2), torch.ones(2))
 
 
 @cases(

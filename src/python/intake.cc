@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/string_view.h>
 
+#include <cstring>
 #include <iterator>
 #include <utility>
 
@@ -54,6 +55,23 @@ const PyTypeObject* BaseNamed(const PyTypeObject* type, std::string_view name) {
   return type;
 }
 
+void LocateFlags(Route& route) {
+  const nb::object place = nb::module_::import_("infini.ops._lazy_flags").attr("locate")();
+  if (place.is_none()) return;
+  route.impl_offset = nb::cast<std::size_t>(place[0]);
+  route.keys_offset = nb::cast<std::size_t>(place[1]);
+  route.flag_bits = nb::cast<std::uint64_t>(place[2]);
+}
+
+bool MayHaveFlags(nb::handle tensor, const Route& route) {
+  if (route.flag_bits == 0) return true;
+  const char* impl = nullptr;
+  std::memcpy(&impl, reinterpret_cast<const char*>(tensor.ptr()) + route.impl_offset, sizeof(impl));
+  std::uint64_t keys = 0;
+  std::memcpy(&keys, impl + route.keys_offset, sizeof(keys));
+  return (keys & route.flag_bits) != 0;
+}
+
 Route MakeRoute(PyTypeObject* type) {
   const nb::handle type_object(reinterpret_cast<PyObject*>(type));
   Route route{type};
@@ -68,6 +86,7 @@ Route MakeRoute(PyTypeObject* type) {
     route.is_negated = PyDict_GetItemString(base->tp_dict, "is_neg");
     route.is_conjugated = PyDict_GetItemString(base->tp_dict, "is_conj");
     if (route.is_negated == nullptr || route.is_conjugated == nullptr) route.exchange_api = nullptr;
+    if (route.exchange_api != nullptr) LocateFlags(route);
   }
   return route;
 }
@@ -122,9 +141,11 @@ Tensor ViewByExchange(nb::handle object, const Route& route, StreamSource& strea
   if (route.exchange_api->dltensor_from_py_object_no_sync(object.ptr(), &exchanged) != 0) {
     throw nb::python_error();
   }
-  Require(!Holds(route.is_negated, object), "it is lazily negated; pass its `resolve_neg()`");
-  Require(exchanged.dtype.code != kDLComplex || !Holds(route.is_conjugated, object),
-          "it is lazily conjugated; pass its `resolve_conj()`");
+  if (MayHaveFlags(object, route)) {
+    Require(!Holds(route.is_negated, object), "it is lazily negated; pass its `resolve_neg()`");
+    Require(exchanged.dtype.code != kDLComplex || !Holds(route.is_conjugated, object),
+            "it is lazily conjugated; pass its `resolve_conj()`");
+  }
   stream = {route.exchange_api, exchanged.device, nullptr};
   return ViewOf(exchanged, false);
 }

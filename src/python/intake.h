@@ -18,6 +18,10 @@ struct Route {
   // PyTorch's `is_neg` and `is_conj`: flags that change a tensor's meaning, and that DLPack drops.
   PyObject* is_negated = nullptr;
   PyObject* is_conjugated = nullptr;
+  // Where to see at a glance that neither is set; see `infini.ops._lazy_flags`. Unknown if 0.
+  std::uint64_t flag_bits = 0;
+  std::size_t impl_offset = 0;
+  std::size_t keys_offset = 0;
 };
 
 Route RouteOf(nanobind::handle object);
