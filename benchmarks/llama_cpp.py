@@ -7,7 +7,6 @@ import importlib.util
 import json
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -39,7 +38,7 @@ def _named_tensors(weights: Weights) -> Iterator[tuple[str, Array]]:
         yield from ((f"blk.{index}.{name}", tensor) for name, tensor in tensors.items())
 
 
-def _write_gguf(weights: Weights, path: Path) -> None:
+def write_gguf(weights: Weights, path: Path) -> None:
     gguf = importlib.import_module("gguf")
     config, writer = weights.config, gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
@@ -63,19 +62,14 @@ def _write_gguf(weights: Weights, path: Path) -> None:
     writer.close()
 
 
-def measure(
-    weights: Weights, prompt_tokens: int, new_tokens: int, threads: int, repeats: int
-) -> tuple[float, float]:
-    """Microseconds for the prompt, and for each token after it, at llama.cpp's best setting."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.gguf")
-        _write_gguf(weights, path)
+def measure(model: Path, prompt_tokens: int, new_tokens: int, threads: int) -> tuple[float, float]:
+    """Microseconds for the prompt, and for each token after it, with or without flash attention."""
 
-        def fastest(options: str) -> float:
-            common = f"-t {threads} -r {repeats} -fa 0,1 -mmp 0 -o json --no-warmup"
-            command = ["llama-bench", "-m", str(path), *common.split(), *options.split()]
-            report = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-            return float(min(min(test["samples_ns"]) for test in report)) / 1e3
+    def fastest(options: str) -> float:
+        common = f"-t {threads} -r 2 -fa 0,1 -mmp 0 -o json --no-warmup"
+        command = ["llama-bench", "-m", str(model), *common.split(), *options.split()]
+        report = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        return float(min(min(test["samples_ns"]) for test in report)) / 1e3
 
-        prefill = fastest(f"-p {prompt_tokens} -n 0")
-        return prefill, fastest(f"-p 0 -n {new_tokens} -d {prompt_tokens}") / new_tokens
+    prefill = fastest(f"-p {prompt_tokens} -n 0")
+    return prefill, fastest(f"-p 0 -n {new_tokens} -d {prompt_tokens}") / new_tokens

@@ -235,6 +235,11 @@ inline void AttendWithFewRows(const TaskView& view, const RowStates& states) {
   static constexpr Tile kNothing{};
   Tile tiles[2];
   locate(tiles[0], view.task.keys.begin);
+  const auto kv_size = static_cast<int64_t>(kDataTypeToSize.at(args.kv_dtype));
+  for (int i = 0; i < tiles[0].count; ++i) {
+    PrefetchRow(tiles[0].keys[i], args.head_dim * kv_size);
+    PrefetchRow(tiles[0].values[i], args.value_dim * kv_size);
+  }
   for (int first = view.task.keys.begin, turn = 0; tiles[turn].count > 0;
        first += kTileKeys, turn ^= 1) {
     Tile& tile = tiles[turn];

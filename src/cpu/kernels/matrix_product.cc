@@ -21,7 +21,7 @@ bool SuitsDotProducts(const Args& args) {
 
 template <typename T>
 Method ChooseMethod(const MatrixProduct::Args& args) {
-  if (SuitsDotProducts(args)) return DotProducts<StreamedWords<T>>::Get();
+  if (SuitsDotProducts(args)) return DotProducts<StreamedWords<T>>::Get(args.k);
   if (args.m <= kMaxStreamingRows && args.b.column_stride == 1) return ScaledRows<T>::Get();
 #if defined(__AVX512BF16__)
   // AMD issues `vdpbf16ps` as often as an fp32 multiply-add. On Sapphire Rapids it reaches only 0.6
@@ -50,7 +50,7 @@ bool MultiplyGatedWithVectors(const Context& /*context*/, const GatedProduct::Ar
 }
 
 bool MultiplyInt8WithVectors(const Context& /*context*/, const ScaledInt8Product::Args& args) {
-  RunScaledInt8Product(SuitsDotProducts(args) ? DotProducts<Int8Pairs>::Get()
+  RunScaledInt8Product(SuitsDotProducts(args) ? DotProducts<Int8Pairs>::Get(args.k)
                                               : BlockedFor<VectorUnit<Int8Pairs>>(args),
                        args);
   return true;

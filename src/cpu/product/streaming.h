@@ -15,13 +15,16 @@ inline constexpr int kMaxStreamingRows = 4;
 template <typename Words>
 class DotProducts {
  public:
-  static constexpr Method Get() {
-    return {Multiply, false, {kMaxStreamingRows, 8, kMaxStreamingRows, 4096, kNoLimit, 8}};
+  static Method Get(int64_t depth) {
+    const int64_t max_lines = Lesser(kTileBytes / (depth * sizeof(T) + 1) + 8, 4096);
+    return {Multiply, false, {kMaxStreamingRows, 8, kMaxStreamingRows, max_lines, kNoLimit, 8}};
   }
 
  private:
   using T = typename Words::Element;
   static constexpr int kStep = kLanes * Words::kPerWord;
+  // Cores do not get equal shares of the memory bandwidth, so a large product is dealt in parts.
+  static constexpr int64_t kTileBytes = 512 * 1024;
   static constexpr int kPrefetchBytes = 1024;
 
   // `y` is cut into ranges that are read side by side, each from start to end. The hardware
