@@ -103,7 +103,7 @@ def test_no_network(tmp_path):
             no_proxy="127.0.0.1",
         )
     assert (status, out) == (1, "")
-    assert re.fullmatch(r"error: cannot download HuggingFaceTB/.*check the network.*\n", err)
+    assert re.fullmatch(r"error: HuggingFaceTB/.* cannot be downloaded .* the network\n", err)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ namespace infini::ops {
 /// Row `i` covers columns `j <= i + K - Q`. The other columns are 0, whatever `input` holds there.
 /// `input` and `out` have one shape and one dtype: fp16, bf16 or fp32. `out` may be exactly
 /// `input`.
+///
+/// Matches `torch.softmax` under a causal mask aligned at the bottom right.
 struct CausalSoftmaxInfinilm : Operator<CausalSoftmaxInfinilm> {
   static constexpr std::string_view kSchemas[] = {
       "causal_softmax_infinilm(Tensor(a) input, Tensor(a!) out) -> ()"};

@@ -12,6 +12,8 @@ namespace infini::ops {
 /// may overlap no input.
 ///
 /// With few rows this is one kernel. Otherwise a GPU takes scratch memory for the product.
+///
+/// Matches `torch.nn.functional.linear` followed by vLLM's `silu_and_mul`.
 struct LinearSiluAndMul : Operator<LinearSiluAndMul> {
   static constexpr std::string_view kSchemas[] = {
       "linear_silu_and_mul(Tensor input, Tensor weight, Tensor? bias=None, Tensor(a!) out) -> ()"};

@@ -10,6 +10,8 @@ namespace infini::ops {
 /// `positions` is `[T]`. `query`, `key` and `value` are `[T, heads * head_size]` or `[T, heads,
 /// head_size]`, and may be slices of one buffer. The scales may be `None` if `kv_cache_dtype` is
 /// `"auto"`. The rest is as in those two operators.
+///
+/// Matches vLLM's `rotary_embedding` followed by its `reshape_and_cache_flash`.
 struct RotaryEmbeddingAndCache : Operator<RotaryEmbeddingAndCache> {
   static constexpr std::string_view kSchemas[] = {
       "rotary_embedding_and_cache(Tensor positions, Tensor(a!) query, Tensor(b!) key, Tensor "

@@ -8,6 +8,8 @@ namespace infini::ops {
 ///
 /// `input` and `out` have one shape and one dtype: fp16, bf16, fp32 or fp64. `scale` is any finite
 /// number. `out` may be exactly `input`. A row's result does not depend on the other rows.
+///
+/// Matches `torch.softmax(input * scale, -1)`.
 struct ScaledSoftmaxInfinilm : Operator<ScaledSoftmaxInfinilm> {
   static constexpr std::string_view kSchemas[] = {
       "scaled_softmax_infinilm(Tensor(a) input, float scale, Tensor(a!) out) -> ()"};

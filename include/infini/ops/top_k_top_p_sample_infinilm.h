@@ -20,6 +20,8 @@ namespace infini::ops {
 /// The second form is for CUDA graphs: `temperature` and int64 `seed` and `offset` are `[1]` or
 /// `[B]` tensors that are read on the device and never advanced. Logits are divided by
 /// `temperature`, and 0 is greedy. With a seed for each row, `row` is 0 in the counter.
+///
+/// Filters in the order of vLLM's sampler, with a random stream of its own.
 struct TopKTopPSampleInfinilm : Operator<TopKTopPSampleInfinilm> {
   static constexpr std::string_view kSchemas[] = {
       "top_k_top_p_sample_infinilm(Tensor logits, Tensor? k, Tensor? p, int seed, int offset, "

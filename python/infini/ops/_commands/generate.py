@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from infini import ops
 from infini.ops._commands import CommandError
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         with join(arguments.device, arguments.tensor_parallel) as ranks:
             _generate(arguments, ranks)
-    except RunnerError as error:
+    except (RunnerError, ops.Error) as error:
         raise CommandError(error) from error
     except MemoryError as error:
         raise CommandError(f"out of memory: {error}") from error

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from infini.ops.runner.arrays import Array, Arrays
 from infini.ops.runner.config import GenerationConfig, ModelConfig
 from infini.ops.runner.errors import RunnerError
-from infini.ops.runner.hub import fetch
+from infini.ops.runner.hub import ModelFiles
 from infini.ops.runner.settings import Settings
 from infini.ops.runner.text import TOKENIZER_FILES, Text, TokenizerText
 
@@ -69,9 +69,10 @@ class Checkpoint:
 
     def __init__(self, model: str) -> None:
         self._model = model
-        self._folder = fetch(
+        self._files = ModelFiles(
             model, ["config.json", "generation_config.json", _INDEX_FILE, *TOKENIZER_FILES]
         )
+        self._folder = self._files.folder
         config = Settings.read(self._folder / "config.json")
         generation = Settings.read(self._folder / "generation_config.json", optional=True)
         self.config = ModelConfig.parse(config)
@@ -123,15 +124,14 @@ class Checkpoint:
 
     @cached_property
     def _tensors(self) -> dict[str, _Stored]:
-        names = self._weight_files()
-        folder = fetch(self._model, names)
-        if names == [_SINGLE_FILE] and not (folder / _SINGLE_FILE).exists():
+        paths = [self._files.fetch(name) for name in self._weight_files()]
+        if paths == [self._folder / _SINGLE_FILE] and not paths[0].exists():
             raise RunnerError(
                 f"{self._model} has neither {_SINGLE_FILE} nor {_INDEX_FILE} "
                 "(pickled .bin and .pth weights are never loaded)"
             )
         tensors: dict[str, _Stored] = {}
-        for path in (folder / name for name in names):
+        for path in paths:
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118  (Not a mapping.)
                     if name in tensors:

@@ -1,6 +1,8 @@
-"""Finds a model's folder, on disk or through the Hugging Face hub."""
+"""Finds a model's files, on disk or through the Hugging Face hub."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,37 +11,20 @@ from tqdm import tqdm
 from infini.ops.runner.errors import RunnerError
 
 
-class _Progress(tqdm):  # type: ignore[type-arg]
-    """Shows on a terminal only, and leaves nothing behind."""
-
+class _NoProgress(tqdm):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": None, "leave": False})
+        super().__init__(*args, **kwargs | {"disable": True})
 
 
-def is_hub_name(model: str) -> bool:
-    """`owner/name`, unless that path exists."""
-    looks_like_one = re.fullmatch(r"\w[\w.-]*/[\w.-]+", model, re.ASCII) is not None
-    return looks_like_one and not Path(model).exists()
-
-
-def fetch(model: str, files: list[str]) -> Path:
-    """Returns the model's folder, with those of `files` that exist in it."""
-    if not is_hub_name(model):
-        folder = Path(model).expanduser()
-        if not folder.is_dir():
-            cause = "is a file; give its folder" if folder.exists() else "does not exist"
-            raise RunnerError(f"the model folder {model!r} {cause}")
-        return folder
-
+@contextmanager
+def _hub(model: str) -> Iterator[Any]:
     import huggingface_hub
     from huggingface_hub import errors
 
     # Its warnings about retries would bury our one line.
     huggingface_hub.logging.set_verbosity_error()
     try:
-        return Path(
-            huggingface_hub.snapshot_download(model, allow_patterns=files, tqdm_class=_Progress)
-        )
+        yield huggingface_hub
     except errors.GatedRepoError as error:
         remedy = "accept its licence on the hub, then run `hf auth login`"
         raise RunnerError(f"{model} is a gated model: {remedy}") from error
@@ -47,5 +32,38 @@ def fetch(model: str, files: list[str]) -> Path:
         raise RunnerError(f"{model} is neither a folder nor a model on the hub") from error
     except Exception as error:  # Its HTTP client's errors share no base class with its own.
         cause = str(error.__cause__ or error).partition("\n")[0]
-        remedy = "check the network, or give --model a folder"
-        raise RunnerError(f"cannot download {model} ({cause}): {remedy}") from error
+        raise RunnerError(
+            f"{model} is not a folder here and cannot be downloaded ({cause}): "
+            "check the name and the network"
+        ) from error
+
+
+class ModelFiles:
+    """`model` is a folder, or `owner/name` on the hub if no such path exists."""
+
+    def __init__(self, model: str, small_files: list[str]) -> None:
+        """Afterwards `folder` has those of `small_files` that the model has."""
+        self._model = model
+        self.folder = Path(model).expanduser()
+        is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", model, re.ASCII) is not None
+        self._on_hub = is_hub_name and not self.folder.exists()
+        if self._on_hub:
+            with _hub(model) as hub:
+                self.folder = Path(
+                    hub.snapshot_download(model, allow_patterns=small_files, tqdm_class=_NoProgress)
+                )
+        elif not self.folder.is_dir():
+            cause = "is a file; give its folder" if self.folder.exists() else "does not exist"
+            raise RunnerError(f"the model folder {model!r} {cause}")
+
+    def fetch(self, name: str) -> Path:
+        """The path of a large file, downloaded if need be. It may not exist."""
+        if self._on_hub:
+            with _hub(self._model) as hub:
+                try:
+                    # A snapshot's folder is named after its commit.
+                    hub.hf_hub_download(self._model, name, revision=self.folder.name)
+                except hub.errors.EntryNotFoundError as error:
+                    if isinstance(error, hub.errors.LocalEntryNotFoundError):
+                        raise  # The hub was out of reach, which says nothing of the file.
+        return self.folder / name
