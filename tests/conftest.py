@@ -5,12 +5,14 @@ import torch
 
 from infini import ops
 from infini.ops import _core
+from tests.support import emulator
 from tests.support.target import Target
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="cpu or cuda (default: all present)")
     parser.addoption("--level", action="append", help="such as avx2 or sm90 (default: all present)")
+    parser.addoption("--emulator", help="its libraries' folder: test in the SIMT emulator alone")
 
 
 def _devices(config):
@@ -32,7 +34,11 @@ def _targets(config, slots):
 
 
 def pytest_generate_tests(metafunc):
-    if "target" in metafunc.fixturenames:
+    if "warp_size" in metafunc.fixturenames:
+        metafunc.parametrize("warp_size", emulator.PLATFORMS, ids="warp{}".format)
+    elif "target" in metafunc.fixturenames and metafunc.config.getoption("emulator"):
+        metafunc.parametrize("target", emulator.PLATFORMS, ids="warp{}".format, indirect=True)
+    elif "target" in metafunc.fixturenames:
         slots = [slot for mark in metafunc.definition.iter_markers("slots") for slot in mark.args]
         targets = list(_targets(metafunc.config, slots))
         if metafunc.definition.get_closest_marker("cuda"):
@@ -43,14 +49,26 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", _devices(metafunc.config), indirect=True)
 
 
+def _can_run(config, item):
+    if config.getoption("emulator"):
+        is_emulated = {"target", "warp_size"} & set(item.fixturenames)
+        return is_emulated and not item.get_closest_marker("cuda")
+    if item.get_closest_marker("cuda"):
+        return "cuda" in _devices(config)
+    return "warp_size" not in item.fixturenames
+
+
 def pytest_collection_modifyitems(config, items):
-    if "cuda" not in _devices(config):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("cuda")])
-        items[:] = [item for item in items if not item.get_closest_marker("cuda")]
+    config.hook.pytest_deselected(items=[item for item in items if not _can_run(config, item)])
+    items[:] = [item for item in items if _can_run(config, item)]
 
 
 @pytest.fixture
 def target(request):
+    if folder := request.config.getoption("emulator"):
+        emulator.load(folder, request.param)
+        yield emulator.EmulatedTarget(request.param)
+        return
     device, level, slot = request.param
     _core.force_level(device, level)
     yield Target(device, level, slot)

@@ -11,10 +11,10 @@
 namespace infini::ops::gpu {
 namespace {
 
-int Attribute(cudaDeviceAttr attribute, int index) {
-  int value = 0;
-  CheckCuda(cudaDeviceGetAttribute(&value, attribute, index), "reading the device's properties");
-  return value;
+cudaDeviceProp PropertiesOf(int index) {
+  cudaDeviceProp properties{};
+  CheckCuda(cudaGetDeviceProperties(&properties, index), "reading the device's properties");
+  return properties;
 }
 
 #ifdef INFINI_OPS_NVIDIA
@@ -34,20 +34,24 @@ int CompiledArchitecture(int index) {
 #endif
 
 DeviceFacts ReadFacts(int index) {
+  const cudaDeviceProp properties = PropertiesOf(index);
+  if (properties.warpSize != kWarpSize) {
+    Fail(Error::Kind::kUnsupported, "the kernels were compiled for warps of ", kWarpSize,
+         " lanes, but ", static_cast<const char*>(properties.name), " has ", properties.warpSize,
+         "; rebuild with -DINFINI_OPS_WARP_SIZE=", properties.warpSize);
+  }
   DeviceFacts facts{};
-  facts.multiprocessors = Attribute(cudaDevAttrMultiProcessorCount, index);
-  facts.threads_per_multiprocessor = Attribute(cudaDevAttrMaxThreadsPerMultiProcessor, index);
-  facts.shared_bytes_per_block = Attribute(cudaDevAttrMaxSharedMemoryPerBlock, index);
+  facts.multiprocessors = properties.multiProcessorCount;
+  facts.threads_per_multiprocessor = properties.maxThreadsPerMultiProcessor;
+  facts.shared_bytes_per_block = properties.sharedMemPerBlock;
   facts.level = Level::kPortable;
 #ifdef INFINI_OPS_NVIDIA
   const int architecture = CompiledArchitecture(index);
-  facts.shared_bytes_per_block = Attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
+  facts.shared_bytes_per_block = properties.sharedMemPerBlockOptin;
   facts.overlaps_launches = architecture >= 90;
   if (architecture >= 80) facts.level = Level::kSm80;
   // Code for sm_90a runs on Hopper alone, not on later GPUs.
-  if (architecture == 90 && Attribute(cudaDevAttrComputeCapabilityMajor, index) == 9) {
-    facts.level = Level::kSm90;
-  }
+  if (architecture == 90 && properties.major == 9) facts.level = Level::kSm90;
 #endif
   return facts;
 }
@@ -57,8 +61,7 @@ class GpuPlatform : public Platform {
   int DeviceCount() const override { return GpuRuntime::DeviceCount(); }
 
   std::string Describe(int index) const override {
-    cudaDeviceProp properties{};
-    CheckCuda(cudaGetDeviceProperties(&properties, index), "reading the device's properties");
+    const cudaDeviceProp properties = PropertiesOf(index);
     return Join(
         {static_cast<const char*>(properties.name), ", ", properties.totalGlobalMem >> 20, " MiB"});
   }
@@ -73,7 +76,7 @@ class GpuPlatform : public Platform {
   int ExchangeDevice(int index) const override { return GpuRuntime::ExchangeDevice(index); }
 
   void CheckErrors(int index, void* stream) const override {
-    RaiseBadIndex(index, static_cast<cudaStream_t>(stream));
+    RaiseBadIndex(index, AsStream(stream));
   }
 
   void* BadIndexRecordOf(int index) const override { return RecordOf(index); }

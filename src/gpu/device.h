@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "core/context.h"
 
@@ -12,9 +13,13 @@ namespace infini::ops::gpu {
 
 using GpuRuntime = Runtime<kPlatform>;
 
-inline cudaStream_t StreamOf(const Context& context) {
-  return static_cast<cudaStream_t>(context.handle.stream());
+// 1 is CUDA's other name for the default stream, which not every vendor knows.
+inline cudaStream_t AsStream(void* stream) {
+  return reinterpret_cast<std::uintptr_t>(stream) == 1 ? nullptr
+                                                       : static_cast<cudaStream_t>(stream);
 }
+
+inline cudaStream_t StreamOf(const Context& context) { return AsStream(context.handle.stream()); }
 
 struct DeviceFacts {
   int multiprocessors;

@@ -7,9 +7,9 @@
 namespace infini::ops::gpu {
 namespace {
 
-unsigned Count(dim3 extent) { return extent.x * extent.y * extent.z; }
-
 #ifdef INFINI_OPS_NVIDIA
+
+unsigned Count(dim3 extent) { return extent.x * extent.y * extent.z; }
 
 // Lifts a kernel's limits on shared memory and cluster size, once per device.
 void LiftLimits(const Context& context, const void* kernel) {

@@ -40,7 +40,7 @@ template <typename... Parameters>
 void Launch(const Context& context, void (*kernel)(Parameters...), const LaunchShape& shape,
             const typename Exactly<Parameters>::Type&... arguments) {
   void* pointers[] = {const_cast<void*>(static_cast<const void*>(&arguments))...};
-  LaunchKernel(context, reinterpret_cast<const void*>(kernel), shape, pointers);
+  LaunchKernel(context, GpuRuntime::HandleOf(kernel), shape, pointers);
 }
 
 // Until this returns, the previous kernel may be writing any argument: only `Prefetch` is safe.

@@ -43,6 +43,12 @@ struct CudaLikeRuntime {
 
   static void Free(void* data) { CheckCuda(cudaFree(data), "freeing device memory"); }
 
+  // How `cudaLaunchKernel` names a kernel.
+  template <typename... Parameters>
+  static const void* HandleOf(void (*kernel)(Parameters...)) {
+    return reinterpret_cast<const void*>(kernel);
+  }
+
   static void Synchronize(Stream stream) {
     CheckCuda(cudaStreamSynchronize(stream), "waiting for the stream");
   }
