@@ -24,8 +24,8 @@ function(compile_portable_kernels objects_variable)
   set(${objects_variable} ${objects} PARENT_SCOPE)
 endfunction()
 
-# Sets the cache variable `root` to the first SDK that has a compiler at one of `COMPILERS`, and
-# `compiler` to that. `root` and `ENVIRONMENT` are also looked up in the environment.
+# Sets the cache variable `root` and `INFINI_OPS_SDK_ROOT` to the first SDK that has a compiler at
+# one of `COMPILERS`, and `compiler` to that. `root` and `ENVIRONMENT` may be environment variables.
 function(find_vendor_sdk option root)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "DEFAULT" "ENVIRONMENT;COMPILERS")
   set(candidates ${${root}})
@@ -42,6 +42,7 @@ function(find_vendor_sdk option root)
       list(GET found 0 first)
       set(compiler ${first} PARENT_SCOPE)
       set(${root} ${candidate} CACHE PATH "The SDK of ${option}" FORCE)
+      set(INFINI_OPS_SDK_ROOT ${candidate} PARENT_SCOPE)
       return()
     endif()
   endforeach()

@@ -44,6 +44,12 @@ struct IndexView {
     return LoadIndex(view.data, dtype, view.Offset(indices...));
   }
 
+  template <typename... Indices>
+  INFINI_OPS_HOST_DEVICE const void* AddressOf(Indices... indices) const {
+    const std::int64_t bytes = dtype == DataType::kInt64 ? 8 : 4;
+    return static_cast<const char*>(view.data) + view.Offset(indices...) * bytes;
+  }
+
   RankedView<const void, kRank> view;
   DataType dtype;
 };

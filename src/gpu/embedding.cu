@@ -14,46 +14,52 @@ namespace {
 struct Tokens {
   Tokens(const Context& context, const Tensor& weight, const Tensor& indices, const Tensor& rows)
       : guard(context, "indices"),
-        ids(indices.data()),
-        dtype(indices.dtype()),
+        ids(Tensor(indices.address(), {1}, indices.dtype())),
         vocabulary(Dim(weight, 0)),
         space({&indices, &rows}, indices.ndim()) {}
 
   // -1 if it is out of range.
   __device__ __forceinline__ std::int64_t CheckedId(const Offsets<2>& offsets) const {
-    const std::int64_t id = LoadIndex(ids, dtype, offsets[0]);
+    const std::int64_t id = ids(offsets[0]);
     return guard.Check(id, vocabulary) ? id : -1;
   }
 
   IndexGuard guard;
-  const void* ids;
-  DataType dtype;
+  IndexView<1> ids;  // By offset.
   std::int64_t vocabulary;
   StridedSpace<2> space;
 };
 
-// A thread copies one vector of one token's row. `T` is any type of the elements' size.
+// A thread copies two vectors of one token's row, one from each half. `T` is any type of the
+// elements' size.
 template <typename T, int kSize>
 __global__ void __launch_bounds__(kItemThreads)
     GatherKernel(const RankedView<const T, 2> weight, T* out, const std::int64_t out_stride,
-                 const Divisor vectors, const Tokens tokens) {
-  ForEachItem(tokens.space.count * vectors.value(), [&](std::int64_t token) {
-    const std::int64_t column = vectors.Split(token) * kSize;
+                 const std::int64_t width, const Divisor pairs, const Tokens tokens) {
+  ForEachPlannedItem(tokens.space.count * pairs.value(), [&](std::int64_t token) {
+    const std::int64_t first = pairs.Split(token) * kSize;
     const Offsets<2> offsets = tokens.space[token];
-    const std::int64_t id = tokens.CheckedId(offsets);
-    Vector<T, kSize> values{};
-    if (id >= 0) values = Vector<T, kSize>::Load(weight.At(id, column));
-    values.Store(out + offsets[1] + column * out_stride);
+    Prefetch(tokens.ids.AddressOf(offsets[0]));
+    return [&, first, offsets] {
+      const std::int64_t id = tokens.CheckedId(offsets);
+      const std::int64_t second = first + pairs.value() * kSize;
+      Vector<T, kSize> values[2] = {};
+      if (id >= 0) values[0] = Vector<T, kSize>::Load(weight.At(id, first));
+      if (id >= 0 && second < width) values[1] = Vector<T, kSize>::Load(weight.At(id, second));
+      values[0].Store(out + offsets[1] + first * out_stride);
+      if (second < width) values[1].Store(out + offsets[1] + second * out_stride);
+    };
   });
 }
 
 template <typename T, int kSize>
 void LaunchGather(const Context& context, const Embedding::Args& args) {
   const Tokens tokens(context, args.weight, args.indices, args.out);
-  const Divisor vectors(Dim(args.weight, 1) / kSize);
-  Launch(context, GatherKernel<T, kSize>, ShapeForItems(tokens.space.count * vectors.value()),
-         RankedView<const T, 2>(args.weight), DataAs<T>(args.out), args.out.stride(-1), vectors,
-         tokens);
+  const std::int64_t width = Dim(args.weight, 1);
+  const Divisor pairs(CeilDiv<std::int64_t>(width / kSize, 2));
+  Launch(context, GatherKernel<T, kSize>, ShapeForItems(tokens.space.count * pairs.value()),
+         RankedView<const T, 2>(args.weight), DataAs<T>(args.out), args.out.stride(-1), width,
+         pairs, tokens);
 }
 
 bool GatherRows(const Context& context, const Embedding::Args& args) {

@@ -14,16 +14,24 @@ inline LaunchShape ShapeForItems(std::int64_t items) {
   return {GridFor(CeilDiv<std::int64_t>(items, kItemThreads)), kItemThreads};
 }
 
-// The whole of such a kernel: it waits for the previous one, and calls `body(item)`.
-template <typename Body>
-__device__ __forceinline__ void ForEachItem(std::int64_t items, Body body) {
+// The whole of such a kernel. `plan(item)` runs while the previous kernel may, so it only works out
+// addresses and prefetches them. It returns the function that does the work, once that is safe.
+template <typename Plan>
+__device__ __forceinline__ void ForEachPlannedItem(std::int64_t items, Plan plan) {
   AllowNextKernel();
-  WaitForPreviousKernel();
   const std::int64_t step = std::int64_t{gridDim.x} * kItemThreads;
 #pragma unroll 1
   for (std::int64_t item = blockIdx.x * kItemThreads + threadIdx.x; item < items; item += step) {
-    body(item);
+    const auto work = plan(item);
+    WaitForPreviousKernel();
+    work();
   }
+}
+
+// The same with nothing done ahead.
+template <typename Body>
+__device__ __forceinline__ void ForEachItem(std::int64_t items, Body body) {
+  ForEachPlannedItem(items, [&](std::int64_t item) { return [&body, item] { body(item); }; });
 }
 
 // Takes an item apart into coordinates, by a multiplication wherever 31 bits are enough.

@@ -45,16 +45,22 @@ __device__ __forceinline__ Vector<T, kSize> LoadOrRepeat(const T* address, std::
 template <typename In, typename Out, int kSize, typename Function>
 __global__ void __launch_bounds__(kItemThreads)
     MapKernel(const ElementProblem<In, Out> problem, const Function function) {
-  ForEachItem(problem.items, [&](std::int64_t item) {
+  ForEachPlannedItem(problem.items, [&](std::int64_t item) {
     const Offsets<3> offsets = problem.space[problem.first + item * kSize];
-    Vector<In, kSize> x[2] = {};
 #pragma unroll
     for (int i = 0; i < Function::kInputs; ++i) {
-      x[i] = LoadOrRepeat<In, kSize>(problem.inputs[i] + offsets[kInputElement + i],
-                                     problem.space.dimensions[0].strides[kInputElement + i]);
+      Prefetch(problem.inputs[i] + offsets[kInputElement + i]);
     }
-    const auto result = [&](int i) { return function(Widen(x[0][i]), Widen(x[1][i])); };
-    Vector<Out, kSize>::Generate(result).Store(problem.out + offsets[kOutElement]);
+    return [&, offsets] {
+      Vector<In, kSize> x[2] = {};
+#pragma unroll
+      for (int i = 0; i < Function::kInputs; ++i) {
+        x[i] = LoadOrRepeat<In, kSize>(problem.inputs[i] + offsets[kInputElement + i],
+                                       problem.space.dimensions[0].strides[kInputElement + i]);
+      }
+      const auto result = [&](int i) { return function(Widen(x[0][i]), Widen(x[1][i])); };
+      Vector<Out, kSize>::Generate(result).Store(problem.out + offsets[kOutElement]);
+    };
   });
 }
 

@@ -1,5 +1,5 @@
-// A token's first threads each turn one group of a query or key head, and cache it if it is a
-// key's. The rest each cache one vector of a value, and of the key if it lies past what turns.
+// A token's first threads turn query or key heads, and cache what they turn of a key. The rest each
+// cache one vector of a few value heads, and of those key heads if it lies past what turns.
 
 #include "gpu/rotate_heads.cuh"
 #include "gpu/write_cache.cuh"
@@ -9,63 +9,97 @@ namespace {
 
 template <typename T>
 struct Problem {
+  using Share = typename Rotation<T, kVectorSize<T>>::Share;
+
+  __device__ __forceinline__ std::int64_t SlotOf(std::int64_t token) const {
+    return token < slots ? places.Index(token) : WriteCache::kPaddingSlot;
+  }
+
+  template <bool kQuantizes>
+  __device__ __forceinline__ void TurnAndCache(const Share& share) const {
+    const std::int64_t slot = share.is_key ? SlotOf(share.step) : WriteCache::kPaddingSlot;
+    rotation.Turn(share, [&](std::int64_t head, const auto& group) {
+      const CachePlace place = places.Locate(slot, share.step, 0);
+      if (place.page < 0) return;
+      key.template Store<kQuantizes>(place, head, share.columns[0], group[0]);
+      key.template Store<kQuantizes>(place, head, share.columns[1], group[1]);
+    });
+  }
+
+  template <bool kQuantizes>
+  __device__ __forceinline__ void Cache(std::int64_t token, std::int64_t head,
+                                        std::int64_t column) const {
+    using Vec = Vector<T, kVectorSize<T>>;
+    const std::int64_t slot = SlotOf(token);
+#pragma unroll 1
+    for (; head < kv_heads; head += value_teams) {
+      const Vec values = Vec::Load(value.Source(token, 0, head, column));
+      const CachePlace place = places.Locate(slot, token, 0);
+      if (place.page < 0) return;
+      value.template Store<kQuantizes>(place, head, column, values);
+      if (column < turning_width) continue;
+      key.template Store<kQuantizes>(place, head, column,
+                                     Vec::Load(key.Source(token, 0, head, column)));
+    }
+  }
+
   Rotation<T, kVectorSize<T>> rotation;
   CachePlaces places;
   CacheSide<T, kVectorSize<T>> key, value;
-  Divisor token_items, groups, vectors;
-  std::int64_t turning_items;  // Of one token.
+  Divisor token_items, vectors;
+  std::int64_t kv_heads, value_teams;
   std::int64_t turning_width;
-  std::int64_t query_heads;
   std::int64_t slots;
   std::int64_t items;
 };
 
 template <typename T, bool kQuantizes>
 __global__ void __launch_bounds__(kItemThreads) RotateAndCacheKernel(const Problem<T> problem) {
-  ForEachItem(problem.items, [&](std::int64_t token) {
-    std::int64_t head = problem.token_items.Split(token);
-    const std::int64_t slot =
-        token < problem.slots ? problem.places.Index(token) : WriteCache::kPaddingSlot;
-    if (head < problem.turning_items) {
-      const std::int64_t group_index = problem.groups.Split(head);
-      const auto group = problem.rotation.Turn(0, token, head, group_index);
-      if (head < problem.query_heads) return;
-      const CachePlace place = problem.places.Locate(slot, token, 0);
-      if (place.page < 0) return;
-#pragma unroll
-      for (int v = 0; v < 2; ++v) {
-        problem.key.template Store<kQuantizes>(place, head - problem.query_heads, group.columns[v],
-                                               group.vectors[v]);
+  ForEachPlannedItem(problem.items, [&](std::int64_t token) {
+    const std::int64_t in_token = problem.token_items.Split(token);
+    const bool turns = in_token < problem.rotation.items_per_token();
+    const bool has_slot = token < problem.slots;
+    if (has_slot) Prefetch(problem.places.IndexAddress(token));
+    typename Problem<T>::Share share{};
+    if (turns) {
+      share = problem.rotation.Plan(0, token, in_token);
+    } else if (has_slot) {
+      share.head = in_token - problem.rotation.items_per_token();
+      share.columns[0] = problem.vectors.Split(share.head) * kVectorSize<T>;
+#pragma unroll 1
+      for (std::int64_t head = share.head; head < problem.kv_heads; head += problem.value_teams) {
+        Prefetch(problem.value.Source(token, 0, head, share.columns[0]));
       }
-      return;
     }
-    head -= problem.turning_items;
-    const std::int64_t column = problem.vectors.Split(head) * kVectorSize<T>;
-    if (token >= problem.slots) return;
-    const auto value = problem.value.Load(token, 0, head, column);
-    const CachePlace place = problem.places.Locate(slot, token, 0);
-    if (place.page < 0) return;
-    problem.value.template Store<kQuantizes>(place, head, column, value);
-    if (column < problem.turning_width) return;
-    problem.key.template Store<kQuantizes>(place, head, column,
-                                           problem.key.Load(token, 0, head, column));
+    return [=, &problem] {
+      if (turns) {
+        problem.template TurnAndCache<kQuantizes>(share);
+      } else if (has_slot) {
+        problem.template Cache<kQuantizes>(token, share.head, share.columns[0]);
+      }
+    };
   });
 }
 
 template <typename T>
 void LaunchFused(const Context& context, const RotateHeads::Args& turn,
                  const WriteCache::Args& write) {
-  const std::int64_t groups = Dim(turn.cos, 1) / kVectorSize<T>;
+  const Rotation<T, kVectorSize<T>> rotation(context, turn);
   const std::int64_t vectors = Dim(write.value.source, 3) / kVectorSize<T>;
-  const std::int64_t query_heads = Dim(turn.query, 2), kv_heads = Dim(turn.key, 2);
-  const std::int64_t turning_items = (query_heads + kv_heads) * groups;
-  const std::int64_t token_items = turning_items + kv_heads * vectors;
-  const Problem<T> problem{{context, turn},           {context, write},
-                           {write.key, write.format}, {write.value, write.format},
-                           Divisor(token_items),      Divisor(groups),
-                           Divisor(vectors),          turning_items,
-                           Dim(turn.key, 3),          query_heads,
-                           Dim(write.indices, 0),     Dim(turn.query, 1) * token_items};
+  const std::int64_t kv_heads = Dim(turn.key, 2);
+  const std::int64_t value_teams = TeamsFor(kv_heads, turn.query.numel() / (2 * kVectorSize<T>));
+  const std::int64_t token_items = rotation.items_per_token() + value_teams * vectors;
+  const Problem<T> problem{rotation,
+                           {context, write},
+                           {write.key, write.format},
+                           {write.value, write.format},
+                           Divisor(token_items),
+                           Divisor(vectors),
+                           kv_heads,
+                           value_teams,
+                           Dim(turn.key, 3),
+                           Dim(write.indices, 0),
+                           Dim(turn.query, 1) * token_items};
   Launch(context,
          write.quantizes() ? RotateAndCacheKernel<T, true> : RotateAndCacheKernel<T, false>,
          ShapeForItems(problem.items), problem);

@@ -5,24 +5,23 @@ namespace {
 
 template <typename T, int kSize>
 __global__ void __launch_bounds__(kItemThreads)
-    RotateKernel(const Rotation<T, kSize> rotation, const Divisor groups, const Divisor heads,
-                 const Divisor steps, const std::int64_t items) {
-  ForEachItem(items, [&](std::int64_t item) {
-    const std::int64_t group = groups.Split(item);
-    const std::int64_t head = heads.Split(item);
+    RotateKernel(const Rotation<T, kSize> rotation, const Divisor token_items, const Divisor steps,
+                 const std::int64_t items) {
+  ForEachPlannedItem(items, [&](std::int64_t item) {
+    const std::int64_t in_token = token_items.Split(item);
     const std::int64_t step = steps.Split(item);
-    rotation.Turn(item, step, head, group);
+    const auto share = rotation.Plan(item, step, in_token);
+    return [&rotation, share] { rotation.Turn(share, [](auto&&... /*turned*/) {}); };
   });
 }
 
 template <typename T, int kSize>
 void LaunchRotation(const Context& context, const RotateHeads::Args& args) {
-  const std::int64_t groups = Dim(args.cos, 1) / kSize;
-  const std::int64_t heads = Dim(args.query, 2) + Dim(args.key, 2);
+  const Rotation<T, kSize> rotation(context, args);
   const std::int64_t steps = Dim(args.query, 1);
-  const std::int64_t items = Dim(args.query, 0) * steps * heads * groups;
-  Launch(context, RotateKernel<T, kSize>, ShapeForItems(items), Rotation<T, kSize>(context, args),
-         Divisor(groups), Divisor(heads), Divisor(steps), items);
+  const std::int64_t items = Dim(args.query, 0) * steps * rotation.items_per_token();
+  Launch(context, RotateKernel<T, kSize>, ShapeForItems(items), rotation,
+         Divisor(rotation.items_per_token()), Divisor(steps), items);
 }
 
 bool RotateHeadsByGroup(const Context& context, const RotateHeads::Args& args) {

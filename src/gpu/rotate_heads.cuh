@@ -1,6 +1,7 @@
 #pragma once
 
-// A thread turns one group of a head: `kSize` pairs, held in two vectors.
+// A thread turns one group, `kSize` pairs held in two vectors, of a few heads of one token. It
+// prefetches them all and loads its angles once.
 //
 // Those vectors are half of the turning width apart in both styles, so that a warp's accesses are
 // contiguous. In the NeoX style they are the two sides of the pairs; interleaved, each holds whole
@@ -28,66 +29,130 @@ inline bool HasVectors(const RotateHeads::Args& args) {
   return is_aligned;
 }
 
+// A token's heads are dealt to teams of threads, in turn. Each team has a thread for each group.
+//
+// On an H100, 8192 tokens of 40 heads take 64, 59 and 62 µs with 1, 2 and 4 heads a team; a call
+// that does not fill the device is fastest with 1.
+inline std::int64_t TeamsFor(std::int64_t heads, std::int64_t all_groups) {
+  constexpr std::int64_t kFillsDevice = 1 << 17;
+  return CeilDiv<std::int64_t>(heads, all_groups < kFillsDevice ? 1 : 2);
+}
+
 template <typename T, int kSize>
 class Rotation {
  public:
-  struct Group {
-    Vector<T, kSize> vectors[2];
+  using Group = Vector<T, kSize>[2];
+
+  // One thread's work.
+  struct Share {
+    std::int64_t entry, step;
+    bool is_key;
+    std::int64_t head;  // The first.
+    std::int64_t group;
     std::int64_t columns[2];
+    const T* source;  // The first vector of the first head.
+    T* target;
   };
 
   Rotation(const Context& context, const RotateHeads::Args& args)
       : guard_(context, args.positions_name),
         positions_(args.positions),
-        query_(args.query),
-        query_out_(args.query_out),
-        key_(args.key),
-        key_out_(args.key_out),
+        sides_{SideOf(args, args.query, args.query_out), SideOf(args, args.key, args.key_out)},
         cos_(args.cos),
         sin_(args.sin),
         table_dtype_(args.cos.dtype()),
         max_position_(Dim(args.cos, 0)),
         pairs_(Dim(args.cos, 1)),
-        query_heads_(Dim(args.query, 2)),
+        groups_(pairs_ / kSize),
         sine_sign_(args.inverse ? -1 : 1),
         is_neox_(args.is_neox) {}
 
-  // Heads count through the query's and on through the key's. Gives what the output now holds, or
-  // if the position is out of range, the input.
-  __device__ __forceinline__ Group Turn(std::int64_t entry, std::int64_t step, std::int64_t head,
-                                        std::int64_t group_index) const {
-    const std::int64_t position = positions_(entry, step);
-    const bool is_key = head >= query_heads_;
-    const auto at = [&](const auto& query, const auto& key, std::int64_t column) {
-      if (is_key) return key.At(entry, step, head - query_heads_) + Step(key, column);
-      return query.At(entry, step, head) + Step(query, column);
-    };
-    const bool are_neighbours = kSize == 1 && !is_neox_;
-    Group group;
-    group.columns[0] = group_index * (are_neighbours ? 2 : kSize);
-    group.columns[1] = group.columns[0] + (are_neighbours ? 1 : pairs_);
-#pragma unroll
-    for (int v = 0; v < 2; ++v) {
-      group.vectors[v] = Vector<T, kSize>::Load(at(query_, key_, group.columns[v]));
-    }
-    if (!guard_.Check(position, max_position_)) return group;
+  INFINI_OPS_HOST_DEVICE std::int64_t items_per_token() const {
+    return (sides_[0].teams + sides_[1].teams) * groups_.value();
+  }
 
-    float cos[kSize], sin[kSize];
-    LoadAngles(position, group_index * kSize, cos, sin);
-    if (kSize == 1 || is_neox_) {
-      TurnPairs<true>(group, cos, sin);
-    } else {
-      TurnPairs<false>(group, cos, sin);
+  // Touches no memory but to prefetch it.
+  __device__ __forceinline__ Share Plan(std::int64_t entry, std::int64_t step,
+                                        std::int64_t item) const {
+    Share share;
+    share.entry = entry;
+    share.step = step;
+    share.group = groups_.Split(item);
+    share.is_key = item >= sides_[0].teams;
+    const Side& side = sides_[share.is_key];
+    share.head = item - (share.is_key ? sides_[0].teams : 0);
+    const bool are_neighbours = kSize == 1 && !is_neox_;
+    share.columns[0] = share.group * (are_neighbours ? 2 : kSize);
+    share.columns[1] = share.columns[0] + (are_neighbours ? 1 : pairs_);
+    share.source = side.source.At(entry, step, share.head) + Step(side.source, share.columns[0]);
+    share.target = side.target.At(entry, step, share.head) + Step(side.target, share.columns[0]);
+    Prefetch(positions_.AddressOf(entry, step));
+    const T* source = share.source;
+#pragma unroll 1
+    for (std::int64_t head = share.head; head < side.heads; head += side.teams) {
+      Prefetch(source);
+      Prefetch(source + Step(side.source, share.columns[1] - share.columns[0]));
+      source += side.source_step;
     }
+    return share;
+  }
+
+  // Calls `then(head, group)` with what the output holds of each head. A position out of range
+  // changes nothing, and gives the input.
+  template <typename Then>
+  __device__ __forceinline__ void Turn(const Share& share, Then then) const {
+    const std::int64_t position = positions_(share.entry, share.step);
+    const Side& side = sides_[share.is_key];
+    const std::int64_t gap = share.columns[1] - share.columns[0];
+    const T* source = share.source;
+    T* target = share.target;
+    Group group;
+    const auto load = [&] {
+      group[0] = Vector<T, kSize>::Load(source);
+      group[1] = Vector<T, kSize>::Load(source + Step(side.source, gap));
+    };
+    load();  // In flight together with the position.
+    const bool turns = guard_.Check(position, max_position_);
+    float cos[kSize] = {}, sin[kSize] = {};
+    if (turns) LoadAngles(position, share.group * kSize, cos, sin);
 #pragma unroll
-    for (int v = 0; v < 2; ++v) group.vectors[v].Store(at(query_out_, key_out_, group.columns[v]));
-    return group;
+    for (int i = 0; i < kSize; ++i) sin[i] *= sine_sign_;
+#pragma unroll 1
+    for (std::int64_t head = share.head;;) {
+      if (turns) {
+        kSize == 1 || is_neox_ ? TurnPairs<true>(group, cos, sin)
+                               : TurnPairs<false>(group, cos, sin);
+        group[0].Store(target);
+        group[1].Store(target + Step(side.target, gap));
+      }
+      then(head, group);
+      head += side.teams;
+      if (head >= side.heads) return;
+      source += side.source_step;
+      target += side.target_step;
+      load();
+    }
   }
 
  private:
+  // The query or the key.
+  struct Side {
+    RankedView<const T, 4> source;
+    RankedView<T, 4> target;
+    std::int64_t heads, teams;
+    std::int64_t source_step, target_step;  // From one head of a team to its next.
+  };
+
+  static Side SideOf(const RotateHeads::Args& args, const Tensor& source, const Tensor& target) {
+    const auto all_groups = static_cast<std::int64_t>(args.query.numel() / (2 * kSize));
+    const std::int64_t teams = TeamsFor(Dim(source, 2), all_groups);
+    return {RankedView<const T, 4>(source), RankedView<T, 4>(target), Dim(source, 2), teams,
+            teams * source.stride(2),       teams * target.stride(2)};
+  }
+
   template <typename View>
-  __device__ __forceinline__ static std::int64_t Step(const View& view, std::int64_t column) {
-    return kSize == 1 ? column * view.strides[3] : column;
+  __device__ __forceinline__ static std::int64_t Step(const View& view, std::int64_t columns) {
+    return kSize == 1 ? columns * view.strides[3] : columns;
   }
 
   __device__ __forceinline__ void LoadAngles(std::int64_t position, std::int64_t column,
@@ -124,34 +189,30 @@ class Rotation {
   __device__ __forceinline__ void TurnPairs(Group& group, const float (&cos)[kSize],
                                             const float (&sin)[kSize]) const {
     float values[2][kSize];
-    group.vectors[0].ToFloats(values[0]);
-    group.vectors[1].ToFloats(values[1]);
+    group[0].ToFloats(values[0]);
+    group[1].ToFloats(values[1]);
 #pragma unroll
     for (int pair = 0; pair < kSize; ++pair) {
       const int first = kAcrossVectors ? pair : 2 * pair;
       const int second = first + (kAcrossVectors ? kSize : 1);
       float& x = values[first / kSize][first % kSize];
       float& y = values[second / kSize][second % kSize];
-      const float sine = sine_sign_ * sin[pair];
-      const float turned_x = fmaf(x, cos[pair], -(y * sine));
-      y = fmaf(y, cos[pair], x * sine);
+      const float turned_x = fmaf(x, cos[pair], -(y * sin[pair]));
+      y = fmaf(y, cos[pair], x * sin[pair]);
       x = turned_x;
     }
-    group.vectors[0] = Vector<T, kSize>::FromFloats(values[0]);
-    group.vectors[1] = Vector<T, kSize>::FromFloats(values[1]);
+    group[0] = Vector<T, kSize>::FromFloats(values[0]);
+    group[1] = Vector<T, kSize>::FromFloats(values[1]);
   }
 
   IndexGuard guard_;
   IndexView<2> positions_;
-  RankedView<const T, 4> query_;
-  RankedView<T, 4> query_out_;
-  RankedView<const T, 4> key_;
-  RankedView<T, 4> key_out_;
+  Side sides_[2];
   RankedView<const void, 2> cos_, sin_;
   DataType table_dtype_;
   std::int64_t max_position_;
   std::int64_t pairs_;
-  std::int64_t query_heads_;
+  Divisor groups_;
   float sine_sign_;
   bool is_neox_;
 };

@@ -22,21 +22,31 @@ struct Problem {
 
 template <typename T, int kSize, bool kQuantizes>
 __global__ void __launch_bounds__(kItemThreads) WriteCacheKernel(const Problem<T, kSize> problem) {
-  ForEachItem(problem.items, [&](std::int64_t item) {
+  ForEachPlannedItem(problem.items, [&](std::int64_t item) {
     const std::int64_t in_tile = problem.tile.Split(item);
     const std::int64_t column = problem.vectors.Split(item) * kSize;
     const std::int64_t head = problem.heads.Split(item);
     std::int64_t entry = item * problem.tile.value() + in_tile;
-    if (entry >= problem.tokens) return;
+    const bool is_token = entry < problem.tokens;
     const std::int64_t step = problem.steps.Split(entry);
-
-    const std::int64_t index = problem.places.Index(entry);
-    const Vector<T, kSize> key = problem.key.Load(entry, step, head, column);
-    const Vector<T, kSize> value = problem.value.Load(entry, step, head, column);
-    const CachePlace place = problem.places.Locate(index, entry, step);
-    if (place.page < 0) return;
-    problem.key.template Store<kQuantizes>(place, head, column, key);
-    problem.value.template Store<kQuantizes>(place, head, column, value);
+    const T* const key_source = problem.key.Source(entry, step, head, column);
+    const T* const value_source = problem.value.Source(entry, step, head, column);
+    // In a tile, a warp reads a little of many rows, and prefetching them cost 10% on an H100.
+    if (problem.tile.value() == 1) {
+      Prefetch(problem.places.IndexAddress(entry));
+      Prefetch(key_source);
+      Prefetch(value_source);
+    }
+    return [=, &problem] {
+      if (!is_token) return;
+      const std::int64_t index = problem.places.Index(entry);
+      const auto key = Vector<T, kSize>::Load(key_source);
+      const auto value = Vector<T, kSize>::Load(value_source);
+      const CachePlace place = problem.places.Locate(index, entry, step);
+      if (place.page < 0) return;
+      problem.key.template Store<kQuantizes>(place, head, column, key);
+      problem.value.template Store<kQuantizes>(place, head, column, value);
+    };
   });
 }
 

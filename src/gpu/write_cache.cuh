@@ -35,6 +35,10 @@ class CachePlaces {
         limit_(args.IndexLimit()),
         appends_(args.addressing == WriteCache::Addressing::kAppend) {}
 
+  __device__ __forceinline__ const void* IndexAddress(std::int64_t entry) const {
+    return indices_.AddressOf(entry);
+  }
+
   // Apart from `Locate`, so that this load and the data's can be in flight together.
   __device__ __forceinline__ std::int64_t Index(std::int64_t entry) const {
     return indices_(entry);
@@ -70,10 +74,9 @@ class CacheSide {
     if (side.scale) scales_ = RankedView<const float, 1>(*side.scale);
   }
 
-  __device__ __forceinline__ Vector<T, kSize> Load(std::int64_t entry, std::int64_t step,
-                                                   std::int64_t head, std::int64_t column) const {
-    return Vector<T, kSize>::Load(source_.At(entry, step, head) +
-                                  (kSize == 1 ? column * source_.strides[3] : column));
+  __device__ __forceinline__ const T* Source(std::int64_t entry, std::int64_t step,
+                                             std::int64_t head, std::int64_t column) const {
+    return source_.At(entry, step, head) + (kSize == 1 ? column * source_.strides[3] : column);
   }
 
   template <bool kQuantizes>

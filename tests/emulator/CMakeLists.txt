@@ -17,6 +17,8 @@ function(add_emulator warp_size platform)
   # A misaligned load stops a GPU, so it traps here too. Kernels view memory as vectors of any type.
   target_compile_options(${name} PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas
     -fsanitize=alignment -fsanitize-undefined-trap-on-error)
+  # Or GCC calls the missing initializer of an `extern __shared__` array.
+  target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-extern-tls-init>)
   target_link_libraries(${name} PRIVATE infiniops)
   add_dependencies(emulator ${name})
 endfunction()

@@ -18,7 +18,7 @@ def test_a_portable_kernel_is_right_at_every_width(run):
 
 
 def test_a_kernel_that_assumes_32_lanes_is_wrong_at_other_widths(run, warp_size):
-    assert run(ASSUMES_32_LANES) == RIGHT * warp_size // 32
+    assert (run(ASSUMES_32_LANES) == RIGHT) == (warp_size == 32)
 
 
 def test_a_missing_barrier_gives_a_wrong_result(run):

@@ -182,9 +182,11 @@ def test_fill_refuses_what_does_not_fit(target, dtype, value):
         smoke([(2, 3, 16), (2, 5, 16)], 1, "contiguous"),
         *(([(4, 8), (4, 3), (4, 16)], -1, layout) for layout in LAYOUTS),
         ([(3, 4)], 0, "contiguous"),
+        ([(7, 3001), (7, 5), (7, 4096)], 1, "contiguous"),
         ([(0,), (2, 4), (2, 0), (2, 1), (0,)], 1, "contiguous"),
         ([(0,), (0,)], 0, "contiguous"),
         ([(size % 4,) for size in range(70)], 0, "contiguous"),
+        ([(3, 16 * (size % 3)) for size in range(50)], 1, "padded"),
     ],
 )
 def test_cat(target, shapes, dim, layout, dtype):

@@ -197,6 +197,10 @@ def test_offsets_beyond_32_bits(target):
         (torch.float32, {"tokens": 70, "page_size": 16}),
         (torch.float16, {"width": 16, "slots": 5, "index": torch.int32}),
         (torch.bfloat16, {"format": "fp8", "per_head": True, "width": 16}),
+        (
+            torch.float32,
+            {"tokens": 3700, "page_size": 700, "heads": 3, "head_size": 64, "width": 32},
+        ),
         (torch.float16, {"layout": "strided"}),
         (torch.float16, {"head_size": 46}),
     ],

@@ -69,6 +69,9 @@ def test_rotary_embedding(target, options, dtype, is_neox):
     [
         *({"table": table} for table in (torch.float16, torch.bfloat16, torch.float64)),
         {"tokens": (300,), "heads": (7, 1)},
+        # Around the size from which a GPU thread turns two heads.
+        *({"tokens": (count,), "heads": (31, 3), "head_size": 46} for count in (183, 184)),
+        {"tokens": (1060,), "heads": (31, 3), "head_size": 32},
         {"tokens": (0,)},
         {"heads": (0, 2)},
         {"width": 0},

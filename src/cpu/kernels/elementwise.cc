@@ -49,8 +49,13 @@ void Map(const MapElements::Args& args, int64_t cost, const Function& function) 
   });
 }
 
+// The polynomial is a minimax fit of the logarithm of the normal distribution's tail, which it
+// gives to within 5e-8. It keeps falling past the fitted interval of [0, 6].
 INFINI_OPS_SIMD_INLINE Vector Gelu(Vector x) {
-  return 0.5F * x * (1.0F + Erf(x * static_cast<float>(element::kInverseSqrt2)));
+  const Vector tail =
+      Exp(Polynomial(Abs(x), -8.30821534e-07F, 1.38220721e-05F, -6.62526654e-05F, -0.000241851623F,
+                     0.00507910736F, -0.0365063399F, -0.318262726F, -0.797889352F, -0.693147123F));
+  return x * Select(x < 0, tail, 1.0F - tail);
 }
 
 INFINI_OPS_SIMD_INLINE Vector GeluTanh(Vector x) {
@@ -69,7 +74,7 @@ bool MapVectors(const Context& /*context*/, const MapElements::Args& args) {
       Map<2>(args, kCheapElement, [](Vector x, Vector y) { return x * y; });
       break;
     case Function::kSiluAndMul:
-      Map<2>(args, kCostlyElement, [](Vector x, Vector y) { return x * Sigmoid(x) * y; });
+      Map<2>(args, 2 * kCostlyElement, [](Vector x, Vector y) { return x * Sigmoid(x) * y; });
       break;
     case Function::kRelu:
       Map<1>(args, kCheapElement, [](Vector x, Vector) { return Max(Vector{}, x); });
