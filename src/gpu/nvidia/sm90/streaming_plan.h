@@ -59,7 +59,7 @@ inline StreamingPlan PlanStreaming(int m, int rows, int slabs, bool is_gated, in
     plan.step_slabs *= 2;
   }
   plan.steps = CeilDiv(slabs, plan.step_slabs);
-  plan.stages = std::min(StreamingPlan::kMaxStages, kRingBytes / plan.stage_bytes());
+  plan.stages = std::clamp(kRingBytes / plan.stage_bytes(), 3, StreamingPlan::kMaxStages);
   if (tiles_per_block == 1) plan.stages = std::min(plan.stages, plan.steps);
 
   const int step_bytes = plan.panels * plan.panel_bytes();

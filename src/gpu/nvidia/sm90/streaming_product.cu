@@ -155,23 +155,42 @@ __device__ __forceinline__ void StartFromAddend(Sums<kTokens, kPanels>& sums,
   }
 }
 
+// Given an `if`, the compiler branches around every store and recomputes its address inside.
+__device__ __forceinline__ void StoreIf(bool condition, void* address, uint16_t bits) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b16 [%1], %2; }" ::"r"(
+                   static_cast<int>(condition)),
+               "l"(address), "h"(bits)
+               : "memory");
+}
+
+// Stores `value(i)` for each of this thread's sums in a panel.
+template <typename T, int kTokens, typename Value>
+__device__ __forceinline__ void StorePanel(const Problem& problem, int first_column, Value value) {
+  const MatrixView& out = problem.args.out;
+  const int rows = min(problem.plan.panel_rows, problem.columns - first_column);
+  const int tokens = static_cast<int>(problem.args.m);
+  T* pair = out.At<T>(0, TokenOf(0), 0) + first_column + RowOf(0);
+#pragma unroll
+  for (int i = 0; i < kTokens / 2; ++i) {
+    StoreIf(RowOf(i) < rows && TokenOf(i) < tokens, pair + i % 2 * out.row_stride + i / 2 % 2 * 8,
+            value(i).bits);
+    if (i % 4 == 3) pair += 8 * out.row_stride;
+  }
+}
+
 template <typename T, int kTokens, int kPanels>
 __device__ __forceinline__ void StoreTile(const Sums<kTokens, kPanels>& sums,
                                           const Problem& problem, int tile) {
-  const MatrixProduct::Args& args = problem.args;
-  const bool is_gated = kPanels == 2 && problem.is_gated;
+  if (kPanels == 2 && problem.is_gated) {
+    StorePanel<T, kTokens>(problem, problem.FirstRow(tile, 0), [&](int i) {
+      return SiluTimes(FromFloat<T>(sums.of[0][i]), FromFloat<T>(sums.of[kPanels - 1][i]));
+    });
+    return;
+  }
 #pragma unroll
-  for (int i = 0; i < kTokens / 2; ++i) {
-    if (RowOf(i) >= problem.plan.panel_rows || TokenOf(i) >= args.m) {
-      continue;
-    }
-    const int column = problem.FirstRow(tile, 0) + RowOf(i);
-    T* out = args.out.At<T>(0, TokenOf(i), 0) + column;
-    const T first = FromFloat<T>(sums.of[0][i]), second = FromFloat<T>(sums.of[kPanels - 1][i]);
-    if (column < problem.columns) *out = is_gated ? SiluTimes(first, second) : first;
-    if (kPanels == 2 && !is_gated && column + problem.plan.panel_rows < problem.columns) {
-      out[problem.plan.panel_rows] = second;
-    }
+  for (int panel = 0; panel < kPanels; ++panel) {
+    StorePanel<T, kTokens>(problem, problem.FirstRow(tile, panel),
+                           [&](int i) { return FromFloat<T>(sums.of[panel][i]); });
   }
 }
 
@@ -194,6 +213,7 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
 
   if (UniformWarpIndex() == kConsumerWarps) {
+    // The other lanes must exit: running on, they would share the producer's uniform registers.
     if (ElectOne()) Produce<kPanels>(problem, barriers, cursor);
     return;
   }
