@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "gpu/index_guard.h"
-#include "gpu/launch.h"
+#include "gpu/items.cuh"
 #include "gpu/scan.cuh"
 #include "ops/experts.h"
 
@@ -13,17 +13,25 @@ namespace infini::ops::gpu {
 namespace {
 
 constexpr int kThreads = 512;
-constexpr int kMostBlocks = 64;
+constexpr int kMostBlocks = 128;
+constexpr int kLoads = 8;  // In flight in each thread.
 
 struct Guards {
   IndexGuard ids;
   IndexGuard expert_map;
 };
 
-// Negative for a position that is dropped.
-__device__ int ExpertAt(const ExpertAlignment::Args& args, const Guards& guards, int position) {
-  std::int64_t id = args.IdAt(position);
-  if (id < 0 || !guards.ids.Check(id, args.num_experts)) return -1;
+template <typename Id>
+__device__ Id IdAt(const ExpertAlignment::Args& args, const Divisor& top_k, std::int64_t position) {
+  const std::int64_t column = top_k.Split(position);
+  return static_cast<const Id*>(args.ids.data)[args.ids.Offset(position, column)];
+}
+
+// Negative for an id that is dropped.
+template <typename Id>
+__device__ int ExpertOf(const ExpertAlignment::Args& args, const Guards& guards, Id stored) {
+  std::int64_t id = stored;
+  if (id < 0 || stored == static_cast<Id>(-1) || !guards.ids.Check(id, args.num_experts)) return -1;
   if (args.expert_map) id = args.expert_map.Id(id);
   return id >= 0 && guards.expert_map.Check(id, args.num_experts) ? static_cast<int>(id) : -1;
 }
@@ -55,8 +63,10 @@ __device__ void Pad(const ExpertAlignment::Args& args, const int* counts, const 
   }
 }
 
+template <typename Id>
 __global__ void __launch_bounds__(kThreads)
-    AlignKernel(const ExpertAlignment::Args args, const Guards guards, int stretch) {
+    AlignKernel(const ExpertAlignment::Args args, const Guards guards, const Divisor top_k,
+                int stretch) {
   __shared__ BlockReduceStorage<int> scan;
   __shared__ int tile[kThreads];
   int* const counts = DynamicSharedMemory<int>();
@@ -70,9 +80,19 @@ __global__ void __launch_bounds__(kThreads)
   AllowNextKernel();
   WaitForPreviousKernel();
 
-  for (int position = thread; position < args.size; position += kThreads) {
-    const int expert = ExpertAt(args, guards, position);
-    if (expert >= 0) atomicAdd(position < begin ? &placed[expert] : &counts[expert], 1);
+  for (int first = thread; first < args.size; first += kLoads * kThreads) {
+    Id ids[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const int position = first + i * kThreads;
+      ids[i] = position < args.size ? IdAt<Id>(args, top_k, position) : static_cast<Id>(-1);
+    }
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const int expert = ExpertOf(args, guards, ids[i]);
+      if (expert >= 0)
+        atomicAdd(first + i * kThreads < begin ? &placed[expert] : &counts[expert], 1);
+    }
   }
   __syncthreads();
 
@@ -90,7 +110,8 @@ __global__ void __launch_bounds__(kThreads)
   Pad(args, counts, starts);
 
   for (int position = begin + thread; position - thread < end; position += kThreads) {
-    const int expert = tile[thread] = position < end ? ExpertAt(args, guards, position) : -1;
+    const int expert = tile[thread] =
+        position < end ? ExpertOf(args, guards, IdAt<Id>(args, top_k, position)) : -1;
     __syncthreads();
     if (expert >= 0) {
       int place = placed[expert];
@@ -110,8 +131,11 @@ bool AlignInBlocks(const Context& context, const ExpertAlignment::Args& args) {
                                                      CeilDiv(args.sorted_size, kFillPerBlock));
   const int blocks = static_cast<int>(std::clamp<std::int64_t>(wanted, 1, kMostBlocks));
   const Guards guards{IndexGuard(context, "topk_ids"), IndexGuard(context, "expert_map")};
-  Launch(context, AlignKernel, {blocks, kThreads, 3 * args.num_experts * sizeof(int)}, args, guards,
-         CeilDiv(args.size, blocks));
+  const auto kernel = args.ids.dtype == DataType::kInt32   ? AlignKernel<std::int32_t>
+                      : args.ids.dtype == DataType::kInt64 ? AlignKernel<std::int64_t>
+                                                           : AlignKernel<std::uint32_t>;
+  Launch(context, kernel, {blocks, kThreads, 3 * args.num_experts * sizeof(int)}, args, guards,
+         Divisor(args.top_k), CeilDiv(args.size, blocks));
   return true;
 }
 

@@ -13,6 +13,9 @@ namespace infini::ops::gpu {
 template <int kSize, int kThreads>
 class Histogram {
  public:
+  // Bins past the last, which take additions and count for nothing.
+  static constexpr int kSpareBins = 32;
+
   struct Place {
     int bin;
     std::uint64_t before;  // The team's total in the earlier bins.
@@ -21,7 +24,7 @@ class Histogram {
   // The team must have synchronized since it last read this histogram.
   __device__ void Clear() {
 #pragma unroll
-    for (int i = threadIdx.x; i < kSize; i += kThreads) low_[i] = high_[i] = 0;
+    for (int i = threadIdx.x; i < kSize + kSpareBins; i += kThreads) low_[i] = high_[i] = 0;
     __syncthreads();
   }
 
@@ -115,8 +118,8 @@ class Histogram {
     __syncthreads();
   }
 
-  alignas(16) std::uint32_t low_[kSize];
-  std::uint32_t high_[kSize];
+  alignas(16) std::uint32_t low_[kSize + kSpareBins];
+  std::uint32_t high_[kSize + kSpareBins];
   std::uint64_t own_groups_[kGroups];
   std::uint64_t through_group_[kGroups];  // Running totals of the team.
   Place found_;

@@ -11,12 +11,16 @@
 
 namespace infini::ops::gpu {
 
+enum class Direction { kForwards, kBackwards };
+
 // One row of logits, as the sampler's team reads it. A thread always gets the same tokens, in
 // batches that it loads at once. Batch `i` belongs to part `i % kParts` of its share.
 template <typename T, typename Team, int kThreads>
 struct LogitRow {
   static constexpr int kParts = 8;
   static constexpr unsigned kAllParts = (1U << kParts) - 1;
+
+  static constexpr float kSlope = -1.0F / sampling::kBinsPerOctave;  // Of log2(mass) by depth.
 
   // What a thread saw in its share.
   struct Survey {
@@ -78,12 +82,15 @@ struct LogitRow {
 
   // Calls `test(logit)` for this thread's tokens, and `visit(logit, id)` for the few that pass.
   // Only `test` is unrolled. It also gets padding of -inf, which must not pass.
-  template <typename Test, typename Visit>
+  template <Direction kDirection = Direction::kForwards, typename Test, typename Visit>
   __device__ __forceinline__ void ForEachIf(const Test& test, const Visit& visit,
                                             unsigned parts = kAllParts) const {
-    for (; parts != 0; parts &= parts - 1) {
+    while (parts != 0) {
+      const int part = kDirection == Direction::kForwards ? LowestBit(parts)
+                                                          : 31 - __clz(static_cast<int>(parts));
+      parts ^= 1U << part;
 #pragma unroll 1
-      for (int batch = LowestBit(parts); FirstVectorOf(batch) < vectors; batch += kParts) {
+      for (int batch = part; FirstVectorOf(batch) < vectors; batch += kParts) {
         unsigned passed = 0;
         ForEachInBatch(batch,
                        [&](float logit, int place) { passed |= test(logit) ? 1U << place : 0; });
@@ -110,9 +117,9 @@ struct LogitRow {
   // In bins. It is NaN or at least `kBins` for a token of no mass.
   __device__ float Depth(float logit) const { return (best - logit) * depth_scale; }
 
-  __device__ static std::uint32_t MassAt(float depth) {
-    const float weight = FastExp2(depth * (-1.0F / sampling::kBinsPerOctave));
-    return static_cast<std::uint32_t>(fmaf(weight, sampling::kBestMass, 0.5F));
+  __device__ static std::uint32_t MassAt(float depth, float slope = kSlope,
+                                         float top = sampling::kBestMass) {
+    return static_cast<std::uint32_t>(fmaf(FastExp2(depth * slope), top, 0.5F));
   }
 
   __device__ static int Threads() { return Team::Size() * kThreads; }

@@ -42,7 +42,7 @@ class Sampler {
         return;
       }
     }
-    const std::uint32_t id = SampleBySelecting(row, settings);
+    const std::uint32_t id = SampleBySelecting(row, survey, settings);
     if (IsLeader()) store(id);
   }
 
@@ -53,6 +53,7 @@ class Sampler {
   using Survey = typename Row::Survey;
   using List = CandidateList<Team, kThreads>;
   using Cut = sampling::Cut;
+  using Place = typename Histogram<sampling::kBins, kThreads>::Place;
 
   static constexpr int kBins = sampling::kBins;
 
@@ -153,36 +154,39 @@ class Sampler {
     __syncthreads();
     if (own.place > 0) {
       const std::uint64_t goal = settings.TopPGoal(memory.top_k_mass, whole_mass);
-      const bool clips = settings.filter == sampling::Filter::kClipped;
-      if (own.Reaches(goal)) memory.draw_goal = settings.DrawGoal(clips ? goal : own.through);
+      if (own.Reaches(goal)) {
+        const std::uint64_t first = settings.FirstDraw(goal, memory.top_k_mass);
+        memory.draw_goal = first <= own.through ? first : settings.SecondDraw(own.through);
+      }
     }
     __syncthreads();
     if (own.Reaches(memory.draw_goal)) store(IdOf(own.key));
   }
 
-  __device__ static std::uint32_t SampleBySelecting(const Row& row,
+  __device__ static std::uint32_t SampleBySelecting(const Row& row, const Survey& survey,
                                                     const sampling::Settings& settings) {
+    const auto select = [&](Measure measure, std::uint64_t goal) {
+      const Place place = shared().by_depth.template Find<Team>(goal);
+      const auto reaches_bin = [&](float logit) { return row.Depth(logit) < place.bin + 1.0F; };
+      return Select(row, Row::PartsWith(survey, reaches_bin), place, measure, goal);
+    };
     std::uint64_t top_k_mass = 0;
     if (settings.HasTopK(row.size)) {
       const auto k = static_cast<std::uint64_t>(settings.k);
       const std::uint64_t count = Tally(row, Measure::kCount);
-      top_k_mass = MassUpTo(row, Select(row, Measure::kCount, k < count ? k : count).key);
+      top_k_mass = MassUpTo(row, select(Measure::kCount, k < count ? k : count).key);
     }
     const std::uint64_t whole_mass = Tally(row, Measure::kMass);
     if (top_k_mass == 0) top_k_mass = whole_mass;
-    std::uint64_t kept = settings.TopPGoal(top_k_mass, whole_mass);
-    if (kept < top_k_mass && settings.filter != sampling::Filter::kClipped) {
-      kept = Select(row, Measure::kMass, kept).total;
-    }
-    return IdOf(Select(row, Measure::kMass, settings.DrawGoal(kept)).key);
-  }
-
-  __device__ static std::uint32_t SizeAt(float depth, Measure measure) {
-    return measure == Measure::kCount ? 1 : Row::MassAt(depth);
+    const std::uint64_t goal = settings.TopPGoal(top_k_mass, whole_mass);
+    const Cut drawn = select(Measure::kMass, settings.FirstDraw(goal, top_k_mass));
+    if (drawn.before < goal) return IdOf(drawn.key);
+    const std::uint64_t kept = select(Measure::kMass, goal).through;
+    return IdOf(select(Measure::kMass, settings.SecondDraw(kept)).key);
   }
 
   __device__ static std::uint32_t SizeOf(const Row& row, OrderKey key, Measure measure) {
-    return SizeAt(row.Depth(ValueOf(key)), measure);
+    return measure == Measure::kCount ? 1 : Row::MassAt(row.Depth(ValueOf(key)));
   }
 
   __device__ __noinline__ static std::uint64_t MassUpTo(Row row, OrderKey last) {
@@ -205,26 +209,29 @@ class Sampler {
   // Fills `by_depth`, and gives its total.
   __device__ __noinline__ static std::uint64_t Tally(Row row, Measure measure) {
     auto& histogram = shared().by_depth;
+    // Tokens without mass go to a spare bin of their lane, and a count is a mass that does not fall
+    // with depth. Both are cheaper than a branch.
+    const auto spare_bin =
+        static_cast<float>(kBins + threadIdx.x % Histogram<kBins, kThreads>::kSpareBins);
+    const float slope = measure == Measure::kCount ? 0.0F : Row::kSlope;
+    const float top = measure == Measure::kCount ? 1.0F : sampling::kBestMass;
+    const auto depth_of = [&](float logit) { return fminf(row.Depth(logit), spare_bin); };
     histogram.Clear();
-    row.ForEachIf(
+    // Backwards, it starts with what the survey left in the cache.
+    row.template ForEachIf<Direction::kBackwards>(
         [&](float logit) {
-          // Adding 0 to a bin of the thread's own is cheaper than a branch.
-          const float depth = row.Depth(logit);
-          const bool counts = depth < kBins;
-          return histogram.AddWithoutCarry(counts ? static_cast<int>(depth) : threadIdx.x,
-                                           counts ? SizeAt(depth, measure) : 0);
+          const float depth = depth_of(logit);
+          return histogram.AddWithoutCarry(static_cast<int>(depth), Row::MassAt(depth, slope, top));
         },
-        [&](float logit, int /*id*/) {
-          histogram.Carry(static_cast<int>(row.Depth(logit)) & (kBins - 1));
-        });
+        [&](float logit, int /*id*/) { histogram.Carry(static_cast<int>(depth_of(logit))); });
     return histogram.template Close<Team>();
   }
 
-  // The token at which the running total of `Tally` reaches `goal`.
-  __device__ __noinline__ static Cut Select(Row row, Measure measure, std::uint64_t goal) {
+  // The token at which the running total of `Tally` reaches `goal`, which it does in `place`.
+  __device__ __noinline__ static Cut Select(Row row, unsigned parts, Place place, Measure measure,
+                                            std::uint64_t goal) {
     constexpr int kWorthRanking = 64;
     Shared& memory = shared();
-    const auto place = memory.by_depth.template Find<Team>(goal);
     const auto is_in_bin = [&, shallowest = static_cast<float>(place.bin)](float logit) {
       return row.Depth(logit) >= shallowest && row.Depth(logit) < shallowest + 1;
     };
@@ -234,9 +241,12 @@ class Sampler {
     while (true) {
       memory.list.Clear();
       __syncthreads();
-      row.ForEachIf(is_in_bin, [&](float logit, int id) {
-        if (window.Holds(KeyOf(logit, id))) memory.list.Append(KeyOf(logit, id));
-      });
+      row.ForEachIf(
+          is_in_bin,
+          [&](float logit, int id) {
+            if (window.Holds(KeyOf(logit, id))) memory.list.Append(KeyOf(logit, id));
+          },
+          parts);
       count = memory.list.Share();
       if (count <= List::kCapacity) break;
       Narrow<Team>(row, measure, goal, window, [&](const auto& visit) {
@@ -252,7 +262,9 @@ class Sampler {
     }
     const auto own =
         memory.list.Rank(count, [&](OrderKey key) { return SizeOf(row, key, measure); });
-    if (own.Reaches(goal - window.before)) memory.cut = {own.key, window.before + own.through};
+    if (own.Reaches(goal - window.before)) {
+      memory.cut = {own.key, window.before + own.before, window.before + own.through};
+    }
     __syncthreads();
     return memory.cut;
   }

@@ -26,10 +26,11 @@ inline constexpr int kBinsPerOctave = 64;
 inline constexpr int kBins = 32 * kBinsPerOctave;
 inline constexpr float kBestMass = 0x1p31F;
 
-// The token at which a running total reaches its goal, and the total with that token in it.
+// The token at which a running total reaches its goal, and the total without and with it.
 struct Cut {
   OrderKey key;
-  std::uint64_t total;
+  std::uint64_t before;
+  std::uint64_t through;
 };
 
 // `fraction * mass` rounded up, within `[1, mass]`.
@@ -87,21 +88,30 @@ struct Settings {
     return goal < top_k_mass ? goal : top_k_mass;
   }
 
-  // The running mass at which the drawn token lies, in `[1, kept_mass]`.
-  INFINI_OPS_HOST_DEVICE std::uint64_t DrawGoal(std::uint64_t kept_mass) const {
-    if (filter == Filter::kClipped) return Share(given_draw, kept_mass);
-    return MultiplyHigh(random, kept_mass) + 1;
+  // The running mass at which the drawn token lies. Top-p keeps at most one token's mass beyond its
+  // goal, so a draw up to that bound needs no search for the last token kept. It overshoots often
+  // only where few tokens hold the mass, and searches are cheap there.
+  INFINI_OPS_HOST_DEVICE std::uint64_t FirstDraw(std::uint64_t top_p_goal,
+                                                 std::uint64_t top_k_mass) const {
+    if (filter == Filter::kClipped) return Share(given_draw, top_p_goal);
+    const std::uint64_t bound = top_p_goal + static_cast<std::uint64_t>(kBestMass);
+    return MultiplyHigh(random.low, bound < top_k_mass ? bound : top_k_mass) + 1;
+  }
+
+  // Replaces a first draw that overshot, which leaves every kept token its exact share.
+  INFINI_OPS_HOST_DEVICE std::uint64_t SecondDraw(std::uint64_t kept_mass) const {
+    return MultiplyHigh(random.high, kept_mass) + 1;
   }
 
   std::int64_t k;
   double p;
   float temperature;
   Filter filter;
-  double given_draw;     // In `[0, 1]`. `kClipped` takes it in place of `random`.
-  std::uint64_t random;  // Uniform.
+  double given_draw;  // In `[0, 1]`. `kClipped` takes it in place of `random`.
+  PhiloxBlock random;
 };
 
-inline constexpr Settings kUnfiltered{0, 1, 1, Filter::kTopKFirst, 0, 0};
+inline constexpr Settings kUnfiltered{0, 1, 1, Filter::kTopKFirst, 0, {}};
 
 // An optional tensor with a value for each output. One value for all has stride 0.
 struct Column {
@@ -145,8 +155,7 @@ struct Sampling {
       } else {
         const std::uint64_t key = seed ? seed.Integer(row) : common_seed;
         const std::uint64_t step = offset ? offset.Integer(row) : common_offset;
-        settings.random =
-            Philox(key, {step, seed_per_row ? 0 : static_cast<std::uint64_t>(row)}).low;
+        settings.random = Philox(key, {step, seed_per_row ? 0 : static_cast<std::uint64_t>(row)});
       }
     }
 

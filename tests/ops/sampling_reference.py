@@ -19,9 +19,10 @@ def philox(key, counter):
     return words
 
 
-def uniform(seed, offset, row):
+def uniforms(seed, offset, row):
+    """The two numbers in `[0, 1)` that a row may use."""
     words = philox(seed % 2**64, offset % 2**64 + (row << 64))
-    return (words[0] + (words[1] << 32)) / 2**64
+    return [(words[i] + (words[i + 1] << 32)) / 2**64 for i in (0, 2)]
 
 
 class Distribution:
@@ -57,10 +58,19 @@ class Distribution:
         first, last = self.running[:count].searchsorted([low - slack, high + slack])
         return self.order[first : min(last + 1, count)].tolist()
 
-    def draws(self, u, k=None, p=None, joint=False):
-        """The token that `u` draws, with its neighbours if it falls next to their border."""
+    def draws(self, uniforms, k=None, p=None, joint=False):
+        """The token that these numbers draw, and any other that rounding could make of it."""
         fewest, most = (self.kept(k, p and p * (1 + s), joint) for s in (-SLACK, SLACK))
-        return self.tokens_between(u * self.running[fewest - 1], u * self.running[most - 1], most)
+        kept = self.running[[fewest - 1, most - 1]]
+        top_k_mass = self.running[self.top_k(k) - 1]
+        goal = (1 if p is None else p) * (self.running[-1] if joint else top_k_mass)
+        first = uniforms[0] * min(goal + 1, top_k_mass)
+        tokens = []
+        if first < kept[1] * (1 + SLACK):
+            tokens += self.tokens_between(first, first, most)
+        if first > kept[0] * (1 - SLACK):
+            tokens += self.tokens_between(*uniforms[1] * kept, most)
+        return tokens
 
 
 def assert_fits(tokens, probabilities):

@@ -8,7 +8,7 @@ import torch
 
 from infini import ops
 from infini.ops import _core
-from tests.ops.sampling_reference import Distribution, assert_fits, philox, uniform
+from tests.ops.sampling_reference import Distribution, assert_fits, philox, uniforms
 from tests.support import FLOATS, LAYOUTS, cases, smoke
 
 sample = ops.top_k_top_p_sample_infinilm
@@ -97,13 +97,13 @@ def test_each_draw_is_the_one_that_a_sort_gives(target, size, shape, layout, dty
     out = target.output([len(FILTERS)], torch.int32, layout)
     target.run(sample, logits, *filter_tensors(target, FILTERS), size, 7, out)
     for i, (token, (k, p)) in enumerate(zip(out.tolist(), FILTERS, strict=True)):
-        assert token in distribution.draws(uniform(size, 7, i), k, p), (k, p)
+        assert token in distribution.draws(uniforms(size, 7, i), k, p), (k, p)
 
 
 @cases("seed, offset", [(0, 0), (2**63 + 5, 2**32 + 9), (2**64 - 1, 2**64 - 1), (-2, -3)])
 def test_the_generator_is_philox(target, seed, offset):
     tokens = draw(target, repeated(target, torch.zeros(4096), 5), seed=seed, offset=offset)
-    assert tokens.tolist() == [int(uniform(seed, offset, row) * 4096) for row in range(5)]
+    assert tokens.tolist() == [int(uniforms(seed, offset, row)[0] * 4096) for row in range(5)]
 
 
 @cases("k, p", [(None, None), (6, None), (None, 0.7), (9, 0.8)])
@@ -111,6 +111,18 @@ def test_frequencies_fit_the_filtered_distribution(target, k, p):
     row = torch.tensor([0.5, 2, 1, 1, -math.inf, 2, 1, 0, 1, -0.0, 0.5, 1, -1, 0])
     tokens = draw(target, repeated(target, row, 6000), k and [k], p and [p])
     assert_fits(tokens, Distribution(row).probabilities(k, p))
+
+
+def test_draws_that_overshoot_top_p_are_exact_too(target):
+    """A third of these do."""
+    row = torch.full([9000], -8.5).index_put_(
+        (torch.tensor([7000, 3, 50]),), torch.tensor([0, -1, -1.0])
+    )
+    logits = repeated(target, row, 300)
+    tokens, distribution = draw(target, logits, p=[0.45]), Distribution(row)
+    assert_fits(tokens, distribution.probabilities(None, 0.45))
+    for i, token in enumerate(tokens.tolist()):
+        assert token in distribution.draws(uniforms(1, 0, i), None, 0.45)
 
 
 @cases("batch", [1, 200])
@@ -185,7 +197,7 @@ def test_settings_may_be_tensors(target, seeds):
     settings = (target.input(x) for x in ([40], [0.95], temperatures, seeds, offsets))
     target.run(sample, target.input(logits), *settings, out)
     for i, token in enumerate(out.tolist()):
-        u = uniform(11, offsets[i], i) if len(seeds) == 1 else uniform(seeds[i], offsets[i], 0)
+        u = uniforms(11, offsets[i], i) if len(seeds) == 1 else uniforms(seeds[i], offsets[i], 0)
         assert token in Distribution(logits[i], temperatures[i] or 1e-30).draws(u, 40, 0.95)
 
 
@@ -236,7 +248,7 @@ def test_from_logits_draws_from_indexed_rows(target, size, dtype, order):
     tensors = target.input(logits), *filter_tensors(target, FILTERS), target.input(indices)
     target.run(from_logits, *tensors, order, True, False, 8, 9, out)
     for i, (token, (k, p)) in enumerate(zip(out.tolist(), FILTERS, strict=True)):
-        assert token in rows[indices[i]].draws(uniform(8, 9, i), k, p, order == "joint"), (k, p)
+        assert token in rows[indices[i]].draws(uniforms(8, 9, i), k, p, order == "joint"), (k, p)
 
 
 @cases("order, kept", [("top_k_first", {0}), ("joint", {0, 1})])

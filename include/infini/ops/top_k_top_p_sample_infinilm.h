@@ -12,8 +12,8 @@ namespace infini::ops {
 /// the first `k` (off for `None`, `k <= 0` or `k >= V`). Top-p keeps the shortest prefix of those
 /// whose renormalized mass reaches `p`, and at least one token (off for `None` or `p >= 1`).
 ///
-/// The draw is the first token whose running mass exceeds `u` times the mass kept, where `u` is the
-/// low 64 bits of Philox4x32-10, with key `seed` and counter `(offset, row)`, over `2^64`.
+/// The random bits are one block of Philox4x32-10, with key `seed` and counter `(offset, row)`, so
+/// the same call gives the same tokens, and a row's token does not depend on the other rows.
 /// Probabilities are resolved to `2^-31` of the row's largest. A row that has no softmax, because
 /// it holds NaN or +inf or only -inf, gives its first largest number, or 0.
 ///

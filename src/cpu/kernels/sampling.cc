@@ -132,9 +132,9 @@ class Row {
   static Cut SelectBySorting(Token* tokens, int count, Measure measure, std::uint64_t before,
                              std::uint64_t goal) {
     std::sort(tokens, tokens + count, [](const Token& a, const Token& b) { return a.key < b.key; });
-    Cut cut{0, before};
-    for (int i = 0; i < count && cut.total < goal; ++i) {
-      cut = {tokens[i].key, cut.total + tokens[i].Size(measure)};
+    Cut cut{0, before, before};
+    for (int i = 0; i < count && cut.through < goal; ++i) {
+      cut = {tokens[i].key, cut.through, cut.through + tokens[i].Size(measure)};
     }
     return cut;
   }
@@ -247,11 +247,12 @@ std::uint32_t Sample(const Sampling::Args& args, std::int64_t output) {
     row.KeepTopK(settings.k);
   }
   const Histogram masses = row.Tally(Measure::kMass);
-  std::uint64_t kept = settings.TopPGoal(masses.total(), has_top_k ? whole_mass : masses.total());
-  if (kept < masses.total() && settings.filter != sampling::Filter::kClipped) {
-    kept = row.Select(masses, Measure::kMass, kept).total;
-  }
-  return IdOf(row.Select(masses, Measure::kMass, settings.DrawGoal(kept)).key);
+  const std::uint64_t goal =
+      settings.TopPGoal(masses.total(), has_top_k ? whole_mass : masses.total());
+  const auto select = [&](std::uint64_t mass) { return row.Select(masses, Measure::kMass, mass); };
+  const Cut drawn = select(settings.FirstDraw(goal, masses.total()));
+  return IdOf(drawn.before < goal ? drawn.key
+                                  : select(settings.SecondDraw(select(goal).through)).key);
 }
 
 bool SampleRows(const Context& /*context*/, const Sampling::Args& args) {

@@ -4,7 +4,7 @@ from functools import partial
 import torch
 
 from tests.ops import test_rms_norm
-from tests.ops.sampling_reference import Distribution, uniform
+from tests.ops.sampling_reference import Distribution, uniforms
 from tests.ops.test_softmax import assert_softmax, causal_mask
 from tests.properties.draw import extremes, poisoned
 from tests.support import assert_close, assert_same_bits
@@ -97,7 +97,7 @@ def sampler(draw, form):
                 assert Distribution(row).probabilities(filters[0], filters[1] + 1e-5)[r.out[i]] > 0
             else:
                 assert r.out[i] in Distribution(row).draws(
-                    uniform(seed, offset, i), *filters, joint
+                    uniforms(seed, offset, i), *filters, joint
                 )
 
     return {"logits": logits, **arguments, "out": poisoned([batch], torch.int32)}, check

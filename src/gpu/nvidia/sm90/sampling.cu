@@ -11,14 +11,15 @@ constexpr int kBlocksPerMultiprocessor = 2;
 // A block's share below which the team's barriers cost more than it saves.
 constexpr std::int64_t kSmallestShare = 4096;
 
+// Teams grow until every multiprocessor has a block. Pairs pay for longer, as they pack without
+// gaps.
 int TeamSize(const Context& context, const Sampling::Args& args) {
-  const std::int64_t resident = FactsOf(context).multiprocessors * kBlocksPerMultiprocessor;
+  const std::int64_t multiprocessors = FactsOf(context).multiprocessors;
   int size = ClusterTeam::kMaxSize;
-  while (size > 1 && args.vocabulary < size * kSmallestShare) size /= 2;
-  // With top-k a row is read about once, and a smaller team spends less on barriers. Without, the
-  // rows in flight must stay in the L2 cache.
+  while (size > 2 && args.batch * size > multiprocessors) size /= 2;
   const bool has_top_k = args.k || args.common.k > 0;
-  while (has_top_k && size > 1 && args.batch * size > resident) size /= 2;
+  if (has_top_k && args.batch > multiprocessors) size = 1;
+  while (size > 1 && args.vocabulary < size * kSmallestShare) size /= 2;
   return size;
 }
 
