@@ -6,7 +6,7 @@ from tests.support import LAYOUTS, assert_close, cases, smoke
 # m, n, k.
 SIZES = [
     smoke((20, 64, 128)),
-    *((m, 72, 320) for m in (1, 2, 4, 5, 16, 17, 33, 64, 65)),
+    *((m, 72, 320) for m in (1, 2, 4, 5, 8, 9, 16, 17, 33, 64, 65)),
     *((m, n, k) for m in (3, 40) for n, k in ((1, 1), (7, 3), (33, 63), (48, 1025), (16, 2064))),
     (300, 520, 1100),
     (0, 8, 16),

@@ -3,14 +3,16 @@
 #include "cpu/amx/tile_unit.h"
 #include "cpu/kernel.h"
 #include "cpu/product/epilogues.h"
-#include "cpu/product/streaming.h"
 #include "ops/gated_product.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 namespace {
 
+// Below this, dot products are as fast, and have nothing to pack.
+constexpr int64_t kMinRows = 5;
+
 bool SuitsTiles(const MatrixProduct::Args& args) {
-  return args.dtype == DataType::kBFloat16 && args.m > kMaxStreamingRows;
+  return args.dtype == DataType::kBFloat16 && args.m >= kMinRows;
 }
 
 bool MultiplyWithTiles(const Context& /*context*/, const MatrixProduct::Args& args) {
@@ -26,7 +28,7 @@ bool MultiplyGatedWithTiles(const Context& /*context*/, const GatedProduct::Args
 }
 
 bool MultiplyInt8WithTiles(const Context& /*context*/, const ScaledInt8Product::Args& args) {
-  if (args.m <= kMaxStreamingRows) return false;
+  if (args.m < kMinRows) return false;
   RunScaledInt8Product(BlockedFor<TileUnit<Int8Quads>>(args), args);
   return true;
 }

@@ -14,15 +14,16 @@ namespace {
 template <typename T>
 using StreamedWords = std::conditional_t<std::is_same_v<T, BFloat16>, BFloat16Pairs, FloatWords<T>>;
 
-template <typename Args>
+template <typename Words, typename Args>
 bool SuitsDotProducts(const Args& args) {
-  return args.m <= kMaxStreamingRows && args.a.column_stride == 1 && args.b.row_stride == 1;
+  return args.m <= DotProducts<Words>::kMaxRows && args.a.column_stride == 1 &&
+         args.b.row_stride == 1;
 }
 
 template <typename T>
 Method ChooseMethod(const MatrixProduct::Args& args) {
-  if (SuitsDotProducts(args)) return DotProducts<StreamedWords<T>>::Get(args.k);
-  if (args.m <= kMaxStreamingRows && args.b.column_stride == 1) return ScaledRows<T>::Get();
+  if (SuitsDotProducts<StreamedWords<T>>(args)) return DotProducts<StreamedWords<T>>::Get(args.k);
+  if (args.m <= ScaledRows<T>::kMaxRows && args.b.column_stride == 1) return ScaledRows<T>::Get();
 #if defined(__AVX512BF16__)
   // AMD issues `vdpbf16ps` as often as an fp32 multiply-add. On Sapphire Rapids it reaches only 0.6
   // of the rate of widening to fp32.
@@ -50,8 +51,8 @@ bool MultiplyGatedWithVectors(const Context& /*context*/, const GatedProduct::Ar
 }
 
 bool MultiplyInt8WithVectors(const Context& /*context*/, const ScaledInt8Product::Args& args) {
-  RunScaledInt8Product(SuitsDotProducts(args) ? DotProducts<Int8Pairs>::Get(args.k)
-                                              : BlockedFor<VectorUnit<Int8Pairs>>(args),
+  RunScaledInt8Product(SuitsDotProducts<Int8Pairs>(args) ? DotProducts<Int8Pairs>::Get(args.k)
+                                                         : BlockedFor<VectorUnit<Int8Pairs>>(args),
                        args);
   return true;
 }

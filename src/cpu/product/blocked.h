@@ -118,18 +118,23 @@ struct VectorUnit {
 template <typename Unit>
 class Blocked {
  public:
-  /// `swapped` puts `a` in the lanes.
-  static constexpr Method Get(bool swapped) {
-    constexpr int64_t kMaxLines = Unit::kMaxSums / Unit::kMaxLanes;
-    if (swapped) {
-      return {Multiply,
-              true,
-              {kLanes, Unit::kPanelLines, Unit::kMaxLanes, 4096, Unit::kMaxSums, Unit::kLoadCost}};
-    }
-    return {Multiply,
-            false,
-            {Unit::kPanelLines, kLanes, 2 * kMaxLines, Unit::kMaxLanes, Unit::kMaxSums,
-             Unit::kLoadCost}};
+  /// With `a`, which has `m` rows, in the lanes.
+  static constexpr Method Swapped(int64_t m) {
+    // Few rows cost little to pack again, and small tiles even out the threads.
+    const int64_t max_lines = m <= 64 ? 192 : kNoLimit;
+    return {
+        Multiply,
+        true,
+        {kLanes, Unit::kPanelLines, Unit::kMaxLanes, max_lines, Unit::kMaxSums, Unit::kLoadCost}};
+  }
+
+  /// With `b` in the lanes.
+  static constexpr Method Straight() {
+    constexpr int64_t kMaxLines = 2 * Unit::kMaxSums / Unit::kMaxLanes;
+    return {
+        Multiply,
+        false,
+        {Unit::kPanelLines, kLanes, kMaxLines, Unit::kMaxLanes, Unit::kMaxSums, Unit::kLoadCost}};
   }
 
  private:
@@ -215,7 +220,8 @@ template <typename Unit, typename Args>
 Method BlockedFor(const Args& args) {
   const bool dense_a = args.a.column_stride == 1;
   const bool dense_b = args.b.row_stride == 1;
-  return Blocked<Unit>::Get(dense_a == dense_b ? args.m <= args.n : dense_b);
+  const bool swaps = dense_a == dense_b ? args.m <= args.n : dense_b;
+  return swaps ? Blocked<Unit>::Swapped(args.m) : Blocked<Unit>::Straight();
 }
 
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

@@ -9,45 +9,46 @@
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
-inline constexpr int kMaxStreamingRows = 4;
-
 /// Dot products, for factors that are both dense in depth, as in `linear`.
 template <typename Words>
 class DotProducts {
  public:
+  static constexpr int kMaxRows = 8;
+
   static Method Get(int64_t depth) {
     const int64_t max_lines = Lesser(kTileBytes / (depth * sizeof(T) + 1) + 8, 4096);
-    return {Multiply, false, {kMaxStreamingRows, 8, kMaxStreamingRows, max_lines, kNoLimit, 8}};
+    return {Multiply, false, {kMaxRows, 8, kMaxRows, max_lines, kNoLimit, 8}};
   }
 
  private:
   using T = typename Words::Element;
   static constexpr int kStep = kLanes * Words::kPerWord;
-  // Cores do not get equal shares of the memory bandwidth, so a large product is dealt in parts.
-  static constexpr int64_t kTileBytes = 512 * 1024;
+  // Cores do not get equal shares of the memory bandwidth, so a large product is dealt in parts:
+  // 15% faster than one part a thread on a shared Sapphire Rapids.
+  static constexpr int64_t kTileBytes = 128 * 1024;
   static constexpr int kPrefetchBytes = 1024;
 
   // `y` is cut into ranges that are read side by side, each from start to end. The hardware
   // prefetches each such stream, so more of them keep more cache lines in flight: 8 read 10% faster
   // than 4 on Sapphire Rapids. Their number is limited by the registers that hold the sums.
   static constexpr int StreamsFor(int rows) {
-    constexpr int kMaxSums = kLanes == 16 ? 24 : 8;
+    constexpr int kMaxSums = kLanes == 16 ? 24 : 10;
     return kMaxSums / rows < 8 ? kMaxSums / rows : 8;
   }
 
   static void Multiply(const Factor& x, const Factor& y, int64_t depth, float* sums,
                        int64_t stride) {
-    static_assert(kMaxStreamingRows == 4);
-    constexpr decltype(&Multiply) kByRows[] = {MultiplyRows<1>, MultiplyRows<2>, MultiplyRows<3>,
-                                               MultiplyRows<4>};
     const int64_t whole = depth / kStep * kStep;
-    kByRows[x.count - 1](x, y, whole, sums, stride);
+    MultiplyRows<kMaxRows>(x, y, whole, sums, stride);
     if (whole < depth) AddTails(x, y, whole, static_cast<int>(depth - whole), sums, stride);
   }
 
   template <int kRows, int kStreams = StreamsFor(kRows)>
-  static void MultiplyRows(const Factor& x, const Factor& y, int64_t depth, float* sums,
-                           int64_t stride) {
+  [[gnu::noinline]] static void MultiplyRows(const Factor& x, const Factor& y, int64_t depth,
+                                             float* sums, int64_t stride) {
+    if constexpr (kRows > 1) {
+      if (x.count < kRows) return MultiplyRows<kRows - 1>(x, y, depth, sums, stride);
+    }
     const int64_t per_stream = CeilDiv<int64_t>(y.count, kStreams);
     for (int64_t first = 0; first < per_stream; ++first) {
       // A stream that has run out repeats the last line.
@@ -61,7 +62,7 @@ class DotProducts {
         for (int s = 0; s < kStreams; ++s) {
           __builtin_prefetch(y_lines[s] + d + kPrefetchBytes / sizeof(T), 0, 2);
           const BitVector y_words = Words::Along(y_lines[s] + d, 1, kStep);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
           for (int i = 0; i < kRows; ++i) {
             const BitVector x_words = Words::Along(x.At<T>(i, 0) + d, 1, kStep);
             partial[i][s] = Words::Dot(x_words, y_words, partial[i][s]);
@@ -70,7 +71,7 @@ class DotProducts {
       }
 #pragma GCC unroll 16
       for (int s = 0; s < kStreams; ++s) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (int i = 0; i < kRows; ++i)
           sums[i * stride + line(s)] = Reduce<Words::Add>(partial[i][s]);
       }
@@ -79,7 +80,7 @@ class DotProducts {
 
   static void AddTails(const Factor& x, const Factor& y, int64_t begin, int size, float* sums,
                        int64_t stride) {
-    BitVector x_words[kMaxStreamingRows];
+    BitVector x_words[kMaxRows];
     for (int i = 0; i < x.count; ++i) x_words[i] = Words::Along(x.At<T>(i, begin), 1, size);
     for (int64_t j = 0; j < y.count; ++j) {
       const BitVector y_words = Words::Along(y.At<T>(j, begin), 1, size);
@@ -95,8 +96,10 @@ class DotProducts {
 template <typename T>
 class ScaledRows {
  public:
+  static constexpr int kMaxRows = 4;
+
   static constexpr Method Get() {
-    return {Multiply, false, {kMaxStreamingRows, 64, kMaxStreamingRows, 2048, kNoLimit, 8}};
+    return {Multiply, false, {kMaxRows, 64, kMaxRows, 2048, kNoLimit, 8}};
   }
 
  private:
