@@ -1,5 +1,6 @@
 """`Ranks` over `torch.distributed`: NCCL between GPUs, gloo between CPUs."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -41,5 +42,7 @@ def process_group(device: str) -> Iterator[Ranks]:
         else:
             distributed.init_process_group("nccl", device_id=torch.device(device))
     yield DistributedRanks(device, distributed.get_rank(), distributed.get_world_size())
-    # Not after a failure: NCCL would wait for ranks that are stuck or gone.
+    # Not after a failure: NCCL would wait for ranks that are stuck or gone. It also waits for
+    # every CUDA graph that holds one of its calls to be freed.
+    gc.collect()
     distributed.destroy_process_group()

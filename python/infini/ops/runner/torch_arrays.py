@@ -52,7 +52,8 @@ class TorchArrays:
 def _graph_loop(step: Callable[[], None], tokens: torch.Tensor) -> Loop:
     step()  # Libraries load and communicators connect on first use, which a capture forbids.
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # The default mode would also forbid the CUDA calls of NCCL's own threads.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         step()
     results = [torch.empty_like(tokens, device="cpu", pin_memory=True) for _ in range(2)]
     result_ready = [torch.cuda.Event() for _ in range(2)]
