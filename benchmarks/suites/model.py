@@ -42,7 +42,7 @@ def run(bench: Bench) -> None:
     for preset, dtype, batch in CASES[bench.device]:
         case = f"{preset} {dtype} batch {batch}"
         peers: dict[str, float] = {}
-        if bench.wants("accelerate", case):
+        if bench.wants("accelerate", case) and (batch == 1 or not bench.quick):
             peers = time_transformers(bench, case, preset, dtype, batch)
         if bench.wants("generate", case) or bench.wants("step", case):
             time_runner(bench, case, preset, dtype, batch, peers)

@@ -23,6 +23,13 @@ def test_importing_loads_no_framework():
     assert not {"torch", "transformers", "jax", "cupy", "tokenizers"} & set(modules)
 
 
+def test_a_star_import_does_not_hide_torch():
+    namespace = {}
+    exec("import torch, infini.ops.torch\nfrom infini.ops import *", namespace)
+    assert namespace["torch"] is torch
+    assert {"rms_norm", "RmsNorm", "check_errors", "ArgumentError"} <= namespace.keys()
+
+
 def test_stubs_have_every_signature():
     stubs = ast.parse(Path(_core.__file__).with_name("_native.pyi").read_text()).body
     functions = [node for node in stubs if isinstance(node, ast.FunctionDef)]

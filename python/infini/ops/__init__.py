@@ -28,7 +28,9 @@ __version__ = "0.1.0"
 
 def __getattr__(name: str) -> object:
     if name == "__all__":
-        return [name for name in __dir__() if not name.startswith("_")]
+        # Not the submodules: `torch` and `transformers` would hide the packages of those names.
+        classes_and_functions = [name for name, value in globals().items() if callable(value)]
+        return sorted({n for n in (*classes_and_functions, *_operators.names()) if n[0] != "_"})
     found = _operators.find(name)
     if found is None:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
