@@ -53,6 +53,7 @@ docs: install-dev
 check-all: test lint compile-cuda docs
 	$(PY) -m pytest -m slow
 	PYTHON=$(PY) scripts/check_packages.sh
+	PYTHON=$(PY) scripts/check_ascend_headers.sh
 
 install: $(VENV)/tools
 	@echo "Building infiniops; the first time takes a few minutes."

@@ -20,18 +20,21 @@ ALSO_IN_PLACE = re.compile(
 )
 
 # The faults of torch's `out` kernels that tests/torch_backend/test_aten_operators.py has found.
-# These take an output of the wrong shape or fill a right one wrongly, so the backend calls the
-# overload that returns its results.
+# These take an output of the wrong shape, fill a right one wrongly or are missing on a GPU, so the
+# backend calls the overload that returns its results.
 FAULTY_OUT = {
     "_batch_norm_with_update",
     "_compute_linear_combination",
     "_native_batch_norm_legit",
+    "_stack",
     "batch_norm_elemt",
     "binary_cross_entropy",
     "binary_cross_entropy_backward",
+    "bmm.dtype_out",
     "cudnn_convolution",
     "fft_ihfft2",
     "fft_ihfftn",
+    "narrow_copy",
     "native_batch_norm",
     "normal.float_Tensor_out",
     "normal.Tensor_float_out",
@@ -41,6 +44,8 @@ FAULTY_OUT = {
     "split_with_sizes_copy",
     "unbind_copy",
 }
+# This runs its CPU kernel on any device. `range.out` takes the same calls, by its default step.
+NEVER_CALLED = {("range", "out_")}
 # These are pointwise, but their oneDNN path ignores the output's strides.
 NEEDS_CONTIGUOUS_OUT = {"gelu", "gelu_backward"}
 # Inputs that are written to, though the schema does not say so.
@@ -258,6 +263,7 @@ def tensors_first(signature: Signature, siblings: Sequence[Signature]) -> Signat
 
 def overloads(aten: Aten, schemas: Sequence[Signature]) -> list[Signature]:
     """Every signature of one operator. Of equal ones, that closest to ATen's stays."""
-    direct = [aten.made_safe(s) for s in schemas]
+    usable = [s for s in schemas if (s.aten_name, s.aten_overload) not in NEVER_CALLED]
+    direct = [aten.made_safe(s) for s in usable]
     direct += [aten.on_copy(s) for s in schemas if s.form == "kInPlace"]
     return distinct([*direct, *(tensors_first(s, schemas) for s in direct)])

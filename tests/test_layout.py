@@ -18,8 +18,9 @@ MAY_USE = {
     "src/runtime": ["core"],
     "src/cpu": ["core", "ops"],
     "src/gpu": ["core", "ops", "runtime"],
-    "src/cambricon": ["core", "ops", "runtime"],
-    "src/ascend": ["core", "ops", "runtime"],
+    "src/composed": ["core", "ops", "runtime"],
+    "src/cambricon": ["core", "ops", "runtime", "composed"],
+    "src/ascend": ["core", "ops", "runtime", "composed"],
     "src/torch": ["core", "ops", "runtime"],
     "src/python": ["core"],
 }

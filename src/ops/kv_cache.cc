@@ -156,12 +156,15 @@ void ReshapeAndCache::Check(const Args& args) {
   CheckFormat(args, 1);
 }
 
-void ReshapeAndCache::Lower(const Context& context, const Args& args) {
+WriteCache::Args CacheWriteOf(const ReshapeAndCache::Args& args) {
   const auto page_major = [](const Tensor& cache) {
     return Transpose(Transpose(cache, 2, 3), 1, 2);
   };
-  Run<WriteCache>(context, SlotWrite(args, page_major(args.key_cache),
-                                     InOneChunk(page_major(args.value_cache))));
+  return SlotWrite(args, page_major(args.key_cache), InOneChunk(page_major(args.value_cache)));
+}
+
+void ReshapeAndCache::Lower(const Context& context, const Args& args) {
+  Run<WriteCache>(context, CacheWriteOf(args));
 }
 
 INFINI_OPS_DEFINE(ReshapeAndCache, WriteCache);

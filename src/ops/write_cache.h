@@ -6,6 +6,7 @@
 
 #include "core/ranked_view.h"
 #include "core/views.h"
+#include "infini/ops/reshape_and_cache.h"
 #include "infini/ops/rotary_embedding_and_cache.h"
 #include "ops/rotate_heads.h"
 
@@ -57,6 +58,9 @@ INFINI_OPS_HOST_DEVICE float ScaleForFloat8(float value, float scale, DataType f
   if (scaled > largest) return largest;
   return scaled < -largest ? -largest : scaled;
 }
+
+// `args` must have passed their check.
+WriteCache::Args CacheWriteOf(const ReshapeAndCache::Args& args);
 
 // The two steps of the fused operator, whose arguments must have passed their check.
 RotateHeads::Args RotationOf(const RotaryEmbeddingAndCache::Args& args);

@@ -86,6 +86,11 @@ Route MakeRoute(PyTypeObject* type) {
     route.is_negated = PyDict_GetItemString(base->tp_dict, "is_neg");
     route.is_conjugated = PyDict_GetItemString(base->tp_dict, "is_conj");
     if (route.is_negated == nullptr || route.is_conjugated == nullptr) route.exchange_api = nullptr;
+    // The exchange API knows neither the current stream nor the layouts of a vendor's own device.
+    using enum Device::Type;
+    if (FindPlatform(kCambricon) || FindPlatform(kAscend) || FindPlatform(kMoore)) {
+      route.exchange_api = nullptr;
+    }
     if (route.exchange_api != nullptr) LocateFlags(route);
   }
   return route;

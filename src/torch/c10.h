@@ -9,6 +9,7 @@ namespace infini::ops {
 //   kDeviceType            the `c10::DeviceType` of the platform's tensors
 //   StreamGuard            makes a stream and its device current, and later restores both
 //   GetStreamFromExternal  takes a `Runtime<kDev>::Stream` and a device index to a c10 stream
+//   BorrowStorage          only if a plain `c10::Storage` will not do
 template <Device::Type kDev>
 struct C10;
 

@@ -28,6 +28,15 @@ constexpr Device::Type kPlatforms[] = {
 // The CPU again where there is none.
 constexpr Device::Type kAccelerator = kPlatforms[std::size(kPlatforms) - 1];
 
+template <typename Bridge>
+c10::Storage StorageOn(void* data, std::int64_t count, c10::ScalarType dtype, c10::Device device) {
+  if constexpr (requires { &Bridge::BorrowStorage; }) {
+    if (!device.is_cpu()) return Bridge::BorrowStorage(data, count, dtype, device);
+  }
+  const std::size_t bytes = static_cast<std::size_t>(count) * c10::elementSize(dtype);
+  return {c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(data, device)};
+}
+
 Error::Kind KindOf(const c10::Error& error) {
   if (dynamic_cast<const c10::IndexError*>(&error)) return Error::Kind::kBadIndex;
   if (dynamic_cast<const c10::TypeError*>(&error)) return Error::Kind::kArgumentType;
@@ -44,6 +53,11 @@ Span<Device::Type> Platforms() { return kPlatforms; }
 c10::Device ToAten(Device device) {
   if (device.type() == Device::Type::kCpu) return {C10<Device::Type::kCpu>::kDeviceType};
   return {C10<kAccelerator>::kDeviceType, static_cast<c10::DeviceIndex>(device.index())};
+}
+
+c10::Storage BorrowStorage(void* data, std::int64_t count, c10::ScalarType dtype,
+                           c10::Device device) {
+  return StorageOn<C10<kAccelerator>>(data, count, dtype, device);
 }
 
 void CallTorch(const Context& context, c10::function_ref<void()> body) {

@@ -1,5 +1,7 @@
 #include "torch/plain_attention.h"
 
+#include <ATen/ops/arange.h>
+
 #include <algorithm>
 #include <limits>
 
@@ -28,6 +30,11 @@ std::pair<at::Tensor, at::Tensor> PlainAttention(const at::Tensor& q, const at::
     if (options.softcap > 0) scores.div_(options.softcap).tanh_().mul_(options.softcap);
 
     const std::int64_t diagonal = first + num_keys - num_queries;
+    if (options.alibi_slopes.defined()) {
+      const at::Tensor places = at::arange(diagonal, diagonal + count, scores.options());
+      const at::Tensor distances = at::arange(num_keys, scores.options()).sub(places.unsqueeze(1));
+      scores.sub_(distances.abs().mul(options.alibi_slopes.unsqueeze(2)));
+    }
     const at::Tensor visible = q.new_ones({count, num_keys}, c10::kBool);
     if (options.window_right >= 0) visible.tril_(diagonal + options.window_right);
     if (options.window_left >= 0) visible.triu_(diagonal - options.window_left);

@@ -53,9 +53,8 @@ at::Tensor AscendingView(const Tensor& tensor) {
   const auto element_size = static_cast<std::int64_t>(tensor.element_size());
   const c10::Device device = ToAten(tensor.device());
   const c10::ScalarType dtype = ToScalarType(tensor.dtype());
-  c10::Storage storage(c10::Storage::use_byte_size_t(),
-                       static_cast<std::size_t>(span * element_size),
-                       c10::DataPtr(DataAs<char>(tensor) - below * element_size, device));
+  c10::Storage storage =
+      BorrowStorage(DataAs<char>(tensor) - below * element_size, span, dtype, device);
   return at::detail::make_tensor<FixedTensorImpl>(
       std::move(storage), dtype, c10::computeDispatchKey(dtype, c10::kStrided, device),
       c10::IntArrayRef(sizes, tensor.ndim()), c10::IntArrayRef(strides, tensor.ndim()));

@@ -23,8 +23,13 @@ NEEDS_OTHER_LAYOUT = {
     "mkldnn_adaptive_avg_pool2d": "takes a tensor in oneDNN's layout, and ours are strided",
 }
 
-# Results whose values torch leaves undefined.
-UNDEFINED = {("empty", "out")}
+
+def is_undefined(entry, output, sample):
+    """Whether torch leaves the values of this result undefined."""
+    if (entry["name"], output) == ("nll_loss2d_forward", "total_weight"):
+        return sample.inputs["reduction"] == 0
+    return entry["name"] == "empty"
+
 
 BY_OPERATOR = collections.defaultdict(list)
 for _entry in ENTRIES:
@@ -76,7 +81,7 @@ def check_results(entry, sample, order, step=1):
     call(entry, [inputs[name] for name in order], outputs)
     names = [p["name"] for p in entry["params"] if p["is_out"]]
     for name, actual, expected in zip(names, outputs, sample.results, strict=True):
-        if (entry["name"], name) not in UNDEFINED:
+        if not is_undefined(entry, name, sample):
             assert_same(actual, expected)
     assert all(g.has_intact_margins() for g in tree_leaves(guarded))
     for name, value in inputs.items():
@@ -114,6 +119,8 @@ ANY_SHAPE = {"arange", "linspace", "logspace", "range"}
 def check_wrong_shapes(entry, sample):
     results, structure = torch.utils._pytree.tree_flatten(sample.results)
     for wrong, result in enumerate(results):
+        if entry["name"] == "log_sigmoid_forward" and wrong == 1 and result.is_cuda:
+            continue  # Only the CPU uses this buffer.
         for shape in wrong_shapes(result.shape):
             if entry["name"] in ANY_SHAPE and torch.Size(shape).numel() == result.numel():
                 continue

@@ -18,9 +18,16 @@ def parse(device: object) -> tuple[str, int | None]:
     return platform, int(index) if colon else None
 
 
+def torch_name(platform: str) -> str:
+    """What PyTorch calls a platform, given either its name or ours."""
+    if platform == "cpu" or platform in _TORCH_NAMES.values():
+        return platform
+    return _TORCH_NAMES.get(platform, "cuda")
+
+
 def _started_torch_device(platform: str) -> Any:
     """PyTorch's module for the platform, such as `torch.cuda`, if the process is using it."""
-    name = platform if platform in _TORCH_NAMES.values() else _TORCH_NAMES.get(platform, "cuda")
+    name = torch_name(platform)
     module = getattr(sys.modules.get("torch"), name, None) if platform != "cpu" else None
     return module if module is not None and module.is_initialized() else None
 

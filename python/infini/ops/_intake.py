@@ -14,6 +14,9 @@ from infini.ops.errors import ArgumentTypeError
 # CUDA's name for the default stream. 0 would mean "the framework's current stream" to us.
 _LEGACY_DEFAULT_STREAM = 1
 
+# The `aclFormat`s that strides describe: NCHW, NHWC, ND, NCDHW, NC and NCL. The others are tiled.
+_STRIDED_NPU_FORMATS = (0, 1, 2, 30, 35, 47)
+
 
 class Strided(NamedTuple):
     address: int
@@ -98,6 +101,10 @@ def _export_torch_like(tensor: Any) -> Export:
         if getattr(tensor, f"is_{flag}", bool)():
             raise ValueError(f"it is lazily {meaning}; pass its `resolve_{flag}()`")
     device = tensor.device
+    if device.type == "npu":
+        layout = int(sys.modules["torch_npu"].get_npu_format(tensor))
+        if layout not in _STRIDED_NPU_FORMATS:
+            raise ValueError(f"its NPU format {layout} is not strided; `npu_format_cast` it to 2")
     source = Strided(
         tensor.data_ptr(),
         tuple(tensor.shape),

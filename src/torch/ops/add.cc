@@ -47,7 +47,7 @@ bool TorchAdd(const Context& /*context*/, const Add::Args& args) {
   }
   const c10::Scalar alpha = is_float ? args.alpha.real : Wrapped(args.alpha, out.element_size());
   at::Tensor result = Borrow(out);
-  at::add_out(result, input.expand_as(result), other, alpha);
+  at::add_out(result, input, other, alpha);
   Store(result, out);
   return true;
 }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <limits>
 #include <optional>
+#include <vector>
 
 #include "core/views.h"
 #include "torch/flash_arguments.h"
@@ -14,19 +15,26 @@
 namespace infini::ops::torch_backend {
 namespace {
 
+constexpr double kHidden = -std::numeric_limits<double>::infinity();
+
 // Torch takes a mask or `is_causal`, and a float mask in the dtype of the query or in fp32.
 at::Tensor MaskOf(const ScaledDotProductAttention::Args& args) {
   at::Tensor mask = Borrow(*args.attn_mask);
-  // Fused kernels pad a mask whose strides are unaligned, but do not look at its address.
-  if (reinterpret_cast<std::uintptr_t>(mask.const_data_ptr()) % 16 != 0) mask = mask.clone();
   while (mask.dim() < 2) mask = mask.unsqueeze(0);
+  // Fused kernels fault on a mask that repeats along the keys, or starts at an odd address.
+  std::vector<std::int64_t> sizes = mask.sizes().vec();
+  sizes.back() = Dim(args.key, -2);
+  mask = mask.expand(sizes);
+  if (mask.stride(-1) != 1 || reinterpret_cast<std::uintptr_t>(mask.const_data_ptr()) % 16 != 0) {
+    mask = mask.clone(c10::MemoryFormat::Contiguous);
+  }
   const bool is_bool = mask.scalar_type() == c10::kBool;
   if (!is_bool && args.attn_mask->dtype() != args.query.dtype()) mask = mask.to(c10::kFloat);
   if (!args.is_causal) return mask;
   const at::Tensor visible =
       mask.new_ones({Dim(args.query, -2), Dim(args.key, -2)}, c10::kBool).tril_();
   if (is_bool) return mask.logical_and(visible);
-  return mask.where(visible, -std::numeric_limits<double>::infinity());
+  return mask.where(visible, kHidden);
 }
 
 bool TorchAttention(const Context& /*context*/, const ScaledDotProductAttention::Args& args) {
@@ -42,9 +50,13 @@ bool TorchAttention(const Context& /*context*/, const ScaledDotProductAttention:
   std::optional<double> scale;
   if (args.scale) scale = PositiveScale(args.scale, query);
   const bool has_groups = args.enable_gqa && query.dim() > 2 && key.dim() > 2 && value.dim() > 2;
-  Store(at::scaled_dot_product_attention(query, key, value, mask, args.dropout_p,
-                                         args.is_causal && !mask, scale, has_groups),
-        args.out);
+  const at::Tensor result = at::scaled_dot_product_attention(
+      query, key, value, mask, args.dropout_p, args.is_causal && !mask, scale, has_groups);
+  if (mask) {  // For a query that sees no key, cuDNN's kernel does not give zeros.
+    const at::Tensor visible = mask->is_floating_point() ? mask->ne(kHidden) : *mask;
+    result.masked_fill_(visible.any(-1, /*keepdim=*/true).logical_not_(), 0);
+  }
+  Store(result, args.out);
   return true;
 }
 

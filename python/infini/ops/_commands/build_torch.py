@@ -66,7 +66,7 @@ def _build(compiler: list[str], sdk: Path | None, work: Path) -> None:
     with ThreadPoolExecutor() as pool:
         units = [
             pool.submit(compile_together, "boxed", "*.cc", "linked/*.cc"),
-            pool.submit(compile_together, "hand_written", "ops/*.cc"),
+            pool.submit(compile_together, "hand_written", "ops/*.cc", "primitives/*.cc"),
         ]
     core = [f"-L{_PACKAGE / 'lib'}", "-linfiniops", "-Wl,-rpath,$ORIGIN"]
     objects = [unit.result() for unit in units]

@@ -1,0 +1,54 @@
+// Slot 1 of the operators that lower to a primitive which the platform lacks.
+
+#include <cstdlib>
+
+#include "core/kernel_table.h"
+#include "infini/ops/flash_attn_varlen_func.h"
+#include "infini/ops/flash_attn_with_kvcache.h"
+#include "infini/ops/reshape_and_cache_flash.h"
+#include "infini/ops/rotary_embedding_and_cache.h"
+#include "torch/primitives/primitives.h"
+#include "torch/slots.h"
+
+namespace infini::ops::torch_backend {
+namespace {
+
+// The variable offers the slot everywhere, which is how it is tested without such a platform.
+template <typename Primitive>
+bool IsMissing(Device::Type platform) {
+  return !KernelTableOf(Primitive::kName).HasNative(platform) ||
+         std::getenv("INFINI_OPS_TORCH_FALLBACKS") != nullptr;
+}
+
+template <typename Op>
+bool LowerInSlot(const Context& context, const typename Op::Args& args) {
+  Context in_slot = context;
+  in_slot.slot = kHandWrittenSlot;
+  Op::Lower(in_slot, args);
+  return true;
+}
+
+bool LowerVarlen(const Context& context, const FlashAttnVarlenFunc::Args& args) {
+  // With no slot named, slot 8 comes next and may have a fused kernel.
+  if (!context.slot && !args.block_table && !args.alibi_slopes) return false;
+  return LowerInSlot<FlashAttnVarlenFunc>(context, args);
+}
+
+template <typename Op, auto kKernel, typename Primitive = Op>
+bool AddFallback(std::string_view name = "Lowered") noexcept {
+  return AddKernel<Op, kKernel, IsMissing<Primitive>>(kHandWrittenSlot, name);
+}
+
+[[maybe_unused]] const bool kFallbacksAdded[] = {
+    AddFallback<RotateHeads, TorchRotateHeads>("TorchRotateHeads"),
+    AddFallback<WriteCache, TorchWriteCache>("TorchWriteCache"),
+    AddFallback<Attention, TorchAttend>("TorchAttend"),
+    AddFallback<CacheAppend, TorchAppendAndAttend>("TorchAppendAndAttend"),
+    AddFallback<FlashAttnVarlenFunc, LowerVarlen, Attention>(),
+    AddFallback<FlashAttnWithKvcache, LowerInSlot<FlashAttnWithKvcache>, Attention>(),
+    AddFallback<ReshapeAndCacheFlash, LowerInSlot<ReshapeAndCacheFlash>, WriteCache>(),
+    AddFallback<RotaryEmbeddingAndCache, LowerInSlot<RotaryEmbeddingAndCache>, WriteCache>(),
+};
+
+}  // namespace
+}  // namespace infini::ops::torch_backend

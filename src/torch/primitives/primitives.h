@@ -1,0 +1,31 @@
+#pragma once
+
+// The core's internal primitives in ATen calls. They stand behind the hand-written slots, and let
+// a platform whose operator library has no rotation, cache write or attention run a whole model.
+
+#include <ATen/core/Tensor.h>
+
+#include "core/context.h"
+#include "ops/attention.h"
+#include "ops/cache_append.h"
+#include "ops/rotate_heads.h"
+#include "ops/write_cache.h"
+
+namespace infini::ops::torch_backend {
+
+// These two never wait for the device.
+bool TorchRotateHeads(const Context& context, const RotateHeads::Args& args);
+bool TorchWriteCache(const Context& context, const WriteCache::Args& args);
+
+// These two read lengths and page ids on the host, and work a sequence at a time.
+bool TorchAttend(const Context& context, const Attention::Args& args);
+bool TorchAppendAndAttend(const Context& context, const CacheAppend::Args& args);
+
+// `heads` in fp32 with its first pairs turned; `cos` and `sin` broadcast to `[..., heads, pairs]`.
+at::Tensor Turned(const at::Tensor& heads, const at::Tensor& cos, const at::Tensor& sin,
+                  bool is_neox);
+
+// `values / scale`, saturated, as the bytes of `format`: torch cannot index fp8 everywhere.
+at::Tensor Quantized(const at::Tensor& values, const at::Tensor& scale, DataType format);
+
+}  // namespace infini::ops::torch_backend
