@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -54,7 +56,10 @@ def compare_matmul(bench: Bench, batch: int, rows: int, n: int, k: int) -> None:
         ops.matmul(a, b, out)
         assert_near(out, a @ b)
 
-    contenders = {OURS: ops.matmul, "eager": lambda a, b, out: torch.matmul(a, b, out=out)}
+    def eager(a: Tensor, b: Tensor, out: Tensor) -> None:
+        torch.matmul(a, b, out=out)
+
+    contenders: dict[str, Callable[..., object]] = {OURS: ops.matmul, "eager": eager}
     case = f"{batch} x {name(rows, n, k, torch.bfloat16)}"
     bench.compare("matmul", case, make_inputs, contenders, check, flops=2 * batch * rows * n * k)
 
