@@ -17,7 +17,7 @@ PIP := $(PY) -m pip --disable-pip-version-check install --quiet --constraint con
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=$(BUILD)
 CXX_FILES = $(shell find include src tests examples -regex '.*\.\(h\|cc\|cu\|cuh\)')
 
-.PHONY: run test bench lint format check-all compile-cuda docs install install-dev clean
+.PHONY: run test bench lint format check-all compile-cuda compile-hip test-emulator docs install install-dev clean
 
 run: install
 	$(PY) -m infini.ops generate --prompt "What is the capital of France, and what is it known for?" $(ARGS)
@@ -45,12 +45,25 @@ compile-cuda: $(VENV)/tools
 	"$(BIN)/cmake" -S . -B build/cuda -G Ninja -DWITH_CPU=OFF -DWITH_NVIDIA=ON -DINFINI_OPS_CUDA_ARCHITECTURES=90a
 	"$(BIN)/cmake" --build build/cuda
 
+PORTABILITY := "$(BIN)/cmake" -S . -B build/portability -G Ninja -DWITH_CPU=OFF -DWITH_NVIDIA=OFF -DWITH_PORTABILITY_TESTS=ON
+
+# The portable GPU kernels on the CPU, at warp widths 32, 64 and 128.
+test-emulator: install-dev
+	$(PORTABILITY)
+	"$(BIN)/cmake" --build build/portability --target emulator
+	$(PY) -m pytest tests/emulator tests/ops --emulator build/portability/tests/emulator $(ARGS)
+
+# Needs hipcc but no GPU.
+compile-hip: $(VENV)/tools
+	$(PORTABILITY)
+	"$(BIN)/cmake" --build build/portability --target hip_objects
+
 # Needs Doxygen. Open build/site/index.html.
 docs: install-dev
 	$(PIP) "mkdocs>=1.6,<2" pygments
 	$(PY) scripts/build_docs.py build/site
 
-check-all: test lint compile-cuda docs
+check-all: test test-emulator lint compile-cuda compile-hip docs
 	$(PY) -m pytest -m slow
 	PYTHON=$(PY) scripts/check_packages.sh
 	PYTHON=$(PY) scripts/check_ascend_headers.sh

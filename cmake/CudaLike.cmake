@@ -3,7 +3,8 @@
 set(INFINI_OPS_WARP_SIZE "" CACHE STRING "Lanes in a warp, if not the platform's usual number")
 
 # Compiles the portable kernels into `objects_variable`. These are custom commands because CMake's
-# CUDA language passes options that the vendors' compilers reject.
+# CUDA language passes options that the vendors' compilers reject. The runtime header comes
+# first, as nvcc has it, so that the core's headers find the device's `memcpy` and math functions.
 function(compile_portable_kernels objects_variable)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "RUNTIME;WARP_SIZE" "COMMAND")
   set(gpu ${PROJECT_SOURCE_DIR}/src/gpu)
@@ -18,7 +19,7 @@ function(compile_portable_kernels objects_variable)
       COMMAND ${arg_COMMAND} -std=c++17 -O2 -DNDEBUG
               -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
               -DINFINI_OPS_GPU_RUNTIME=<${arg_RUNTIME}> -DINFINI_OPS_WARP_SIZE=${arg_WARP_SIZE}
-              -MD -MF ${object}.d -c ${source} -o ${object})
+              -include ${arg_RUNTIME} -MD -MF ${object}.d -c ${source} -o ${object})
     list(APPEND objects ${object})
   endforeach()
   set(${objects_variable} ${objects} PARENT_SCOPE)

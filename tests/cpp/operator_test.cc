@@ -76,6 +76,10 @@ TEST(Operator, ReturnsTheResultWhenGivenNoOutput) {
   EXPECT_THAT(Add::Call(a, Owned{{2}, {10, 20}}).values, ElementsAre(11, 22, 13, 24));
   EXPECT_THAT(Gemm::Call(Handle{}, Config{}, a, a).values, ElementsAre(7, 10, 15, 22));
   EXPECT_THAT(SiluAndMul::Call(a).sizes, ElementsAre(2U, 1U));
+  const int row = 1;
+  const Tensor ids(&row, {1}, DataType::kInt32);
+  EXPECT_THAT(Embedding::Call(a, ids).values, ElementsAre(3, 4));
+  EXPECT_THAT(Embedding::Call(a, ids, 0, false, false).sizes, ElementsAre(1U, 2U));
   const Owned queries{{1, 2}, {0, 0}};
   EXPECT_THAT(ScaledDotProductAttention::Call(queries, a, a).values, ElementsAre(2, 3));
 }

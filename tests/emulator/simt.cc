@@ -22,6 +22,11 @@ Position position;
 namespace {
 
 constexpr std::size_t kStackBytes = 128 * 1024;
+// Each stack is this much shorter than the one before, so that their tops share no cache set.
+constexpr std::size_t kStackStagger = 1088;
+
+// A few seconds' worth, counted in turns so that it is the same on every machine.
+constexpr std::uint64_t kMostTurnsPerLaunch = 50'000'000;
 
 enum class State { kRunnable, kAtExchange, kAtBarrier, kExited };
 
@@ -40,6 +45,7 @@ jmp_buf scheduler_registers;
 const std::function<void()>* running_kernel = nullptr;
 std::array<std::uint64_t, kWarpSize> exchanged;
 int barrier_votes = 0;
+std::uint64_t turns = 0;
 
 // Fibers switch by `_longjmp`, since `swapcontext` makes a system call each time.
 [[gnu::noinline]] void Suspend(State state) {
@@ -56,6 +62,7 @@ void FiberMain() {
 
 [[gnu::noinline]] void Resume(Fiber& fiber) {
   running = &fiber;
+  ++turns;
   if (_setjmp(scheduler_registers) != 0) return;
   if (fiber.stack) _longjmp(fiber.registers, 1);
 
@@ -63,7 +70,7 @@ void FiberMain() {
   ucontext_t start;
   getcontext(&start);
   start.uc_stack.ss_sp = fiber.stack.get();
-  start.uc_stack.ss_size = kStackBytes;
+  start.uc_stack.ss_size = kStackBytes - (running - fibers.data()) % 64 * kStackStagger;
   makecontext(&start, FiberMain, 0);
   setcontext(&start);
 }
@@ -142,10 +149,15 @@ void RunGrid(Dim3 grid_size, Dim3 block_size, void* dynamic_shared, std::size_t 
   for (int thread = 0; thread < thread_count; ++thread) {
     fibers[thread].thread_index = Unflatten(thread, block_size);
   }
+  turns = 0;
   for (std::uint64_t block = 0; block < Volume(grid_size); ++block) {
     position.block_index = Unflatten(block, grid_size);
     std::memset(dynamic_shared, 0xff, shared_bytes);
     RunBlock(thread_count, block % 2 == 1);
+    if (turns / (block + 1) * Volume(grid_size) > kMostTurnsPerLaunch) {
+      throw std::runtime_error("too much work for the emulator: " + ToString(grid_size) +
+                               " blocks");
+    }
   }
 }
 

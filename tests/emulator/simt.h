@@ -30,7 +30,8 @@ struct Position {
 extern Position position;
 
 /// Runs `kernel` once for every thread, on the calling one. Each block finds NaNs in
-/// `dynamic_shared`. Throws on a launch that hardware would refuse, and on threads that would hang.
+/// `dynamic_shared`. Throws on a launch that hardware would refuse, on threads that would hang, and
+/// on more work than a few seconds can do.
 void RunGrid(Dim3 grid_size, Dim3 block_size, void* dynamic_shared, std::size_t shared_bytes,
              const std::function<void()>& kernel);
 

@@ -5,6 +5,7 @@ import functools
 import types
 from pathlib import Path
 
+import pytest
 import torch
 
 from infini import ops
@@ -33,7 +34,12 @@ class EmulatedTarget(Target):
     def _call(self, operator, args, kwargs):
         args = [self._disguise(value) for value in args]
         kwargs = {name: self._disguise(value) for name, value in kwargs.items()}
-        kernels = super()._call(operator, args, kwargs)
+        try:
+            kernels = super()._call(operator, args, kwargs)
+        except ops.BackendError as error:
+            if "too much work for the emulator" in str(error):
+                pytest.skip(str(error))  # Such a case is left to real GPUs.
+            raise
         ops.check_errors(self.platform)
         return kernels
 
