@@ -115,7 +115,8 @@ struct Item {
 
 // The first row tile of a ragged sequence. A spare tile for each keeps them apart without a scan.
 __device__ int64_t FirstRaggedTile(const Attention::Args& args, int64_t sequence, int tile_rows) {
-  const int64_t offset = Min(attention::Max<int64_t>(args.query_offsets.At(sequence), 0), args.query_tokens);
+  const int64_t offset =
+      Min(attention::Max<int64_t>(args.query_offsets.At(sequence), 0), args.query_tokens);
   return offset * args.group_size() / tile_rows + sequence;
 }
 
@@ -193,7 +194,8 @@ __device__ float Score(const Attention::Args& args, const Sequence& sequence, co
   return bias == -INFINITY ? -INFINITY : scaled + bias;
 }
 
-// A thread's part of a row tile. It has rows `y + 16 * r`, keys `x + 16 * c` and quads `x + 16 * c`.
+// A thread's part of a row tile. It has rows `y + 16 * r`, keys `x + 16 * c` and quads `x + 16 *
+// c`.
 template <int kThreadRows>
 class RowTile {
  public:
@@ -239,8 +241,10 @@ class RowTile {
           result.Store(args_, sequence.index, sequence.first_query + rows_[r].query, rows_[r].head,
                        item_.kv_head, dim);
         } else {
-          splits.Write(static_cast<int>(sequence.index) * plan.num_splits + item_.split,
-                       rows_[r].query * args_.num_heads + rows_[r].head, dim / Quad::kSize, result);
+          const int slot = static_cast<int>(sequence.index) * plan.num_splits + item_.split;
+          const int row = splits.RowOf(slot, rows_[r].query, rows_[r].head);
+          splits.quads(row)[dim / Quad::kSize] = result.quad;
+          if (dim == 0) splits.weight(row) = result.weight;
         }
       }
     }
@@ -298,11 +302,11 @@ class RowTile {
         max = fmaxf(max, scores[r][c]);
       }
       max = WarpReduce<kSide>(max, Max());
-      const float rescale = __expf(weights_[r].max - FiniteMax(max));
+      const float rescale = Relative(weights_[r].max, max);
       weights_[r] = {max, weights_[r].sum * rescale};
 #pragma unroll
       for (int c = 0; c < kThreadKeys; ++c) {
-        const float p = scores[r][c] == -INFINITY ? -0.0F : __expf(scores[r][c] - FiniteMax(max));
+        const float p = scores[r][c] == -INFINITY ? -0.0F : Relative(scores[r][c], max);
         weights_[r].sum += p;
         shared_.p.at(y_ + kSide * r, x_ + kSide * c) = p;
       }
@@ -373,9 +377,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     const bool is_first =
         item.first_row == 0 && item.kv_head == 0 && item.first_dim == 0 && item.split == 0;
     if (plan.num_splits > 1 && is_first && threadIdx.x == 0) {
-      splits.sequence(sequence.index) = {sequence.index, sequence.first_query, sequence.num_queries,
-                                         static_cast<int>(sequence.index) * plan.num_splits,
-                                         plan.num_splits};
+      const int first_slot = static_cast<int>(sequence.index) * plan.num_splits;
+      splits.sequence(sequence.index) = {sequence, first_slot, plan.num_splits};
     }
     if (!RowOf(args, item, 0).exists) continue;
     RowTile<kThreadRows> tile(args, item, shared);
@@ -403,12 +406,11 @@ Plan MakePlan(const Context& context, const Attention::Args& args, int tile_rows
 
 bool GeneralAttention(const Context& context, const Attention::Args& args) {
   const bool has_few_rows = int64_t{args.max_queries} * args.group_size() <= 2 * kSide;
-  const Plan plan =
-      MakePlan(context, args, has_few_rows ? RowTile<1>::kRows : RowTile<4>::kRows);
+  const Plan plan = MakePlan(context, args, has_few_rows ? RowTile<1>::kRows : RowTile<4>::kRows);
   SplitResults splits;
   if (plan.num_splits > 1) {
     const auto batch = static_cast<int>(args.batch);
-    splits = SplitResults(args, batch, batch * plan.num_splits);
+    splits = SplitResults(args, args.value_dim, batch, batch * plan.num_splits);
   }
   const Scratch scratch(context, splits.size_bytes());
   splits.PlaceAt(scratch.data());

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "core/float_formats.h"
+#include "gpu/fast_math.cuh"
 #include "gpu/index_guard.h"
 #include "gpu/launch.h"
 #include "ops/attention.h"
@@ -29,12 +30,25 @@ struct alignas(8) SoftmaxWeight {
   // Outweighs every other part of a row and makes its sum negative, so that the row becomes zeros.
   __device__ static SoftmaxWeight OfBadRow() { return {FLT_MAX, -1.0F}; }
 
+  // False for NaN, which must reach the output.
+  __device__ bool IsEmpty() const { return sum <= 0.0F; }
+
+  __device__ void StoreLse(const Attention::Args& args, int64_t sequence, int64_t token,
+                           int head) const {
+    if (args.lse.data == nullptr) return;
+    *args.lse.Row<float>(sequence, token, head) = IsEmpty() ? INFINITY : max + __logf(sum);
+  }
+
   float max;
   float sum;
 };
 
-// What to subtract from scores: their maximum, which is -inf until a key has been seen.
-__device__ __forceinline__ float FiniteMax(float max) { return max == -INFINITY ? 0.0F : max; }
+// `exp(score - max)`, where `max` is -inf until a key has been seen. The difference comes first:
+// a score near the largest float, from a mask, would overflow in units of log2.
+__device__ __forceinline__ float Relative(float score, float max) {
+  constexpr float kLog2E = 1.4426950408889634F;
+  return FastExp2((score - (max == -INFINITY ? 0.0F : max)) * kLog2E);
+}
 
 // One quad of `exp(scores - max) @ v`, not yet divided by the sum.
 struct PartialAttention {
@@ -49,7 +63,7 @@ struct PartialAttention {
     }
 #pragma unroll
     for (const PartialAttention& part : parts) {
-      const float factor = __expf(part.weight.max - FiniteMax(all.weight.max));
+      const float factor = Relative(part.weight.max, all.weight.max);
       all.weight.sum += factor * part.weight.sum;
 #pragma unroll
       for (int i = 0; i < Quad::kSize; ++i) all.quad.values[i] += factor * part.quad.values[i];
@@ -60,25 +74,19 @@ struct PartialAttention {
   // Finishes elements `dim` to `dim + 3` of a row of `out`, and with the first of them its `lse`.
   __device__ void Store(const Attention::Args& args, int64_t sequence, int64_t token, int head,
                         int kv_head, int dim) const {
-    const bool is_empty = weight.sum <= 0.0F;  // Not NaN, which must reach the output.
+    if (dim == 0) weight.StoreLse(args, sequence, token, head);
     const float factor = __fdividef(args.v_scale.At(0, kv_head, 1.0F), weight.sum);
-    int64_t offset = args.out.Offset(sequence, token, head) + dim * args.out.dim_stride;
+    const auto store_as = [&](auto zero) {
+      using T = decltype(zero);
+      T* out = args.out.Row<T>(sequence, token, head) + dim * args.out.dim_stride;
 #pragma unroll
-    for (int i = 0; i < Quad::kSize; ++i, offset += args.out.dim_stride) {
-      const float value = is_empty ? 0.0F : quad.values[i] * factor;
-      if (dim + i >= args.value_dim) continue;
-      if (args.dtype == DataType::kFloat32) {
-        static_cast<float*>(args.out.data)[offset] = value;
-      } else {
-        static_cast<uint16_t*>(args.out.data)[offset] = args.dtype == DataType::kFloat16
-                                                            ? FromFloat<Half>(value).bits
-                                                            : FromFloat<BFloat16>(value).bits;
+      for (int i = 0; i < Quad::kSize; ++i, out += args.out.dim_stride) {
+        const T value = FromFloat<T>(weight.IsEmpty() ? 0.0F : quad.values[i] * factor);
+        if (dim + i < args.value_dim) *out = value;
       }
-    }
-    if (dim == 0 && args.lse.data != nullptr) {
-      *args.lse.Row<float>(sequence, token, head) =
-          is_empty ? INFINITY : weight.max + __logf(weight.sum);
-    }
+    };
+    if (args.dtype == DataType::kBFloat16) return store_as(BFloat16{});
+    args.dtype == DataType::kFloat16 ? store_as(Half{}) : store_as(0.0F);
   }
 
   SoftmaxWeight weight;
@@ -86,64 +94,70 @@ struct PartialAttention {
 };
 
 // A sequence whose keys were dealt to several blocks, which left their results in adjacent slots.
+// It is 16 bytes, so that it takes one load.
 struct alignas(16) SplitSequence {
-  int64_t index;
-  int64_t first_query;
+  SplitSequence() = default;
+  __device__ SplitSequence(const attention::Sequence& sequence, int slot, int parts)
+      : index(static_cast<int>(sequence.index)),
+        first_query(static_cast<int>(sequence.first_query)),
+        num_queries(sequence.num_queries),
+        first_slot(static_cast<uint16_t>(slot)),
+        num_parts(static_cast<uint16_t>(parts)) {}
+
+  int index;
+  int first_query;
   int num_queries;
-  int first_slot;
-  int num_parts;  // With fewer than two there is nothing to merge.
+  uint16_t first_slot;
+  uint16_t num_parts;  // With fewer than two there is nothing to merge.
 };
 
-// Scratch memory for split sequences. A slot holds one part's result for every query and head.
+// Scratch memory for split sequences. A slot holds one part's row for every query and head. Work is
+// split only to fill the device, so there are a few thousand slots at most, and few rows to each.
 class SplitResults {
  public:
   SplitResults() = default;
 
-  SplitResults(const Attention::Args& args, int num_sequences, int num_slots)
+  // `row_size` is at least the value head size.
+  SplitResults(const Attention::Args& args, int row_size, int num_sequences, int num_slots)
       : num_sequences_(num_sequences),
         num_slots_(num_slots),
-        num_rows_(args.max_queries * args.num_heads),
-        quads_per_row_((args.value_dim + Quad::kSize - 1) / Quad::kSize) {}
+        num_heads_(args.num_heads),
+        rows_per_slot_(args.max_queries * args.num_heads),
+        quads_per_row_(CeilDiv(row_size, Quad::kSize)) {}
 
   size_t size_bytes() const {
     return num_sequences_ * sizeof(SplitSequence) +
-           total_rows() * (quads_per_row_ * sizeof(Quad) + sizeof(SoftmaxWeight));
+           num_rows() * (quads_per_row_ * sizeof(Quad) + sizeof(SoftmaxWeight));
   }
 
   void PlaceAt(void* memory) {
-    sequences_ = static_cast<SplitSequence*>(memory);
-    quads_ = reinterpret_cast<Quad*>(sequences_ + num_sequences_);
-    weights_ = reinterpret_cast<SoftmaxWeight*>(quads_ + total_rows() * quads_per_row_);
+    quads_ = static_cast<Quad*>(memory);
+    sequences_ = reinterpret_cast<SplitSequence*>(quads_ + num_rows() * quads_per_row_);
+    weights_ = reinterpret_cast<SoftmaxWeight*>(sequences_ + num_sequences_);
   }
 
-  INFINI_OPS_HOST_DEVICE int num_sequences() const { return num_sequences_; }
-  INFINI_OPS_HOST_DEVICE int num_rows() const { return num_rows_; }
-  INFINI_OPS_HOST_DEVICE int quads_per_row() const { return quads_per_row_; }
+  int num_sequences() const { return num_sequences_; }
+  int num_slots() const { return num_slots_; }
 
   // The kernel that splits must write every one of these.
   __device__ SplitSequence& sequence(int64_t number) const { return sequences_[number]; }
 
-  // A slot's `row` is `query * num_heads + head`.
-  __device__ void Write(int slot, int row, int quad, const PartialAttention& part) const {
-    const int64_t index = int64_t{slot} * num_rows_ + row;
-    quads_[index * quads_per_row_ + quad] = part.quad;
-    if (quad == 0) weights_[index] = part.weight;
+  __device__ int RowOf(int slot, int query, int head) const {
+    return slot * rows_per_slot_ + (query * num_heads_ + head);
   }
-
-  __device__ PartialAttention Read(int slot, int row, int quad) const {
-    const int64_t index = int64_t{slot} * num_rows_ + row;
-    return {weights_[index], quads_[index * quads_per_row_ + quad]};
-  }
+  __device__ SoftmaxWeight& weight(int row) const { return weights_[row]; }
+  __device__ Quad* quads(int row) const { return quads_ + row * quads_per_row_; }
 
  private:
-  size_t total_rows() const { return static_cast<size_t>(num_slots_) * num_rows_; }
+  size_t num_rows() const { return static_cast<size_t>(num_slots_) * rows_per_slot_; }
 
-  SplitSequence* sequences_ = nullptr;
   Quad* quads_ = nullptr;
+  SplitSequence* sequences_ = nullptr;
   SoftmaxWeight* weights_ = nullptr;
   int num_sequences_ = 0;
   int num_slots_ = 0;
-  int num_rows_ = 0;
+  int num_heads_ = 0;
+  int rows_per_slot_ = 0;
   int quads_per_row_ = 0;
 };
 

@@ -10,6 +10,7 @@
 #include "core/float_formats.h"
 #include "infini/ops/data_type.h"
 #include "ops/attention.h"
+#include "ops/write_cache.h"
 
 namespace infini::ops {
 namespace attention {
@@ -105,9 +106,9 @@ struct CacheAppend {
     template <typename Cached>
     INFINI_OPS_HOST_DEVICE static Cached ToCache(float value, float scale) {
       if constexpr (sizeof(Cached) == 1) {
-        constexpr float kLargest = std::is_same_v<Cached, Float8E4M3> ? 448.0F : 57344.0F;
+        constexpr bool kIsE4M3 = std::is_same_v<Cached, Float8E4M3>;
         return FromFloat<Cached>(
-            attention::Min(attention::Max(value / scale, -kLargest), kLargest));
+            ScaleForFloat8(value, scale, kIsE4M3 ? DataType::kFloat8E4M3 : DataType::kFloat8E5M2));
       } else {
         return FromFloat<Cached>(value);
       }

@@ -82,6 +82,9 @@ TEST(Operator, ReturnsTheResultWhenGivenNoOutput) {
   EXPECT_THAT(Embedding::Call(a, ids, 0, false, false).sizes, ElementsAre(1U, 2U));
   const Owned queries{{1, 2}, {0, 0}};
   EXPECT_THAT(ScaledDotProductAttention::Call(queries, a, a).values, ElementsAre(2, 3));
+  const Owned first_value =
+      ScaledDotProductAttention::Call(queries, a, a, std::nullopt, 0.0, true, 1.0, false);
+  EXPECT_THAT(first_value.values, ElementsAre(1, 2));
 }
 
 TEST(Operator, RefusesBadCallsBeforeWriting) {

@@ -37,6 +37,7 @@ FOR_DECODE_KERNEL = [
     ),
     *(batch(1, keys, dim=128, heads=(8, 2), page=16) for keys in (0, 1, 64, 65, 2100)),
     batch(1, 9000, heads=(2, 1), dim=16),
+    batch(1, 2000, 0, 700, 16, 33, 900, 1, 2, 500, heads=(16, 16), dim=8),
     batch(1, 5, 2500, *range(40), heads=(4, 4), dim=16, page=16),
     batch(1, *range(150), heads=(2, 2), dim=16, page=4),
     batch(1, 700, 30, 500, heads=(70, 70), dim=8, page=16),
@@ -175,8 +176,14 @@ def turn(x, positions, angles, interleaved):
 def test_append(target, problem, pairs, interleaved):
     new, dtype, size = 3, problem.dtype, len(problem.lengths)
     lengths = problem.key_lengths() - new
-    angles = [f(torch.arange(120.0)[:, None] * torch.rand(pairs)).to(dtype) for f in (torch.cos, torch.sin)]
-    fresh = [torch.randn(size, new, problem.heads[1], d).to(dtype) for d in (problem.dim, problem.out_dim)]
+    angles = [
+        f(torch.arange(120.0)[:, None] * torch.rand(pairs)).to(dtype)
+        for f in (torch.cos, torch.sin)
+    ]
+    fresh = [
+        torch.randn(size, new, problem.heads[1], d).to(dtype)
+        for d in (problem.dim, problem.out_dim)
+    ]
     page = problem.page or 80
     table, num_pages = page_table(problem.key_lengths().tolist(), page)
     if not problem.page:
@@ -204,7 +211,9 @@ def test_append(target, problem, pairs, interleaved):
             stored = caches[which].cpu()[table[i, positions // page], positions % page]
             if problem.fp8:
                 error = (stored.double() * scale[:, None] - wanted[which]).abs()
-                assert (error <= torch.finfo(problem.fp8).eps / 2 * wanted[which].abs() + 2**-9).all()
+                assert (
+                    error <= torch.finfo(problem.fp8).eps / 2 * wanted[which].abs() + 2**-9
+                ).all()
             else:
                 assert_close(stored, wanted[which], scale=float(pairs > 0 and which == 0))
             whole[which].append(torch.cat([old[which][i], stored]))
@@ -251,7 +260,9 @@ def test_query_heads_find_their_kv_head(target, dtype):
 def test_offsets_beyond_32_bits(target):
     # Only the pages that are touched become resident.
     memory = torch.empty(4 * 2**30 + 32, dtype=FP16, device=target.device)
-    k_cache, v_cache = (memory.as_strided((5, 2, 1, 8), (2**30, 8, 8, 1), at).fill_(1) for at in (0, 16))
+    k_cache, v_cache = (
+        memory.as_strided((5, 2, 1, 8), (2**30, 8, 8, 1), at).fill_(1) for at in (0, 16)
+    )
     q, new, out = (one_head(target, [[value]]) for value in (0, 3, 9))
     options = {"cache_seqlens": 1, "cache_batch_idx": target.input([4]), "out": out}
     target.run(ops.flash_attn_with_kvcache, q, k_cache, v_cache, new, new, **options)
@@ -269,7 +280,10 @@ def test_offsets_beyond_32_bits(target):
         ({"cache_batch_idx": [2, 1]}, "cache_batch_idx.*2"),
         ({"cache_leftpad": [3, 0]}, "cache_leftpad.*3"),
         ({"block_table": [[2], [1]]}, "block_table.*2"),
-        ({"cache_seqlens": [2, 1], "rotary_cos": [[1.0]] * 2, "rotary_sin": [[0.0]] * 2}, "lens.*2"),
+        (
+            {"cache_seqlens": [2, 1], "rotary_cos": [[1.0]] * 2, "rotary_sin": [[0.0]] * 2},
+            "lens.*2",
+        ),
     ],
 )
 def test_a_bad_index_spares_the_other_sequence(target, dtype, change, pattern):
@@ -328,7 +342,11 @@ FP8_CACHES = dict.fromkeys(["k_cache", "v_cache"], nans((2, 8, 2, 64), E4M3))
         ({"cache_seqlens": -1}, IndexError, "cache_seqlens holds -1"),
         (ANGLES, ValueError, "rotary_cos and rotary_sin need new keys"),
         (NEW | ANGLES, ValueError, r"rotary_cos may have at most 32 columns.*\[9, 33\]"),
-        ({"cache_seqlens": torch.ones(3).int()}, ValueError, r"cache_seqlens must have shape \[2\]"),
+        (
+            {"cache_seqlens": torch.ones(3).int()},
+            ValueError,
+            r"cache_seqlens must have shape \[2\]",
+        ),
         ({"block_table": torch.zeros(3, 1).int()}, ValueError, "block_table must have a row for"),
         (
             {"block_table": torch.zeros(2, 1).int(), "cache_batch_idx": torch.zeros(2).int()},
@@ -340,7 +358,11 @@ FP8_CACHES = dict.fromkeys(["k_cache", "v_cache"], nans((2, 8, 2, 64), E4M3))
             ValueError,
             "k_cache must have an entry for each of the 2 sequences",
         ),
-        (FP8_CACHES | {"k_scale": torch.ones(3)}, ValueError, r"k_scale must have one element.*\[3\]"),
+        (
+            FP8_CACHES | {"k_scale": torch.ones(3)},
+            ValueError,
+            r"k_scale must have one element.*\[3\]",
+        ),
         ({"return_softmax_lse": True}, ValueError, "softmax_lse must be given"),
         ({"num_splits": -1}, ValueError, "num_splits must not be negative, got -1"),
     ],

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "infini/ops/make_output.h"
 #include "infini/ops/operator.h"
 
 namespace infini::ops {
@@ -40,11 +41,18 @@ struct ScaledDotProductAttention : Operator<ScaledDotProductAttention> {
   /// The shape of `out` for these inputs, provided that they fit one another.
   static Tensor::Shape OutputShape(const Tensor& query, const Tensor& key, const Tensor& value);
 
-  template <typename Owner, typename Key, typename Values, typename... Options,
-            typename = std::enable_if_t<sizeof...(Options) == 0 || sizeof...(Options) == 5>>
-  static auto MakeOutput(const Owner& query, const Key& key, const Values& value, const Options&...)
-      -> decltype(Owner::Empty(Tensor::Shape(), query.dtype(), query.device())) {
-    return Owner::Empty(OutputShape(query, key, value), query.dtype(), query.device());
+  /// The output of a call without `out`.
+  template <typename T, typename Keys, typename Values>
+  static detail::Owner<T> MakeOutput(T& query, Keys& key, Values& value) {
+    return detail::EmptyLike<T>(query, OutputShape(query, key, value));
+  }
+
+  /// The output of a call with every option but without `out`.
+  template <typename T, typename Keys, typename Values, typename Mask, typename Scale>
+  static detail::Owner<T> MakeOutput(T& query, Keys& key, Values& value, const Mask& /*attn_mask*/,
+                                     double /*dropout_p*/, bool /*is_causal*/,
+                                     const Scale& /*scale*/, bool /*enable_gqa*/) {
+    return MakeOutput(query, key, value);
   }
 };
 

@@ -17,104 +17,160 @@ namespace infini::ops::gpu::decode {
 
 constexpr int kTileRows = 16;
 
-// The rows of a sequence are its (query, head) pairs within one KV head.
-struct RowName {
-  __device__ RowName(int row, int kv_head, int group_size)
-      : query(row / group_size), head(kv_head * group_size + row % group_size) {}
-
-  int query;
-  int head;
-};
-
-// Where a warp leaves its result for the block to merge.
-template <int kDim>
-struct WarpResult {
-  struct Row {
-    Quad quads[kDim / Quad::kSize];
-    SoftmaxWeight weight;  // Also the padding that keeps rows out of one another's banks.
-  };
-
-  __device__ PartialAttention Read(int row, int quad) const {
-    return {rows[row].weight, rows[row].quads[quad]};
+// A warp's rows, which are (query, head) pairs within one KV head. In the fragments of `Mma`, lane
+// `4 * g + t` has rows `g` and `g + 8`: its two "halves".
+struct Column {
+  __device__ Column(const Attention::Args& args, int number) : kv_head(number % args.num_kv_heads) {
+    const int first_row = number / args.num_kv_heads * kTileRows;
+    const int group_size = args.group_size();
+    first_query = first_row / group_size;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + static_cast<int>(threadIdx.x / 4) + 8 * half;
+      queries[half] = row / group_size;
+      heads[half] = kv_head * group_size + row % group_size;
+    }
   }
 
-  Row rows[kTileRows];
+  int kv_head;
+  int first_query;
+  int queries[2];
+  int heads[2];
 };
 
-// The running softmax of 16 rows, in the fragments of `Mma`: lane `4 * g + t` has rows `g` and
-// `g + 8`, its two "halves".
+// Two elements of K or V, in the low bits of `bits`, as a pair of `T`. It is exact.
+template <typename T, typename Stored>
+__device__ __forceinline__ uint32_t WidenPair(uint32_t bits) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const uint32_t halves = WidenPair<Half, Stored>(bits);
+    return PackPair<T>(ToFloat(Half{static_cast<uint16_t>(halves)}),
+                       ToFloat(Half{static_cast<uint16_t>(halves >> 16)}));
+  } else if constexpr (std::is_same_v<Stored, Float8E5M2>) {
+    return __byte_perm(bits, 0, 0x1404);
+  } else {
+    const auto pair = static_cast<__nv_fp8x2_storage_t>(bits);
+    return BitCast<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
+  }
+}
+
+// The running softmax of a column in one sequence. Rows past the last query repeat that query.
 template <typename T, int kElementBytes, int kDim>
 class QueryRows {
  public:
   using Layout = TileLayout<kElementBytes, kDim>;
 
   __device__ QueryRows(const Attention::Args& args, const attention::Sequence& sequence,
-                       int kv_head, const RowName (&names)[2])
-      : args_(args), scale_(args.scale * (kIsFp8 ? args.k_scale.At(0, kv_head, 1.0F) : 1.0F)) {
+                       const Column& column)
+      : args_(args),
+        sequence_(sequence),
+        column_(column),
+        scale_(args.scale * (kIsFp8 ? args.k_scale.At(0, column.kv_head, 1.0F) : 1.0F)) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto [query, head] = names[half];
-      const bool exists = query < sequence.num_queries;
-      visible_[half] = exists ? args.VisibleKeys(sequence, query) : attention::KeyRange{};
-      center_[half] = query + sequence.diagonal;
-      slope_[half] = args.alibi_slopes.At(sequence.index, head, 0.0F);
-      mask_row_[half] = args.mask.Offset(sequence.index, query, head);
+      visible_[half] = args.VisibleKeys(sequence, Query(half));
       weights_[half] = {-INFINITY, 0.0F};
-      LoadQuery(half, args.q.Row<const T>(sequence.index, sequence.first_query + query, head),
-                exists ? args.head_dim : 0);
+      LoadQuery(half);
     }
   }
 
   // Adds the tile in `stage`, which starts at `first_key`.
-  __device__ void Attend(const char* stage, int first_key) {
-    float biases[2][4];  // Like the scores: by group of 8 keys, then as in `Mma`.
-    FindBiases(first_key, biases);
-    float scores[2][4] = {};
-    MultiplyByKeys(stage, scores);
+  __device__ void Attend(char* stage, int first_key, bool has_extras) {
+    const bool is_e5m2 = kIsFp8 && args_.kv_dtype == DataType::kFloat8E5M2;
+    Scores scores;
+    is_e5m2 ? MultiplyByKeys<Float8E5M2>(stage, scores) : MultiplyByKeys<Float8E4M3>(stage, scores);
+    if (has_extras) AddExtras(stage, first_key, scores);
     uint32_t p[4];
-    UpdateSoftmax(scores, biases, p);
-    const uint32_t seen[] = {SeenKeys(biases[0]), SeenKeys(biases[1])};
-    MultiplyByValues(SharedAddress(stage), p, seen);
+    UpdateSoftmax(scores, first_key, p);
+    is_e5m2 ? MultiplyByValues<Float8E5M2>(stage, p) : MultiplyByValues<Float8E4M3>(stage, p);
   }
 
-  __device__ void Finish(bool is_bad, int num_rows, WarpResult<kDim>& result) {
+  // Ends the walk. The whole warp calls.
+  __device__ void Finish(bool is_bad) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      SoftmaxWeight weight = weights_[half];
+    for (SoftmaxWeight& weight : weights_) {
       weight.sum += __shfl_xor_sync(kAllLanes, weight.sum, 1);
       weight.sum += __shfl_xor_sync(kAllLanes, weight.sum, 2);
-      if (g_ + 8 * half >= num_rows) continue;
-      auto& row = result.rows[g_ + 8 * half];
-      if (t_ == 0) row.weight = is_bad ? SoftmaxWeight::OfBadRow() : weight;
+      if (is_bad) weight = SoftmaxWeight::OfBadRow();
+    }
+  }
+
+  __device__ void WritePart(const SplitResults& splits, int slot) const {
 #pragma unroll
-      for (int n = 0; n < kDim / 8; n += 2) {
-        const float* first = &outputs_[n][2 * half];
-        const float* second = &outputs_[n + 1][2 * half];
-        if constexpr (kIsFp8) {
-          row.quads[2 * n + t_] = {{first[0], second[0], first[1], second[1]}};
-        } else {
-          auto* pairs = reinterpret_cast<float2*>(row.quads + 2 * n);
-          pairs[t_] = {first[0], first[1]};
-          pairs[4 + t_] = {second[0], second[1]};
-        }
-      }
+    for (int half = 0; half < 2; ++half) {
+      if (column_.queries[half] >= sequence_.num_queries) continue;
+      const int row = splits.RowOf(slot, column_.queries[half], column_.heads[half]);
+      if (t_ == 0) splits.weight(row) = weights_[half];
+      auto* pairs = reinterpret_cast<float2*>(splits.quads(row));
+      ForEachPair(half, [&](int pair, float first, float second) {
+        pairs[pair] = {first, second};
+      });
+    }
+  }
+
+  __device__ void WriteOutput() const {
+    const float v_scale = kIsFp8 ? args_.v_scale.At(0, column_.kv_head, 1.0F) : 1.0F;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (column_.queries[half] >= sequence_.num_queries) continue;
+      const SoftmaxWeight weight = weights_[half];
+      const int64_t token = sequence_.first_query + column_.queries[half];
+      const int head = column_.heads[half];
+      if (t_ == 0) weight.StoreLse(args_, sequence_.index, token, head);
+      auto* pairs = reinterpret_cast<uint32_t*>(args_.out.Row<T>(sequence_.index, token, head));
+      const float factor = __fdividef(v_scale, weight.sum);
+      ForEachPair(half, [&](int pair, float first, float second) {
+        if (2 * pair >= args_.value_dim) return;
+        pairs[pair] = weight.IsEmpty() ? 0 : PackPair<T>(first * factor, second * factor);
+      });
     }
   }
 
  private:
+  // Score `i` of a lane is in half `i / 2 % 2`, at `KeyOf(i)`: two fragments of 8 keys each.
+  using Scores = float[8];
+  // fp8 widens to fp16 in one instruction, and weights are small enough for it.
+  using Weight = std::conditional_t<kElementBytes == 1, Half, T>;
+
   static constexpr bool kIsFp8 = kElementBytes == 1;
   static constexpr int kStepsPerChunk = Layout::kChunkDims / 4;
-  static constexpr float kLog2E = 1.4426950408889634F;
+
+  __device__ int KeyOf(int i) const { return 8 * (i / 4) + 2 * t_ + i % 2; }
+
+  __device__ int Query(int half) const {
+    return attention::Min(column_.queries[half], sequence_.num_queries - 1);
+  }
+
+  __device__ bool IsVisible(int first_key, int i) const {
+    const attention::KeyRange& keys = visible_[i / 2 % 2];
+    return static_cast<unsigned>(first_key + KeyOf(i) - keys.begin) <
+           static_cast<unsigned>(keys.end - keys.begin);
+  }
+
+  // Calls `visit(pair, first, second)` on this lane's outputs `2 * pair` and `2 * pair + 1`.
+  template <typename Visit>
+  __device__ void ForEachPair(int half, const Visit& visit) const {
+#pragma unroll
+    for (int n = 0; n < kDim / 8; ++n) {
+      if constexpr (kIsFp8) {
+        const int i = 2 * half + n % 2;
+        visit(n / 2 * 8 + 2 * t_ + n % 2, outputs_[n / 2 * 2][i], outputs_[n / 2 * 2 + 1][i]);
+      } else {
+        visit(4 * n + t_, outputs_[n][2 * half], outputs_[n][2 * half + 1]);
+      }
+    }
+  }
 
   // A dot product may take its terms in any order. Lane `t` takes whole chunks `t`, `t + 4`, ... of
   // K, and the same dimensions of Q, so that both come in loads of 16 bytes.
-  __device__ void LoadQuery(int half, const T* row, int num_dims) {
+  __device__ void LoadQuery(int half) {
+    const int64_t token = sequence_.first_query + Query(half);
+    const T* row = args_.q.Row<const T>(sequence_.index, token, column_.heads[half]);
 #pragma unroll
     for (int step = 0; step < kDim / 16; step += 2) {
       const int chunk = step / kStepsPerChunk * 4 + t_;
       const int dim = chunk * Layout::kChunkDims + step % kStepsPerChunk * 4;
       uint4 pairs = {};
-      if (dim < num_dims) pairs = *reinterpret_cast<const uint4*>(row + dim);
+      if (dim < args_.head_dim) pairs = *reinterpret_cast<const uint4*>(row + dim);
       q_[step][half] = pairs.x;
       q_[step][half + 2] = pairs.y;
       q_[step + 1][half] = pairs.z;
@@ -122,155 +178,152 @@ class QueryRows {
     }
   }
 
-  // The two fp8 numbers in the low half of `bytes`, as a pair of `T`. It is exact.
-  __device__ uint32_t WidenPair(uint32_t bytes) const {
-    const auto pair = static_cast<__nv_fp8x2_storage_t>(bytes);
-    const uint32_t halves = args_.kv_dtype == DataType::kFloat8E4M3
-                                ? BitCast<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3))
-                                : __byte_perm(bytes, 0, 0x1404);
-    if constexpr (std::is_same_v<T, Half>) return halves;
-    return PackPair<T>(ToFloat(Half{static_cast<uint16_t>(halves)}),
-                       ToFloat(Half{static_cast<uint16_t>(halves >> 16)}));
-  }
-
-  // What is added to each score, or -inf for a hidden key.
-  __device__ void FindBiases(int first_key, float (&biases)[2][4]) const {
-    const auto key_of = [&](int i) { return first_key + 8 * (i / 4) + 2 * t_ + i % 2; };
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int half = i / 2 % 2;
-      const float alibi = -slope_[half] * fabsf(static_cast<float>(center_[half] - key_of(i)));
-      biases[i / 4][i % 4] = visible_[half].Contains(key_of(i)) ? alibi : -INFINITY;
-    }
-    if (args_.mask.data == nullptr) return;
-    if (args_.mask_dtype == DataType::kBool) {
-      AddMask<uint8_t>(key_of, biases);
-    } else if (args_.mask_dtype == DataType::kFloat32) {
-      AddMask<float>(key_of, biases);
-    } else {
-      AddMask<T>(key_of, biases);
-    }
-  }
-
-  template <typename Mask, typename KeyOf>
-  __device__ void AddMask(const KeyOf& key_of, float (&biases)[2][4]) const {
-    Mask entries[8] = {};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int64_t offset = mask_row_[i / 2 % 2] + key_of(i) * args_.mask.dim_stride;
-      if (biases[i / 4][i % 4] != -INFINITY) {
-        entries[i] = static_cast<const Mask*>(args_.mask.data)[offset];
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if constexpr (std::is_same_v<Mask, uint8_t>) {
-        if (entries[i] == 0) biases[i / 4][i % 4] = -INFINITY;
-      } else {
-        biases[i / 4][i % 4] += ToFloat(entries[i]);
-      }
-    }
-  }
-
-  // Which of this lane's two keys in a group some row sees, as a bit mask for their values. A hidden
-  // value may be NaN, which a weight of zero would not remove.
-  __device__ uint32_t SeenKeys(const float (&biases)[4]) const {
-    const uint32_t same_keys = 0x11111111U << t_;
-    const uint32_t first = __ballot_sync(kAllLanes, fmaxf(biases[0], biases[2]) != -INFINITY);
-    const uint32_t second = __ballot_sync(kAllLanes, fmaxf(biases[1], biases[3]) != -INFINITY);
-    return ((first & same_keys) != 0 ? 0xffffU : 0) | ((second & same_keys) != 0 ? 0xffff0000U : 0);
-  }
-
-  __device__ void MultiplyByKeys(const char* stage, float (&scores)[2][4]) const {
+  template <typename Fp8>
+  __device__ void MultiplyByKeys(const char* stage, Scores& scores) const {
+    Scores sums[2] = {};  // Two chains of dependent products, each half as long.
 #pragma unroll
     for (int i = 0; i < Layout::kChunks / 4; ++i) {
 #pragma unroll
       for (int group = 0; group < 2; ++group) {
-        const uint4 chunk =
-            *reinterpret_cast<const uint4*>(stage + Layout::Offset(8 * group + g_, 4 * i + t_));
+        const uint4 chunk = *reinterpret_cast<const uint4*>(stage + Layout::Offset(g_, 4 * i + t_) +
+                                                            8 * group * Layout::kRowBytes);
         const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
 #pragma unroll
         for (int step = 0; step < kStepsPerChunk; ++step) {
           const auto& q = q_[i * kStepsPerChunk + step];
+          float* sum = &sums[step % 2][4 * group];
           if constexpr (kIsFp8) {
-            Mma<T>(scores[group], q, WidenPair(words[step]), WidenPair(words[step] >> 16));
+            Mma<T>(sum, q, WidenPair<T, Fp8>(words[step]), WidenPair<T, Fp8>(words[step] >> 16));
           } else {
-            Mma<T>(scores[group], q, words[2 * step], words[2 * step + 1]);
+            Mma<T>(sum, q, words[2 * step], words[2 * step + 1]);
           }
         }
       }
     }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) scores[i] = (sums[0][i] + sums[1][i]) * scale_;
   }
 
-  __device__ void UpdateSoftmax(float (&scores)[2][4], const float (&biases)[2][4], uint32_t (&p)[4]) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) scores[i / 4][i % 4] *= scale_;
+  __device__ void AddExtras(char* stage, int first_key, Scores& scores) const {
     if (args_.softcap > 0.0F) {
       const float inverse = __fdividef(1.0F, args_.softcap);
 #pragma unroll
+      for (float& score : scores) score = args_.softcap * tanhf(score * inverse);
+    }
+    if (args_.alibi_slopes.data != nullptr) {
+#pragma unroll
       for (int i = 0; i < 8; ++i) {
-        scores[i / 4][i % 4] = args_.softcap * tanhf(scores[i / 4][i % 4] * inverse);
+        const int half = i / 2 % 2;
+        const int distance = Query(half) + sequence_.diagonal - first_key - KeyOf(i);
+        scores[i] -= args_.alibi_slopes.At(sequence_.index, column_.heads[half], 0.0F) *
+                     fabsf(static_cast<float>(distance));
       }
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float own[4];
-      float max = weights_[half].max;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float bias = biases[i / 2][2 * half + i % 2];
-        own[i] = bias == -INFINITY ? bias : scores[i / 2][2 * half + i % 2] + bias;
-        max = fmaxf(max, own[i]);
-      }
-      max = fmaxf(max, __shfl_xor_sync(kAllLanes, max, 1));
-      max = fmaxf(max, __shfl_xor_sync(kAllLanes, max, 2));
+    if (args_.mask.data == nullptr) return;
+    if (args_.mask_dtype == DataType::kBool) {
+      AddMask<uint8_t>(first_key, scores);
+    } else if (args_.mask_dtype == DataType::kFloat32) {
+      AddMask<float>(first_key, scores);
+    } else {
+      AddMask<T>(first_key, scores);
+    }
+    ClearHiddenValues(stage, scores);
+  }
 
-      const float rescale = Ex2((weights_[half].max - FiniteMax(max)) * kLog2E);
+  template <typename Mask>
+  __device__ void AddMask(int first_key, Scores& scores) const {
+    Mask entries[8] = {};
 #pragma unroll
-      for (float& score : own) score = Ex2((score - FiniteMax(max)) * kLog2E);
-      weights_[half] = {max, weights_[half].sum * rescale + (own[0] + own[1]) + (own[2] + own[3])};
-      p[half] = PackPair<T>(own[0], own[1]);
-      p[half + 2] = PackPair<T>(own[2], own[3]);
+    for (int i = 0; i < 8; ++i) {
+      const int half = i / 2 % 2;
+      const Mask* row =
+          args_.mask.Row<const Mask>(sequence_.index, Query(half), column_.heads[half]);
+      if (IsVisible(first_key, i)) entries[i] = row[(first_key + KeyOf(i)) * args_.mask.dim_stride];
+    }
 #pragma unroll
-      for (auto& output : outputs_) {
-        output[2 * half] *= rescale;
-        output[2 * half + 1] *= rescale;
+    for (int i = 0; i < 8; ++i) {
+      if constexpr (std::is_same_v<Mask, uint8_t>) {
+        if (entries[i] == 0) scores[i] = -INFINITY;
+      } else {
+        const float bias = ToFloat(entries[i]);
+        scores[i] = bias == -INFINITY ? bias : scores[i] + bias;
       }
     }
   }
 
-  __device__ void MultiplyByValues(uint32_t stage, const uint32_t (&p)[4], const uint32_t (&seen)[2]) {
-    const int lane = 4 * g_ + t_;
+  // A value that the mask hides from every row may be NaN, which a weight of zero would not remove.
+  __device__ void ClearHiddenValues(char* stage, const Scores& scores) const {
+#pragma unroll
+    for (const int i : {0, 1, 4, 5}) {
+      const bool is_seen = scores[i] != -INFINITY || scores[i + 2] != -INFINITY;
+      if ((__ballot_sync(kAllLanes, is_seen) & 0x11111111U << t_) != 0) continue;
+      auto* row = reinterpret_cast<uint4*>(stage + (kTileKeys + KeyOf(i)) * Layout::kRowBytes);
+#pragma unroll
+      for (int chunk = 0; chunk < Layout::kChunks; chunk += 8) row[chunk + g_] = {};
+    }
+    __syncwarp();
+  }
+
+  __device__ void UpdateSoftmax(Scores& scores, int first_key, uint32_t (&p)[4]) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) scores[i] = IsVisible(first_key, i) ? scores[i] : -INFINITY;
+    float rescales[2];
+    bool has_grown = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float own[] = {scores[2 * half], scores[2 * half + 1], scores[2 * half + 4],
+                     scores[2 * half + 5]};
+      const float old_max = weights_[half].max;
+      float max = fmaxf(fmaxf(own[0], own[1]), fmaxf(own[2], own[3]));
+      max = fmaxf(max, __shfl_xor_sync(kAllLanes, max, 1));
+      max = fmaxf(fmaxf(max, old_max), __shfl_xor_sync(kAllLanes, max, 2));
+      has_grown |= max != old_max && old_max != -INFINITY;
+
+      rescales[half] = Relative(old_max, max);
+#pragma unroll
+      for (float& score : own) score = Relative(score, max);
+      const float sum = (own[0] + own[1]) + (own[2] + own[3]);
+      weights_[half] = {max, weights_[half].sum * rescales[half] + sum};
+      p[half] = PackPair<Weight>(own[0], own[1]);
+      p[half + 2] = PackPair<Weight>(own[2], own[3]);
+    }
+    if (!__any_sync(kAllLanes, has_grown)) return;
+#pragma unroll
+    for (int i = 0; i < kDim / 2; ++i) outputs_[i / 4][i % 4] *= rescales[i / 2 % 2];
+  }
+
+  template <typename Fp8>
+  __device__ void MultiplyByValues(const char* stage, const uint32_t (&p)[4]) {
+    const uint32_t lane = threadIdx.x;
 #pragma unroll
     for (int first_chunk = 0; first_chunk < Layout::kChunks; first_chunk += 2) {
       uint32_t v[4];  // Keys 0 to 7 and 8 to 15 of one chunk, then of the next.
-      LdMatrixTrans(v, stage + Layout::Offset(kTileKeys + lane % 16, first_chunk + lane / 16));
+      LdMatrixTrans(v, SharedAddress(stage) + first_chunk / 8 * 8 * kChunkBytes +
+                           Layout::Offset(kTileKeys + lane % 16, first_chunk % 8 + lane / 16));
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int chunk = first_chunk + i;
-        v[2 * i] &= seen[0];
-        v[2 * i + 1] &= seen[1];
         if constexpr (kIsFp8) {
           // The transpose moved pairs of bytes. Sort them into an even and an odd dimension.
           const uint32_t low = __byte_perm(v[2 * i], 0, 0x3120);
           const uint32_t high = __byte_perm(v[2 * i + 1], 0, 0x3120);
-          Mma<T>(outputs_[2 * chunk], p, WidenPair(low), WidenPair(high));
-          Mma<T>(outputs_[2 * chunk + 1], p, WidenPair(low >> 16), WidenPair(high >> 16));
+          const auto widen = WidenPair<Weight, Fp8>;
+          Mma<Weight>(outputs_[2 * chunk], p, widen(low), widen(high));
+          Mma<Weight>(outputs_[2 * chunk + 1], p, widen(low >> 16), widen(high >> 16));
         } else {
-          Mma<T>(outputs_[chunk], p, v[2 * i], v[2 * i + 1]);
+          Mma<Weight>(outputs_[chunk], p, v[2 * i], v[2 * i + 1]);
         }
       }
     }
   }
 
   const Attention::Args& args_;
+  const attention::Sequence& sequence_;
+  const Column& column_;
   const float scale_;
-  const int g_ = static_cast<int>(threadIdx.x) % kWarpSize / 4;
-  const int t_ = static_cast<int>(threadIdx.x) % 4;
+  const int g_ = static_cast<int>(threadIdx.x / 4);
+  const int t_ = static_cast<int>(threadIdx.x % 4);
   attention::KeyRange visible_[2];
-  int center_[2];
-  float slope_[2];
-  int64_t mask_row_[2];
   SoftmaxWeight weights_[2];  // The sums cover only this lane's keys until `Finish`.
   uint32_t q_[kDim / 16][4];
   float outputs_[kDim / 8][4] = {};

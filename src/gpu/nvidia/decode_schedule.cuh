@@ -1,6 +1,6 @@
 #pragma once
 
-// How the decode kernel deals keys to blocks, on the device, from the lengths of the moment.
+// How the decode kernel deals keys to warps, on the device, from the lengths of the moment.
 //
 // The key tiles of all sequences are laid end to end, and every worker takes an equal run of them:
 // part of a long sequence, or many short ones.
@@ -8,56 +8,130 @@
 #include <cstdint>
 
 #include "core/strided.h"
-#include "gpu/nvidia/decode_loader.cuh"
+#include "gpu/items.cuh"
 #include "ops/attention.h"
 
 namespace infini::ops::gpu::decode {
 
-// A gap of this many tiles follows each sequence, for the time it takes to start the next.
-constexpr int kGapTiles = 4;
+constexpr int kTileKeys = 16;
+// Starting on a sequence and writing its output take as long as this, even if it has no keys.
+constexpr int kLeastTiles = 2;
 
-// Even a sequence with no keys takes a place, since its output has to be written.
 INFINI_OPS_HOST_DEVICE int TilesFor(int num_keys) {
-  return attention::Max(CeilDiv(num_keys, kTileKeys), 1);
+  return attention::Max(static_cast<int>(CeilDiv<unsigned>(num_keys, kTileKeys)), kLeastTiles);
 }
 
-// One worker's run of tiles.
-struct Share {
-  int64_t begin;
-  int64_t size;
-  int64_t sequence;        // No earlier one reaches into the run.
-  int64_t sequence_begin;  // Where that one starts.
+// What the host works out. On an H100 an instruction before the first load of K costs about 1.5 ns,
+// in a call of a few µs.
+struct Plan {
+  Divisor num_workers;
+  Divisor page_size;
+  bool has_only_lengths;  // No offsets, entry ids or left pads.
+  bool has_extras;        // A soft cap, ALiBi or a mask.
 };
 
-// Every warp works this out for itself, which needs no barrier.
-__device__ __forceinline__ Share FindShare(const Attention::Args& args, int worker,
-                                           int num_workers, int min_tiles) {
-  const int lane = static_cast<int>(threadIdx.x) % kWarpSize;
-  const int64_t per_lane = CeilDiv<int64_t>(args.batch, kWarpSize);
-  const int64_t past_last = attention::Min((lane + 1) * per_lane, args.batch);
-  int64_t own = 0;
-#pragma unroll 1
-  for (int64_t index = lane * per_lane; index < past_last; ++index) {
-    const attention::KeyRange keys = args.VisibleKeys(args.Resolve(index));
-    own += TilesFor(keys.end - keys.begin) + kGapTiles;
+// Brings the start of the indices into the L2, from which a layer's weights have displaced them.
+__device__ __forceinline__ void PrefetchIndices(const Attention::Args& args, int item) {
+  constexpr int kLineIndices = 16;  // Half a line if they are int32.
+  const auto prefetch = [](const attention::Indices& indices, int64_t row, int64_t column) {
+    const int64_t offset = row * indices.row_stride + column * indices.column_stride;
+    Prefetch(static_cast<const char*>(indices.data) +
+             offset * (indices.dtype == DataType::kInt64 ? 8 : 4));
+  };
+  const attention::Indices& lengths = args.key_offsets ? args.key_offsets : args.key_lengths;
+  if (lengths && item * kLineIndices < args.batch) prefetch(lengths, item * kLineIndices, 0);
+  const int lines_per_row = CeilDiv(static_cast<int>(args.max_pages), kLineIndices);
+  if (lines_per_row > 0 && item / lines_per_row < args.batch) {
+    prefetch(args.block_table, item / lines_per_row, item % lines_per_row * kLineIndices);
   }
-
-  int64_t end = own;
-  int distance = 1;
-#pragma unroll 1
-  for (; distance < attention::Min<int64_t>(args.batch, kWarpSize); distance *= 2) {
-    const int64_t before = __shfl_up_sync(kAllLanes, end, distance);
-    if (lane >= distance) end += before;
-  }
-  const int64_t total = __shfl_sync(kAllLanes, end, distance - 1) - kGapTiles;
-
-  Share share;
-  share.size = attention::Max<int64_t>(CeilDiv<int64_t>(total, num_workers), min_tiles);
-  share.begin = worker * share.size;
-  const int first = __ffs(static_cast<int>(__ballot_sync(kAllLanes, end > share.begin))) - 1;
-  share.sequence = share.begin < total ? first * per_lane : args.batch;
-  share.sequence_begin = __shfl_sync(kAllLanes, end - own, first);
-  return share;
 }
+
+// A worker's part of one sequence.
+struct Piece {
+  attention::Sequence sequence;
+  attention::KeyRange keys;  // Reversed if the piece lies past the last key.
+  bool is_first;
+  bool is_last;
+};
+
+// The pieces of one worker. Every warp works them out for itself, with all its lanes.
+class Pieces {
+ public:
+  __device__ Pieces(const Attention::Args& args, const Plan& plan, int worker)
+      : args_(args), plan_(plan), worker_(worker), batch_(static_cast<int>(args.batch)) {
+    if (batch_ > 1) FindRun();
+  }
+
+  __device__ bool Next(Piece& piece) {
+#pragma unroll 1
+    while (index_ < batch_ && end_ < run_begin_ + run_size_) {
+      piece.sequence = Resolve(index_++);
+      const attention::KeyRange visible = args_.VisibleKeys(piece.sequence);
+      begin_ = end_;
+      end_ += TilesFor(visible.end - visible.begin);
+      if (batch_ == 1) SetRun(end_);  // A lone sequence needs no scan.
+      if (end_ <= run_begin_) continue;
+
+      const int first_tile = attention::Max(run_begin_ - begin_, 0);
+      const int end_tile = attention::Min(run_begin_ + run_size_, end_) - begin_;
+      piece.keys = {visible.begin + first_tile * kTileKeys,
+                    attention::Min(visible.begin + end_tile * kTileKeys, visible.end)};
+      piece.is_first = first_tile == 0;
+      piece.is_last = end_ <= run_begin_ + run_size_;
+      return true;
+    }
+    return false;
+  }
+
+  // The workers that have the first and the last piece of the current sequence.
+  __device__ int first_worker() const { return begin_ / run_size_; }
+  __device__ int last_worker() const { return (end_ - 1) / run_size_; }
+
+ private:
+  __device__ attention::Sequence Resolve(int index) const {
+    if (!plan_.has_only_lengths) return args_.Resolve(index);
+    // The same rules, with the tests for what is absent folded away.
+    Attention::Args plain = args_;
+    plain.query_offsets = plain.key_offsets = plain.kv_entry_ids = plain.left_pads = {};
+    return plain.Resolve(index);
+  }
+
+  __device__ void SetRun(int total_tiles) {
+    run_size_ = static_cast<int>(plan_.num_workers.Quotient(total_tiles - 1)) + 1;
+    run_begin_ = worker_ * run_size_;
+  }
+
+  // Each lane sums a range of sequences. The ranges that end before the run are then skipped.
+  __device__ void FindRun() {
+    const auto lane = static_cast<int>(threadIdx.x);
+    const auto per_lane = static_cast<int>(CeilDiv<unsigned>(batch_, kWarpSize));
+    int own = 0;
+#pragma unroll 1
+    for (int i = lane * per_lane; i < attention::Min((lane + 1) * per_lane, batch_); ++i) {
+      const attention::KeyRange keys = args_.VisibleKeys(Resolve(i));
+      own += TilesFor(keys.end - keys.begin);
+    }
+    SetRun(__reduce_add_sync(kAllLanes, own));
+    int end = own;
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const int before = __shfl_up_sync(kAllLanes, end, distance);
+      if (lane >= distance) end += before;
+    }
+    const bool is_before = end <= run_begin_;
+    index_ = __popc(__ballot_sync(kAllLanes, is_before)) * per_lane;
+    end_ = __reduce_add_sync(kAllLanes, is_before ? own : 0);
+  }
+
+  const Attention::Args& args_;
+  const Plan& plan_;
+  const int worker_;
+  const int batch_;
+  int run_begin_ = 0;
+  int run_size_ = 1;
+  int index_ = 0;  // Of the next sequence.
+  int begin_ = 0;  // The tiles of the current one.
+  int end_ = 0;
+};
 
 }  // namespace infini::ops::gpu::decode
