@@ -57,5 +57,6 @@ def run(bench: Bench) -> None:
     for k in (50, 0):
         for batch in (1, 8) if bench.device == "cpu" else (1, 64, 256):
             compare(bench, batch, 128256, k, torch.float32)
-        for batch, vocabulary in ((1, 128256), (8, 50257), (8, 151936)):
-            compare(bench, batch, vocabulary, k, torch.bfloat16)
+        compare(bench, 1, 50257, k, torch.bfloat16)
+        if bench.device != "cpu":
+            compare(bench, 8, 151936, k, torch.bfloat16)

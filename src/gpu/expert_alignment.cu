@@ -1,39 +1,50 @@
-// Each block places one stretch of the positions. It first counts all ids by itself, which is
-// cheaper than a second launch, and so knows where each expert's run starts and how much of it the
-// stretches before its own fill.
+// Each block places one stretch of the positions. From the counts of all stretches it knows where
+// each expert's run starts, and how much of it the stretches before its own fill. A first kernel
+// takes those counts, unless the ids are so few that every block counts them itself.
 
 #include <algorithm>
+#include <optional>
 
 #include "gpu/index_guard.h"
-#include "gpu/items.cuh"
+#include "gpu/launch.h"
 #include "gpu/scan.cuh"
+#include "gpu/scratch.h"
 #include "ops/experts.h"
 
 namespace infini::ops::gpu {
 namespace {
 
 constexpr int kThreads = 512;
-constexpr int kMostBlocks = 128;
-constexpr int kLoads = 8;  // In flight in each thread.
 
 struct Guards {
   IndexGuard ids;
   IndexGuard expert_map;
 };
 
-template <typename Id>
-__device__ Id IdAt(const ExpertAlignment::Args& args, const Divisor& top_k, std::int64_t position) {
-  const std::int64_t column = top_k.Split(position);
-  return static_cast<const Id*>(args.ids.data)[args.ids.Offset(position, column)];
-}
-
-// Negative for an id that is dropped.
-template <typename Id>
-__device__ int ExpertOf(const ExpertAlignment::Args& args, const Guards& guards, Id stored) {
-  std::int64_t id = stored;
-  if (id < 0 || stored == static_cast<Id>(-1) || !guards.ids.Check(id, args.num_experts)) return -1;
+// Negative for a position that is dropped.
+__device__ int ExpertAt(const ExpertAlignment::Args& args, const Guards& guards, int position) {
+  std::int64_t id = args.IdAt(position);
+  if (id < 0 || !guards.ids.Check(id, args.num_experts)) return -1;
   if (args.expert_map) id = args.expert_map.Id(id);
   return id >= 0 && guards.expert_map.Check(id, args.num_experts) ? static_cast<int>(id) : -1;
+}
+
+// Fills row `blockIdx.x` of `table`, `[stretch, expert]`.
+__global__ void __launch_bounds__(kThreads)
+    CountKernel(const ExpertAlignment::Args args, const Guards guards, int stretch, int* table) {
+  int* const counts = DynamicSharedMemory<int>();
+  const int begin = min(args.size, static_cast<int>(blockIdx.x) * stretch);
+  for (int i = threadIdx.x; i < args.num_experts; i += kThreads) counts[i] = 0;
+  __syncthreads();
+  AllowNextKernel();
+  WaitForPreviousKernel();
+  for (int i = begin + threadIdx.x; i < min(args.size, begin + stretch); i += kThreads) {
+    if (const int expert = ExpertAt(args, guards, i); expert >= 0) atomicAdd(&counts[expert], 1);
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < args.num_experts; i += kThreads) {
+    table[blockIdx.x * args.num_experts + i] = counts[i];
+  }
 }
 
 // Writes what is not a position: the experts of the blocks, the padding and the tails.
@@ -63,10 +74,9 @@ __device__ void Pad(const ExpertAlignment::Args& args, const int* counts, const 
   }
 }
 
-template <typename Id>
 __global__ void __launch_bounds__(kThreads)
-    AlignKernel(const ExpertAlignment::Args args, const Guards guards, const Divisor top_k,
-                int stretch) {
+    AlignKernel(const ExpertAlignment::Args args, const Guards guards, int stretch,
+                const int* table) {
   __shared__ BlockReduceStorage<int> scan;
   __shared__ int tile[kThreads];
   int* const counts = DynamicSharedMemory<int>();
@@ -80,18 +90,25 @@ __global__ void __launch_bounds__(kThreads)
   AllowNextKernel();
   WaitForPreviousKernel();
 
-  for (int first = thread; first < args.size; first += kLoads * kThreads) {
-    Id ids[kLoads];
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const int position = first + i * kThreads;
-      ids[i] = position < args.size ? IdAt<Id>(args, top_k, position) : static_cast<Id>(-1);
+  if (table == nullptr) {
+    for (int position = thread; position < args.size; position += kThreads) {
+      const int expert = ExpertAt(args, guards, position);
+      if (expert >= 0) atomicAdd(position < begin ? &placed[expert] : &counts[expert], 1);
     }
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const int expert = ExpertOf(args, guards, ids[i]);
-      if (expert >= 0)
-        atomicAdd(first + i * kThreads < begin ? &placed[expert] : &counts[expert], 1);
+  } else {
+    const int slices = max(1, kThreads / args.num_experts);
+    for (int task = thread; task < slices * args.num_experts; task += kThreads) {
+      const int expert = task % args.num_experts;
+      int earlier = 0;
+      int all = 0;
+#pragma unroll 8
+      for (unsigned row = task / args.num_experts; row < gridDim.x; row += slices) {
+        const int count = table[row * args.num_experts + expert];
+        earlier += row < blockIdx.x ? count : 0;
+        all += count;
+      }
+      atomicAdd(&placed[expert], earlier);
+      atomicAdd(&counts[expert], all - earlier);
     }
   }
   __syncthreads();
@@ -110,8 +127,7 @@ __global__ void __launch_bounds__(kThreads)
   Pad(args, counts, starts);
 
   for (int position = begin + thread; position - thread < end; position += kThreads) {
-    const int expert = tile[thread] =
-        position < end ? ExpertOf(args, guards, IdAt<Id>(args, top_k, position)) : -1;
+    const int expert = tile[thread] = position < end ? ExpertAt(args, guards, position) : -1;
     __syncthreads();
     if (expert >= 0) {
       int place = placed[expert];
@@ -127,15 +143,23 @@ __global__ void __launch_bounds__(kThreads)
 
 bool AlignInBlocks(const Context& context, const ExpertAlignment::Args& args) {
   constexpr std::int64_t kFillPerBlock = 4 * kThreads;
+  constexpr int kFewIds = 4 * kThreads;
+  constexpr int kLargestTable = 1 << 16;  // Every block reads all of it.
   const std::int64_t wanted = std::max<std::int64_t>(CeilDiv(args.size, kThreads),
                                                      CeilDiv(args.sorted_size, kFillPerBlock));
-  const int blocks = static_cast<int>(std::clamp<std::int64_t>(wanted, 1, kMostBlocks));
+  const int most = std::min(FactsOf(context).multiprocessors, kLargestTable / args.num_experts);
+  const int blocks = static_cast<int>(std::clamp<std::int64_t>(wanted, 1, most));
+  const int stretch = CeilDiv(args.size, blocks);
+  const std::size_t row_bytes = args.num_experts * sizeof(int);
   const Guards guards{IndexGuard(context, "topk_ids"), IndexGuard(context, "expert_map")};
-  const auto kernel = args.ids.dtype == DataType::kInt32   ? AlignKernel<std::int32_t>
-                      : args.ids.dtype == DataType::kInt64 ? AlignKernel<std::int64_t>
-                                                           : AlignKernel<std::uint32_t>;
-  Launch(context, kernel, {blocks, kThreads, 3 * args.num_experts * sizeof(int)}, args, guards,
-         Divisor(args.top_k), CeilDiv(args.size, blocks));
+
+  std::optional<Scratch> scratch;
+  int* table =
+      args.size > kFewIds ? scratch.emplace(context, blocks * row_bytes).data<int>() : nullptr;
+  if (table != nullptr) {
+    Launch(context, CountKernel, {blocks, kThreads, row_bytes}, args, guards, stretch, table);
+  }
+  Launch(context, AlignKernel, {blocks, kThreads, 3 * row_bytes}, args, guards, stretch, table);
   return true;
 }
 

@@ -3,14 +3,16 @@ import torch
 from infini import ops
 from tests.support import LAYOUTS, cases, smoke
 
-# Shape of the ids, experts, block size, layout. A GPU block takes 512 positions at a time.
+# Shape of the ids, experts, block size, layout. A GPU block takes 512 positions at a time, and
+# counts up to 2048 by itself.
 CASES = [
     smoke((7, 2), 8, 4, "contiguous"),
     *(((9, 3), 5, 3, layout) for layout in LAYOUTS),
-    *(((size, 1), 60, 16, "contiguous") for size in (1, 511, 512, 513)),
+    *(((size, 1), 60, 16, "contiguous") for size in (1, 511, 512, 513, 2048, 2049)),
     ((5000, 8), 513, 64, "contiguous"),
     ((700, 2), 1, 1, "contiguous"),
     ((50, 4), 4096, 128, "contiguous"),
+    ((3000, 4), 4096, 2, "contiguous"),
     ((0, 2), 4, 8, "contiguous"),
     ((3, 0), 4, 8, "contiguous"),
 ]

@@ -209,10 +209,10 @@ def test_a_row_with_its_own_seed_is_sampled_as_if_alone(target):
 
 @pytest.mark.cuda
 @cases("dtype", [torch.float32, torch.bfloat16])
-@cases("k, batch", [(50, 30), (50, 66), (0, 400), (2000, 60)])
+@cases("k, batch", [(50, 30), (50, 66), (None, 64), (None, 400), (2000, 60)])
 def test_clusters_agree_with_single_blocks_on_a_busy_device(k, batch, dtype):
     logits = torch.randn(batch, 128256, dtype=dtype, device="cuda")
-    filters = torch.tensor([k]), torch.tensor([0.9])
+    filters = k and torch.tensor([k]), torch.tensor([0.9])
     outs = torch.empty(2, 20, batch, dtype=torch.int32, device="cuda")
     for level, by_offset in zip(("portable", None), outs, strict=True):
         _core.force_level("cuda", level)

@@ -34,5 +34,8 @@ def assert_close(actual, expected, *, scale=0.0, terms=1):
 
 def assert_same_bits(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    as_bytes = [t.cpu().reshape(-1).clone().view(torch.uint8) for t in (actual, expected)]
+    flat = [
+        t.cpu().reshape(-1).clone(memory_format=torch.contiguous_format) for t in (actual, expected)
+    ]
+    as_bytes = [t.view(torch.uint8) for t in flat]
     torch.testing.assert_close(*as_bytes, rtol=0, atol=0)

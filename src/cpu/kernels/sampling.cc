@@ -71,11 +71,11 @@ class Row {
   std::uint32_t FirstBest() const {
     std::int64_t chunk = 0;
     while (chunk + 1 < chunks_ && chunk_best_[chunk] != best_) ++chunk;
-    for (std::int64_t id = chunk * kChunkSize; id < size_; id += kLanes) {
-      const std::uint32_t lanes = LaneMask(Logits(id) == best_);
-      if (lanes != 0 && best_ > -kInfinity) return id + __builtin_ctz(lanes);
-    }
-    return 0;
+    std::int64_t first = -1;
+    ForEachVectorOf(chunk, [&](Vector logits, std::int64_t id) {
+      if (first < 0 && Any(logits == best_)) first = id + __builtin_ctz(LaneMask(logits == best_));
+    });
+    return first < 0 || best_ == -kInfinity ? 0 : first;
   }
 
   // Forgets all but the first `k` tokens.
@@ -139,18 +139,26 @@ class Row {
     return cut;
   }
 
-  // The logits from `id` on, with -0 as 0, and -inf past the end.
-  INFINI_OPS_SIMD_INLINE Vector Logits(std::int64_t id) const {
-    const int count = size_ - id < kLanes ? static_cast<int>(size_ - id) : kLanes;
-    Vector logits{};
-    if constexpr (std::is_same_v<T, double>) {
-      for (int lane = 0; lane < count; ++lane) {
-        logits[lane] = static_cast<float>(logits_[(id + lane) * stride_] - origin_);
-      }
-    } else {
-      logits = LoadStrided(logits_ + id * stride_, stride_, count);
-    }
-    return KeepFirst(Fma(logits, Broadcast(sign_), Vector{}), count, -kInfinity);
+  // Calls `visit(logits, id)` for the vectors of a chunk, with -0 as 0, and -inf past the row's
+  // end.
+  template <typename Visit>
+  INFINI_OPS_SIMD_INLINE void ForEachVectorOf(std::int64_t chunk, const Visit& visit) const {
+    const std::int64_t first = chunk * kChunkSize;
+    const std::int64_t stride = stride_;
+    const T* source = logits_ + first * stride;
+    const Vector sign = Broadcast(sign_);
+    ForEachVector(size_ - first < kChunkSize ? size_ - first : kChunkSize,
+                  [&](std::int64_t i, int count) {
+                    Vector logits{};
+                    if constexpr (std::is_same_v<T, double>) {
+                      for (int lane = 0; lane < count; ++lane) {
+                        logits[lane] = static_cast<float>(source[(i + lane) * stride] - origin_);
+                      }
+                    } else {
+                      logits = LoadStrided(source + i * stride, stride, count);
+                    }
+                    visit(KeepFirst(Fma(logits, sign, Vector{}), count, -kInfinity), first + i);
+                  });
   }
 
   // fp64 logits lose next to nothing as floats once they are distances from the best.
@@ -167,11 +175,10 @@ class Row {
     IntVector nan{};
     for (std::int64_t chunk = 0; chunk < chunks_; ++chunk) {
       Vector best = Broadcast(-kInfinity);
-      for (std::int64_t id = chunk * kChunkSize; id < ChunkEnd(chunk); id += kLanes) {
-        const Vector logits = Logits(id);
+      ForEachVectorOf(chunk, [&](Vector logits, std::int64_t /*id*/) {
         best = Max(logits, best);
         nan |= IsNan(logits);
-      }
+      });
       chunk_best_[chunk] = ReduceMax(best);
       if (chunk_best_[chunk] > best_) best_ = chunk_best_[chunk];
     }
@@ -187,33 +194,32 @@ class Row {
     return bests[k - 1];
   }
 
-  std::int64_t ChunkEnd(std::int64_t chunk) const {
-    return chunk + 1 == chunks_ ? size_ : (chunk + 1) * kChunkSize;
-  }
-
   // Visits the tokens still kept that lie in bins `[first_bin, end_bin)`.
   template <typename Visit>
   void ForEach(int first_bin, int end_bin, const Visit& visit) const {
     constexpr float kLogMassPerBin = -0.693147181F / sampling::kBinsPerOctave;
     const auto shallowest = static_cast<float>(first_bin);
     const auto too_deep = static_cast<float>(end_bin);
+    const float best = best_;
+    const float depth_scale = depth_scale_;
+    const float floor = floor_;
+    const OrderKey last = last_;
     for (std::int64_t chunk = 0; chunk < chunks_; ++chunk) {
-      const float chunk_depth = (best_ - chunk_best_[chunk]) * depth_scale_;
-      if (chunk_best_[chunk] < floor_ || !(chunk_depth < too_deep)) continue;
-      for (std::int64_t id = chunk * kChunkSize; id < ChunkEnd(chunk); id += kLanes) {
-        const Vector logits = Logits(id);
-        const Vector depth = (best_ - logits) * depth_scale_;
+      const float chunk_depth = (best - chunk_best_[chunk]) * depth_scale;
+      if (chunk_best_[chunk] < floor || !(chunk_depth < too_deep)) continue;
+      ForEachVectorOf(chunk, [&](Vector logits, std::int64_t id) {
+        const Vector depth = (best - logits) * depth_scale;
         std::uint32_t lanes =
-            LaneMask((depth >= shallowest) & (depth < too_deep) & (logits >= floor_));
-        if (lanes == 0) continue;
+            LaneMask((depth >= shallowest) & (depth < too_deep) & (logits >= floor));
+        if (lanes == 0) return;
         const Vector mass = Exp(depth * kLogMassPerBin) * sampling::kBestMass + 0.5F;
         for (; lanes != 0; lanes &= lanes - 1) {
           const int lane = __builtin_ctz(lanes);
           const Token token{KeyOf(logits[lane], id + lane), static_cast<std::uint32_t>(mass[lane]),
                             static_cast<int>(depth[lane])};
-          if (token.key <= last_) visit(token);
+          if (token.key <= last) visit(token);
         }
-      }
+      });
     }
   }
 
