@@ -65,6 +65,7 @@ docs: install-dev
 
 check-all: test test-emulator lint compile-cuda compile-hip docs
 	$(PY) -m pytest -m slow
+	PROPERTY_EXAMPLES=100 $(PY) -m pytest tests/properties
 	PYTHON=$(PY) scripts/check_packages.sh
 	PYTHON=$(PY) scripts/check_ascend_headers.sh
 

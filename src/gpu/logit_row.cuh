@@ -38,13 +38,12 @@ struct LogitRow {
     vectors = stride == 1 && size > head ? (size - head) / kSize : 0;
   }
 
-  // Starts bringing the block's tokens of this batch into the L2 cache, a line for each thread.
-  __device__ void PrefetchBatch(int batch) const {
-    constexpr unsigned kVectorsPerLine = 8;
-    const unsigned i = threadIdx.x * kVectorsPerLine;
-    const int load = i / kThreads;
-    const int vector = (batch * kLoads + load) * Threads() + Team::Rank() * kThreads + i % kThreads;
-    if (load < kLoads && batch >= 0 && vector < vectors) Prefetch(logits + IdOfVector(vector));
+  // Starts bringing the block's first tokens into the L2 cache, a line for each thread.
+  __device__ void PrefetchStart() const {
+    constexpr int kVectorsPerLine = 8;
+    const int i = threadIdx.x * kVectorsPerLine;
+    const int vector = i / kThreads * Threads() + Team::Rank() * kThreads + i % kThreads;
+    if (vector < vectors) Prefetch(logits + IdOfVector(vector));
   }
 
   __device__ __forceinline__ Survey TakeSurvey() const {
@@ -52,7 +51,6 @@ struct LogitRow {
     for (float& part_best : survey.part_best) part_best = -HUGE_VALF;
 #pragma unroll 1
     for (int batch = 0; FirstVectorOf(batch) < vectors; ++batch) {
-      PrefetchBatch(batch + 1);
       float batch_best = -HUGE_VALF;
       ForEachInBatch(batch, [&](float logit, int /*place*/) {
         batch_best = fmaxf(batch_best, logit);
@@ -93,7 +91,6 @@ struct LogitRow {
       parts ^= 1U << part;
 #pragma unroll 1
       for (int batch = part; FirstVectorOf(batch) < vectors; batch += kParts) {
-        if (parts != 0) PrefetchBatch(batch + (kDirection == Direction::kForwards ? 1 : -1));
         unsigned passed = 0;
         ForEachInBatch(batch,
                        [&](float logit, int place) { passed |= test(logit) ? 1U << place : 0; });

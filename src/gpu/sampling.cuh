@@ -308,7 +308,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     SampleKernel(const Sampling::Args args, const IndexGuard guard) {
   using RowSampler = Sampler<T, Team, kThreads>;
   AllowNextKernel();
-  if (!args.indices) LogitRow<T, Team, kThreads>(args, Team::Index()).PrefetchBatch(0);
+  if (!args.indices) LogitRow<T, Team, kThreads>(args, Team::Index()).PrefetchStart();
   WaitForPreviousKernel();
   for (std::int64_t output = Team::Index(); output < args.batch; output += Team::Count()) {
     const std::int64_t row = args.indices ? args.indices.Integer(output) : output;

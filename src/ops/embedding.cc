@@ -30,6 +30,7 @@ void Embedding::Forward(const Context& context, const Arguments& arguments) {
   Args args{arguments["weight"],      arguments[is_input_first ? "input" : "indices"],
             padding_idx.value_or(-1), arguments["scale_grad_by_freq"],
             arguments["sparse"],      arguments["out"]};
+  if (is_input_first) RequireIndices("input", args.indices);
   // Without keywords, only the dtypes tell the two orders apart.
   if (!is_input_first && IsInteger(args.weight.dtype()) && !IsInteger(args.indices.dtype())) {
     std::swap(args.weight, args.indices);

@@ -15,6 +15,14 @@ namespace {
 constexpr std::int64_t kTermsPerLane = 64;
 constexpr std::int64_t kTermsPerSum = kTermsPerLane * kLanes;
 
+// Into the L2 cache. The element need not exist.
+template <typename T>
+INFINI_OPS_SIMD_INLINE void Prefetch(const T* row, std::int64_t index) {
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(row) + index * sizeof(T);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0,
+                     2);  // NOLINT(performance-no-int-to-ptr)
+}
+
 template <typename T>
 void SoftmaxRow(const RowSoftmax::Args& args, const T* input, T* out, std::int64_t size,
                 float* exponentials) {
@@ -39,11 +47,16 @@ void SoftmaxRow(const RowSoftmax::Args& args, const T* input, T* out, std::int64
   });
   const float maximum = ReduceMax(Max(Max(maxima[0], maxima[1]), Max(maxima[2], maxima[3])));
 
+  constexpr std::int64_t kWriteAhead = 512;
+  const std::int64_t next_row = args.rows.dimensions[0].strides[0];
   double total = 0;
   for (std::int64_t start = 0; start < size; start += kTermsPerSum) {
     Vector sum{};
     const std::int64_t terms = size - start < kTermsPerSum ? size - start : kTermsPerSum;
     ForEachVector(terms, [&](std::int64_t i, int count) {
+      // Memory would idle during the arithmetic: fetch the next row, and the lines to be written.
+      Prefetch(input, next_row + start + i);
+      Prefetch(out, start + i + kWriteAhead);
       const Vector exponential = Exp((load(start + i, count) - maximum) * factor);
       StorePartial(exponentials + start + i, exponential, count);
       sum += exponential;

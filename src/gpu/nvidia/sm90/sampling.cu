@@ -16,7 +16,7 @@ void LaunchInClusters(const Context& context, const Sampling::Args& args, int te
   LaunchSampler(context, kernel, kThreads, team_size, args);
 }
 
-// The shape of the launch changes no result, so it can follow the batch. On an H100, teams pay
+// The shape of the launch changes no result, so it can follow the batch. On Hopper, teams pay
 // until every multiprocessor has a block. Pairs pay for longer, since they pack without gaps.
 bool SampleInClusters(const Context& context, const Sampling::Args& args) {
   const std::int64_t multiprocessors = FactsOf(context).multiprocessors;
