@@ -1,3 +1,5 @@
+#include <cfloat>
+#include <cmath>
 #include <cstdint>
 #include <vector>
 
@@ -39,7 +41,7 @@ bool ComposedNorm(const Context& context, const NormalizeRows::Args& args) {
 }
 
 bool ComposedSoftmax(const Context& context, const RowSoftmax::Args& args) {
-  if (!IsComputedInFloat(args.dtype)) return false;
+  if (!IsComputedInFloat(args.dtype) || std::abs(args.scale) > FLT_MAX) return false;
   const auto view = [&](const void* data, int which, std::int64_t column_stride) {
     Tensor::Shape shape;
     Tensor::Strides strides;

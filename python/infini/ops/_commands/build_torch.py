@@ -49,7 +49,7 @@ def _script(name: str, *arguments: str | Path) -> str:
 
 
 def _build(compiler: list[str], sdk: Path | None, work: Path) -> None:
-    lines = _script("torch_flags.py", *(["--sdk", sdk] if sdk else [])).splitlines()
+    lines = _script("torch_flags.py", *([f"--sdk={sdk}"] if sdk else [])).splitlines()
     compiler_flags, linker_flags = map(shlex.split, lines[-2:])
     print(_script("generate_torch_ops.py", work, "--include", _PACKAGE / "include"), end="")
 
