@@ -68,6 +68,7 @@ check-all: test test-emulator lint compile-cuda compile-hip docs
 	PROPERTY_EXAMPLES=100 $(PY) -m pytest tests/properties
 	PYTHON=$(PY) scripts/check_packages.sh
 	PYTHON=$(PY) scripts/check_ascend_headers.sh
+	scripts/check_sanitizers.sh
 
 install: $(VENV)/tools
 	@echo "Building infiniops; the first time takes a few minutes."

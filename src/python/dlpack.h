@@ -1,13 +1,12 @@
 #pragma once
 
-#include <dlpack/dlpack.h>
+// How Python objects hand over DLPack tensors.
+
 #include <nanobind/nanobind.h>
 
-#include "infini/ops/tensor.h"
+#include "python/dlpack_view.h"
 
 namespace infini::ops::python {
-
-Tensor ViewOf(const DLTensor& tensor, bool read_only);
 
 // The tensor in a capsule from `__dlpack__`. The capsule keeps owning it.
 Tensor ViewOfCapsule(nanobind::handle capsule, bool read_only);

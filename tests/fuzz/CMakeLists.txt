@@ -1,0 +1,8 @@
+foreach(name schema_fuzzer dlpack_fuzzer call_fuzzer)
+  add_executable(${name} ${name}.cc)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${name} PRIVATE infini::ops)
+  target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+endforeach()
+target_sources(dlpack_fuzzer PRIVATE ${PROJECT_SOURCE_DIR}/src/python/dlpack_view.cc)
+target_include_directories(dlpack_fuzzer SYSTEM PRIVATE ${PROJECT_SOURCE_DIR}/third_party)
