@@ -20,8 +20,10 @@ check_python() {
   rm -rf venv
   "$python" -m venv venv
   venv/bin/pip install --quiet "$1"
-  venv/bin/python -m infini.ops generate --prompt "What is the capital of France?" --max-tokens 16 |
-    tee /dev/stderr | grep Paris >/dev/null
+  local answer
+  answer=$(venv/bin/python -m infini.ops generate --prompt "What is the capital of France?")
+  echo "$answer"
+  [[ $answer == *Paris* ]]
   venv/bin/python source/examples/python/numpy_mlp.py
   local package
   package=$(echo venv/lib/python*/site-packages/infini/ops)
