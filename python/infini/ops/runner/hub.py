@@ -13,7 +13,8 @@ from infini.ops.runner.errors import RunnerError
 
 class _NoProgress(tqdm):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})
+        kwargs["disable"] = True
+        super().__init__(*args, **kwargs)
 
 
 @contextmanager
