@@ -29,7 +29,7 @@ class AtenOverload final : public Overload {
   mutable std::optional<Binding> binding_;
 };
 
-[[maybe_unused]] const bool kAtenTableAdded = []() noexcept {
+[[maybe_unused]] const bool kAtenTableAdded = [] {
   for (const AtenRow& row : kAtenTable) AddOverload(row.schema, kAtenSlot, new AtenOverload(row));
   return true;
 }();

@@ -242,7 +242,7 @@ at::Tensor SoftMargin(const Named& a) {
   return at::soft_margin_loss(a.tensor("input"), a.tensor("target"), a.reduction());
 }
 
-[[maybe_unused]] const bool kPythonFunctionsAdded = []() noexcept {
+[[maybe_unused]] const bool kPythonFunctionsAdded = [] {
   AddFunction(R"schema(conv1d(Tensor input, Tensor weight, Tensor? bias=None, int[1] stride=1,
       int[1] padding=0, int[1] dilation=1, int groups=1, Tensor(a!) out) -> ())schema",
               ConvNd<1>);

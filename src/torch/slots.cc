@@ -23,8 +23,8 @@ bool AddOverload(std::string_view schema_text, std::size_t slot,
                  const Overload* overload) noexcept {
   std::string text(schema_text);
   std::ranges::replace(text, '\n', ' ');
-  text.erase(std::ranges::unique(text, [](char a, char b) { return a == ' ' && b == ' '; }).begin(),
-             text.end());
+  const auto both_spaces = [](char a, char b) { return a == ' ' && b == ' '; };
+  text.erase(std::unique(text.begin(), text.end(), both_spaces), text.end());
   const Schema schema(text);
 
   const auto call = [](const void* data, const Context& context, const Arguments& arguments) {

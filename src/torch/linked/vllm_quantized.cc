@@ -148,7 +148,7 @@ constexpr VllmOperator kVllmOperators[] = {
      "_C::gptq_marlin_repack", CheckRepack},
 };
 
-[[maybe_unused]] const bool kQuantizedLinked = []() noexcept {
+[[maybe_unused]] const bool kQuantizedLinked = [] {
   for (const VllmOperator& op : kVllmOperators)
     AddOverload(op.schema, kLinkedSlot, new VllmOverload(op));
   return true;
