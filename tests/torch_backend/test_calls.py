@@ -80,6 +80,15 @@ def test_errors_arrive_as_ours(device, call, error, message):
     assert "frame #" not in str(caught.value)
 
 
+def test_a_batch_norm_in_inference_needs_its_statistics(device):
+    x = torch.ones(2, 3, device=device)
+    rest = False, 0.1, 1e-5, x.clone(), x.new_empty(0), x.new_empty(0)
+    with pytest.raises(ops.ArgumentError, match="running_var must be given"):
+        ops.native_batch_norm(x, None, None, x[0].clone(), None, *rest)
+    with pytest.raises(ops.ArgumentError, match="running_mean must be given"):
+        ops.internal_native_batch_norm_legit(x, None, None, *rest)
+
+
 def test_reversed_views():
     x = np.array([[-1, 2, -3], [4, -5, 6]], np.float32)
     out = np.zeros((2, 3), np.float32)

@@ -50,7 +50,7 @@ class Declaration(NamedTuple):
             + "\n\n"
             + self.comment.replace("\\deprecated", "Deprecated:")
             + "\nAlso takes the keywords `stream` and `implementation_index`, and returns None."
-        )
+        ).lstrip()
 
 
 def _parameter_text(parameter: Parameter) -> str:
