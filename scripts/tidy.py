@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+GCC_ONLY_OPTION = "-mstringop-strategy=libcall"
 
 
 def own_commands(build: Path) -> dict[str, dict[str, str]]:
@@ -26,7 +27,8 @@ def own_commands(build: Path) -> dict[str, dict[str, str]]:
 def main() -> int:
     commands = own_commands(Path(sys.argv[1]))
     with tempfile.TemporaryDirectory() as database, ThreadPoolExecutor(os.cpu_count()) as pool:
-        Path(database, "compile_commands.json").write_text(json.dumps(list(commands.values())))
+        text = json.dumps(list(commands.values())).replace(GCC_ONLY_OPTION, "")
+        Path(database, "compile_commands.json").write_text(text)
 
         def passes(file: str) -> bool:
             command = ["clang-tidy", "--quiet", "-p", database, file]

@@ -52,7 +52,7 @@ class Argument {
   template <typename T>
   std::optional<T> Optional() const {
     if (value_.is_none()) return std::nullopt;
-    return std::move(*this).operator T();
+    return Argument(*this).operator T();
   }
 
   [[noreturn]] void FailOnKind() const;
