@@ -31,6 +31,8 @@ def exact_linear(input, weight, bias=0):
         (17, 128, BF16, "Dot", "CublasLt", "Streaming"),
         (64, 128, BF16, "Tiled", "CublasLt", "Streaming"),
         (65, 128, BF16, "Tiled", "CublasLt", "CublasLt"),
+        (64, 1536, BF16, "Tiled", "CublasLt", "Streaming"),
+        (64, 1600, BF16, "Tiled", "CublasLt", "CublasLt"),
         (16, 136, BF16, "Dot", "Skinny", "Skinny"),
         (4, 131, BF16, "Dot", "Dot", "Dot"),
         (4, 128, FP32, "Dot", "Dot", "Dot"),
@@ -47,7 +49,7 @@ def test_the_kernel_that_runs(target, m, k, dtype, portable, sm80, sm90):
     assert_same_bits(out, exact_linear(input, weight, bias))
 
 
-# From one short tile shared by a cluster to several tiles per block, with ragged last ones.
+# From one short tile to several tiles per block, with ragged last ones.
 @cases("n, k", [(8, 16384), (900, 4864), (4608, 3584), (8450, 704), (17000, 192), (50257, 320)])
 @cases("m", [1, 8, 9, 16, 24, 33, 64])
 def test_every_division_of_the_work(m, n, k):

@@ -39,7 +39,7 @@ inline StreamingPlan PlanStreaming(int m, int rows, int slabs, bool is_gated, in
   // Long runs of each row suit the memory: stages half this size cost 2%.
   constexpr int kStageBytes = 52 << 10;
   // Each is worth about a microsecond per product, and more of either gains nothing.
-  constexpr int kPrefetchedBytes = 96 << 10;
+  constexpr int kPrefetchedBytes = 64 << 10;
   constexpr int kClosingBytes = 64 << 10;
 
   StreamingPlan plan{};
@@ -66,6 +66,12 @@ inline StreamingPlan PlanStreaming(int m, int rows, int slabs, bool is_gated, in
   plan.prefetched_steps = std::min(plan.steps, kPrefetchedBytes / step_bytes);
   plan.closing_steps = kClosingBytes / step_bytes;
   return plan;
+}
+
+// Every block reads all of the input. Where that dwarfs its weights, cuBLASLt's split sums are up
+// to twice as fast, unless the sum is so short that launching takes most of the time.
+inline bool IsBoundByInput(const StreamingPlan& plan) {
+  return plan.tokens > 2 * plan.panels * plan.panel_rows && plan.steps * plan.step_slabs > 24;
 }
 
 }  // namespace infini::ops::gpu

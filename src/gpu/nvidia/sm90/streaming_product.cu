@@ -71,6 +71,8 @@ __device__ __forceinline__ void Produce(const Problem& problem, Barriers& barrie
       TmaPrefetch(problem.weights, 0, problem.FirstRow(FirstTile(), panel), step * plan.step_slabs);
     }
   }
+  // Between them the blocks prefetch the input too, or all would miss each part of it at once.
+  if (FirstTile() < plan.steps) TmaPrefetch(problem.input, 0, 0, FirstTile() * plan.step_slabs);
   WaitForPreviousKernel();
 
   for (int tile = FirstTile(); tile < plan.tiles; tile += plan.blocks) {
@@ -213,7 +215,7 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
 
   if (UniformWarpIndex() == kConsumerWarps) {
-    // The other lanes must exit: running on, they would share the producer's uniform registers.
+    // The other lanes must exit. If they run on, they overwrite the producer's uniform registers.
     if (ElectOne()) Produce<kPanels>(problem, barriers, cursor);
     return;
   }
@@ -249,6 +251,7 @@ bool LaunchStreaming(const Context& context, const MatrixProduct::Args& args, bo
   const int n = static_cast<int>(args.n), slabs = static_cast<int>(args.k / kSlabColumns);
   const Plan plan =
       PlanStreaming(static_cast<int>(args.m), n, slabs, is_gated, FactsOf(context).multiprocessors);
+  if (IsBoundByInput(plan)) return false;
   Problem problem{{}, {}, args, plan, is_gated, is_gated ? n / 2 : n};
   const TensorMapAxis slab_axis{slabs, kSlabColumns, plan.step_slabs};
   if (!EncodeTensorMap(problem.weights, args.b.data, kSlabColumns,
