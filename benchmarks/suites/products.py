@@ -2,7 +2,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, silu
 
 from benchmarks.bench import OURS, Bench
 from infini import ops
@@ -44,6 +44,38 @@ def compare_linear(bench: Bench, rows: int, n: int, k: int, dtype: torch.dtype) 
         check,
         bytes_moved=(n * k + rows * (n + k)) * dtype.itemsize if rows <= 64 else 0,
         flops=2 * rows * n * k if rows > 64 else 0,
+        ceiling="read",
+    )
+
+
+def compare_gated(bench: Bench, rows: int, n: int, k: int) -> None:
+    def make_inputs() -> tuple[Tensor, ...]:
+        return tuple(
+            bench.randn(*shape) for shape in ((rows, k), (n, k), (rows, n), (rows, n // 2))
+        )
+
+    def fused(x: Tensor, weight: Tensor, _: Tensor, out: Tensor) -> None:
+        ops.linear_silu_and_mul(x, weight, None, out)
+
+    def unfused(x: Tensor, weight: Tensor, between: Tensor, out: Tensor) -> None:
+        ops.linear(x, weight, None, between)
+        ops.silu_and_mul(between, out)
+
+    def eager(x: Tensor, weight: Tensor, *_: Tensor) -> Tensor:
+        gate, up = linear(x, weight).chunk(2, -1)
+        return silu(gate) * up
+
+    def check(*inputs: Tensor) -> None:
+        fused(*inputs)
+        assert_near(inputs[-1], eager(*inputs))
+
+    bench.compare(
+        "linear_silu_and_mul",
+        name(rows, n, k, torch.bfloat16),
+        make_inputs,
+        {OURS: fused, "unfused": unfused, "eager": eager},
+        check,
+        bytes_moved=2 * n * k,
         ceiling="read",
     )
 
@@ -95,6 +127,8 @@ def run(bench: Bench) -> None:
         for rows in (1, 8, 16, 32, 64, 4096):
             for n, k in LLAMA + QWEN:
                 compare_linear(bench, rows, n, k, torch.bfloat16)
+    for rows in (1, 16):
+        compare_gated(bench, rows, *((3072, 576) if bench.device == "cpu" else LLAMA[2]))
     for shape in ((1, 1, 4096, 4096), (1, 512, 2048, 2048), (32, 256, 256, 128)):
         compare_matmul(bench, *shape)
     for rows in (32, 512):
