@@ -9,6 +9,8 @@
 #include "gpu/index_guard.h"
 #include "gpu/launch.h"
 #include "gpu/nvidia/prefill/bias.cuh"
+#include "gpu/nvidia/prefill/mask.cuh"
+#include "gpu/nvidia/prefill/output.cuh"
 #include "gpu/nvidia/prefill/row_copier.cuh"
 #include "gpu/nvidia/prefill/schedule.cuh"
 #include "gpu/nvidia/prefill/softmax.cuh"
@@ -64,15 +66,20 @@ class MmaTile {
     int parity = 0;
     for (int key = tile_.keys.begin; key < tile_.keys.end; key += kBlockKeys, parity ^= 1) {
       float scores[kRowTiles][kBlockKeys / 2] = {};
+      MaskEffect mask = MaskEffect::kNone;
+      if constexpr (!kPlain) {
+        mask = SurveyMask<T, Shape::kWarpQueries, kBlockKeys>(args_, sequence, strip_, key);
+      }
       AwaitBlock(shared_.k);
       CopyBlock(shared_.v, args_.value_dim, shared_.v_sources[parity]);
       Locate(key + kBlockKeys, parity ^ 1);
-      MultiplyKeys(scores);
+      if (mask != MaskEffect::kHidesAll) MultiplyKeys(scores);
       AwaitBlock(shared_.v);
       if (key + kBlockKeys < tile_.keys.end)
         CopyBlock(shared_.k, args_.head_dim, shared_.k_sources);
-      Adjust(scores, key, common);
-      const bool masked = !kPlain && args_.mask.data != nullptr;
+      if (mask == MaskEffect::kHidesAll) continue;
+      const bool masked = mask == MaskEffect::kMixed;
+      Adjust(scores, key, common, masked);
       const SeenColumns seen = masked ? SeenColumns::In(scores) : SeenColumns::All();
       Weigh(scores);
       MultiplyValues(scores, seen);
@@ -173,11 +180,12 @@ class MmaTile {
     }
   }
 
-  __device__ __forceinline__ void Adjust(Scores& scores, int key,
-                                         attention::KeyRange common) const {
+  __device__ __forceinline__ void Adjust(Scores& scores, int key, attention::KeyRange common,
+                                         bool masked) const {
 #pragma unroll
     for (int m = 0; m < kRowTiles; ++m) {
-      if constexpr (!kPlain) ApplyBias<T>(scores[m], args_, tile_, RowTile(m), key);
+      if constexpr (!kPlain) ApplyBias(scores[m], args_, tile_, RowTile(m), key);
+      if (masked) ApplyMask<T>(scores[m], args_, tile_.sequence, RowTile(m), key);
       HideInvisible(scores[m], args_, tile_.sequence, RowTile(m).first_query, key, common);
     }
   }

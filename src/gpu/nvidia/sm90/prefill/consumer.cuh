@@ -8,6 +8,7 @@
 
 #include <cstdint>
 
+#include "gpu/nvidia/prefill/output.cuh"
 #include "gpu/nvidia/prefill/softmax.cuh"
 #include "gpu/nvidia/sm90/prefill/pipeline.cuh"
 #include "gpu/nvidia/sm90/wgmma.cuh"
@@ -58,15 +59,11 @@ class Consumer {
       }
       AwaitScores<1>();
       const bool moved = Weigh();
-      // A wait ahead of the branches would be moved above the softmax by the assembler.
+      AwaitOutput();
       if (new_tile) {
-        AwaitOutput();
         finished.Store(params_.args, output_);
       } else if (moved) {
-        AwaitOutput();
         softmax_.Rescale(output_);
-      } else {
-        AwaitOutput();
       }
       accumulate = !new_tile;
       Pack();
