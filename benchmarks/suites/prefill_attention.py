@@ -1,4 +1,4 @@
-"""Prefill from dense, ragged and paged keys, beside PyTorch's kernels on dense ones."""
+"""Dense prefill beside PyTorch's kernels, and ragged and paged prefill beside our own dense."""
 
 import dataclasses
 from collections.abc import Callable
@@ -103,10 +103,13 @@ def compare(bench: Bench, case: Case) -> None:
 
     contenders: dict[str, Callable[..., object]] = {OURS: ours(case, table, mask)}
     on_hopper_path = bench.device == "cuda" and case.level is None
-    if on_hopper_path:
-        contenders["cudnn"] = peer(SDPBackend.CUDNN_ATTENTION, case, mask)
-    if mask is None and not (on_hopper_path and bench.quick):
-        contenders["flash"] = peer(SDPBackend.FLASH_ATTENTION, case, mask)
+    if case.layout in ("ragged", "paged"):
+        contenders["own dense"] = ours(dataclasses.replace(case, layout="dense"), table, mask)
+    else:
+        if on_hopper_path:
+            contenders["cudnn"] = peer(SDPBackend.CUDNN_ATTENTION, case, mask)
+        if mask is None and not (on_hopper_path and bench.quick):
+            contenders["flash"] = peer(SDPBackend.FLASH_ATTENTION, case, mask)
     flops = (2 if case.causal else 4) * case.tokens * case.length * case.heads * case.dim
     _core.force_level(bench.device, case.level)
     try:
