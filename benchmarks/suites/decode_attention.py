@@ -53,9 +53,12 @@ def check(q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, out: 
     ours(q, k, v, table, lengths, out)
     for index in (0, len(q) - 1):
         pages = table[index, : int(lengths[index]) // PAGE].long()
-        operands = (x.float().flatten(0, -3).transpose(0, 1) for x in (q[index], k[pages], v[pages]))
+        query, key, value = (
+            x.float().flatten(0, -3).transpose(0, 1) for x in (q[index], k[pages], v[pages])
+        )
         with sdpa_kernel(SDPBackend.MATH):
-            expected = scaled_dot_product_attention(*operands, enable_gqa=True).transpose(0, 1)
+            by_head = scaled_dot_product_attention(query, key, value, enable_gqa=True)
+        expected = by_head.transpose(0, 1)
         assert (out[index] - expected).norm() < 0.01 * expected.norm()
 
 
@@ -80,7 +83,13 @@ def compare(bench: Bench, case: Case) -> None:
             contenders["cudnn"] = peer(SDPBackend.CUDNN_ATTENTION, case)
     size = 2 * sum(case.lengths) * case.kv_heads * case.dim * cache_dtype.itemsize
     bench.compare(
-        "decode_attention", str(case), make_inputs, contenders, check, bytes_moved=size, ceiling="read"
+        "decode_attention",
+        str(case),
+        make_inputs,
+        contenders,
+        check,
+        bytes_moved=size,
+        ceiling="read",
     )
 
 

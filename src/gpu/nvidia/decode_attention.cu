@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kWarpSize)
 // a large merge before them cannot push them all onto half of the device (1.5x).
 int WarpsPerMultiprocessor(const DeviceFacts& device, const Attention::Args& args,
                            size_t ring_bytes) {
-  constexpr int kFewQueries = 4;
+  constexpr int kFewQueries = 16;
   constexpr size_t kReservedBytes = 1024;  // By the system, for each block.
   const bool wants_more =
       args.kv_dtype != args.dtype || args.batch * args.max_queries > kFewQueries;
