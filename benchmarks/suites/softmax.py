@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -30,11 +32,12 @@ def compare(
     def torch_plain(x: Tensor, out: Tensor) -> Tensor:
         return torch.softmax(x, dim)
 
-    ours, peer = {
+    forms: dict[str, tuple[Callable[..., object], Callable[..., Tensor]]] = {
         "softmax": (our_plain, torch_plain),
         "scaled_softmax": (our_scaled, torch_scaled),
         "causal_softmax": (ops.causal_softmax_infinilm, torch_causal),
-    }[operator]
+    }
+    ours, peer = forms[operator]
 
     def check(x: Tensor, out: Tensor) -> None:
         ours(x, out)

@@ -91,19 +91,19 @@ template <typename T>
 void SumTokens(const ExpertSum::Args& args, std::int64_t begin, std::int64_t end) {
   const std::int64_t input_stride = args.input_strides[2];
   const std::int64_t output_stride = args.output_strides[1];
-  const Scratch<const T*> terms(args.top_k);
+  const T* input = static_cast<const T*>(args.input);
+  const Scratch<std::int64_t> terms(args.top_k);  // Offsets into `input`.
   for (std::int64_t token = begin; token < end; ++token) {
     std::int64_t num_terms = 0;
     for (std::int64_t k = 0; k < args.top_k; ++k) {
       if (args.ids && !args.IsPresent(args.ids.Id(token, k))) continue;
-      terms[num_terms++] = static_cast<const T*>(args.input) + token * args.input_strides[0] +
-                           k * args.input_strides[1];
+      terms[num_terms++] = token * args.input_strides[0] + k * args.input_strides[1];
     }
     T* output = static_cast<T*>(args.output) + token * args.output_strides[0];
     ForEachVector(args.width, [&](std::int64_t i, int count) {
       Vector sum{};
       for (std::int64_t k = 0; k < num_terms; ++k) {
-        sum += LoadStrided(terms[k] + i * input_stride, input_stride, count);
+        sum += LoadStrided(input + terms[k] + i * input_stride, input_stride, count);
       }
       StoreStrided(output + i * output_stride, output_stride, sum, count);
     });

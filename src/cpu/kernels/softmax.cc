@@ -19,8 +19,8 @@ constexpr std::int64_t kTermsPerSum = kTermsPerLane * kLanes;
 template <typename T>
 INFINI_OPS_SIMD_INLINE void Prefetch(const T* row, std::int64_t index) {
   const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(row) + index * sizeof(T);
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0,
-                     2);  // NOLINT(performance-no-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
 template <typename T>
