@@ -23,6 +23,7 @@ from transformers.masking_utils import sdpa_mask
 
 from infini import ops
 from infini.ops import functional
+from infini.ops._frameworks.torch import TORCH
 
 __all__ = ["Acceleration", "accelerate"]
 
@@ -55,16 +56,26 @@ AttentionInterface.register(_ATTENTION_NAME, _attention)
 AttentionMaskInterface.register(_ATTENTION_NAME, sdpa_mask)
 
 
-def _linear_forward(self: Any, input: Tensor) -> Any:
-    return functional.linear(input, self.weight, self.bias)
+# Eager decode is bound by Python, so the most frequent calls skip `functional` and allocate here.
+def _linear_forward(self: Any, input: Tensor) -> Tensor:
+    weight = self.weight
+    out = input.new_empty(*input.shape[:-1], weight.shape[0])
+    TORCH.run("linear", input, weight, self.bias, out)
+    return out
 
 
-def _norm_forward(self: Any, hidden_states: Tensor) -> Any:
-    return functional.rms_norm(hidden_states, self.weight, self.variance_epsilon)
+def _norm_forward(self: Any, hidden_states: Tensor) -> Tensor:
+    out = torch.empty_like(hidden_states)
+    TORCH.run("rms_norm", hidden_states, self.weight, self.variance_epsilon, out)
+    return out
 
 
 def _mlp_forward(self: Any, x: Tensor) -> Any:
-    return self.down_proj(functional.mul(functional.silu(self.gate_proj(x)), self.up_proj(x)))
+    gate, up = self.gate_proj(x), self.up_proj(x)
+    gated = torch.empty_like(gate)
+    TORCH.run("silu", gate, gated)
+    TORCH.run("mul", gated, up, gated)
+    return self.down_proj(gated)
 
 
 def _rope_table_forward(self: Any, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
