@@ -98,6 +98,7 @@ def test_what_cannot_be_viewed_is_refused(make, pattern):
     "views, pattern",
     [
         (lambda x: (x[:4], x[1:5]), r"out \[4\] must not overlap input \[4\], unless"),
+        (lambda x: (x[:4], x[::2]), "must not overlap input"),
         (lambda x: (x[:1], x[:4]), "must not overlap input"),
         (lambda x: (x[:4], x[4:5].expand(4)), r"out must not overlap itself.*strides \[0\]"),
         (lambda x: (x[:2], x[4:].as_strided((2, 2), (1, 1))), "out must not overlap itself"),

@@ -49,6 +49,27 @@ def test_fused_add_rms_norm(target, shape, layout, dtype):
     assert_close(input, reference(x + r, weight, 1e-2), terms=shape[-1])
 
 
+@cases("strided", ["input", "residual", "weight", "out", "residual_out"])
+def test_each_tensor_has_its_own_strides(target, strided):
+    x, r, weight = random_inputs((3, 64), torch.float32)
+    values = {"input": x, "residual": r, "weight": weight, "out": x, "residual_out": x}
+    tensors = {
+        name: target.inout(value, "strided" if name == strided else "contiguous")
+        for name, value in values.items()
+    }
+    with pytest.warns(DeprecationWarning):
+        target.run(ops.add_rms_norm, **tensors)
+    assert_same_bits(tensors["residual_out"], x + r)
+    assert_close(tensors["out"], reference(x + r, weight, 1e-6), terms=64)
+
+
+def test_it_is_the_rounded_sum_that_is_normalized(target):
+    # 256 + 1 rounds to 256 in bf16; over the norm of 257 that would be 0.996.
+    x, r = (target.inout(torch.full((16,), v, dtype=torch.bfloat16)) for v in (256, 1))
+    target.run(ops.fused_add_rms_norm, x, r, None, 0.0)
+    assert (x.tolist(), r.tolist()) == ([1] * 16, [256] * 16)
+
+
 def test_weight_is_optional_when_fused(target):
     rows = target.inout([[1.0, 1.0], [2.0, 3.0]])
     target.run(ops.fused_add_rms_norm, rows[0], rows[1], None, 0.0)
