@@ -1,5 +1,5 @@
-// A token's first threads turn query or key heads, and cache what they turn of a key. The rest each
-// cache one vector of a few value heads, and of those key heads if it lies past what turns.
+// The grid's first threads turn query or key heads, and cache what they turn of a key. The rest
+// each cache one vector of a few value heads, and of those key heads if it lies past what turns.
 
 #include "gpu/rotate_heads.cuh"
 #include "gpu/write_cache.cuh"
@@ -46,25 +46,28 @@ struct Problem {
   Rotation<T, kVectorSize<T>> rotation;
   CachePlaces places;
   CacheSide<T, kVectorSize<T>> key, value;
-  Divisor token_items, vectors;
+  Divisor turning_items, value_items;  // Of one token.
+  Divisor vectors;
   std::int64_t kv_heads, value_teams;
   std::int64_t turning_width;
   std::int64_t slots;
-  std::int64_t items;
+  std::int64_t all_turning_items, items;
 };
 
 template <typename T, bool kQuantizes>
 __global__ void __launch_bounds__(kItemThreads) RotateAndCacheKernel(const Problem<T> problem) {
   ForEachPlannedItem(problem.items, [&](std::int64_t token) {
-    const std::int64_t in_token = problem.token_items.Split(token);
-    const bool turns = in_token < problem.rotation.items_per_token();
+    const bool turns = token < problem.all_turning_items;
+    if (!turns) token -= problem.all_turning_items;
+    const std::int64_t in_token =
+        (turns ? problem.turning_items : problem.value_items).Split(token);
     const bool has_slot = token < problem.slots;
     if (has_slot) Prefetch(problem.places.IndexAddress(token));
     typename Problem<T>::Share share{};
     if (turns) {
       share = problem.rotation.Plan(0, token, in_token);
     } else if (has_slot) {
-      share.head = in_token - problem.rotation.items_per_token();
+      share.head = in_token;
       share.columns[0] = problem.vectors.Split(share.head) * kVectorSize<T>;
 #pragma unroll 1
       for (std::int64_t head = share.head; head < problem.kv_heads; head += problem.value_teams) {
@@ -88,18 +91,20 @@ void LaunchFused(const Context& context, const RotateHeads::Args& turn,
   const std::int64_t vectors = Dim(write.value.source, 3) / kVectorSize<T>;
   const std::int64_t kv_heads = Dim(turn.key, 2);
   const std::int64_t value_teams = TeamsFor(kv_heads, turn.query.numel() / (2 * kVectorSize<T>));
-  const std::int64_t token_items = rotation.items_per_token() + value_teams * vectors;
+  const std::int64_t tokens = Dim(turn.query, 1), turning_items = rotation.items_per_token();
   const Problem<T> problem{rotation,
                            {context, write},
                            {write.key, write.format},
                            {write.value, write.format},
-                           Divisor(token_items),
+                           Divisor(turning_items),
+                           Divisor(value_teams * vectors),
                            Divisor(vectors),
                            kv_heads,
                            value_teams,
                            Dim(turn.key, 3),
                            Dim(write.indices, 0),
-                           Dim(turn.query, 1) * token_items};
+                           tokens * turning_items,
+                           tokens * (turning_items + value_teams * vectors)};
   Launch(context,
          write.quantizes() ? RotateAndCacheKernel<T, true> : RotateAndCacheKernel<T, false>,
          ShapeForItems(problem.items), problem);
