@@ -49,13 +49,4 @@ INFINI_OPS_SIMD_INLINE Vector Tanh(Vector x) {
   return CopySign(Select(a < 0.625F, near_zero, far), x);
 }
 
-INFINI_OPS_SIMD_INLINE Vector Erf(Vector x) {
-  const Vector a = Min(Broadcast(4.0F), Abs(x));  // erf(4) rounds to 1.
-  const Vector near_zero = a * Polynomial(a * a, 7.88912294e-05F, -0.000802084222F, 0.00518953567F,
-                                          -0.0268544443F, 0.112836003F, -0.37612626F, 1.12837911F);
-  const Vector log_erfc = Polynomial(a - 1.0F, 0.000154234614F, -0.00171362597F, 0.00974934548F,
-                                     -0.0414245464F, -0.843135357F, -2.63896561F, -1.84960556F);
-  return CopySign(Select(a < 1.0F, near_zero, 1.0F - Exp(log_erfc)), x);
-}
-
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL
