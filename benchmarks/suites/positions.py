@@ -69,8 +69,10 @@ class Layer:
         v_cache[pages, :, :, places] = tensors[1]
 
     def our_paged(self, _: Tensor, slots: Tensor, __: Tensor, *tensors: Tensor) -> None:
-        caches = self.paged_views(*tensors[2:])
-        ops.reshape_and_cache(*tensors[:2], *caches, slots, "auto", self.scale, self.scale)
+        k_cache, v_cache = self.paged_views(*tensors[2:])
+        ops.reshape_and_cache(
+            tensors[0], tensors[1], k_cache, v_cache, slots, "auto", self.scale, self.scale
+        )
 
     def our_pair(self, *inputs: Tensor) -> None:
         self.our_rotary(*inputs)
@@ -82,7 +84,7 @@ class Layer:
         ops.rotary_embedding_and_cache(*rotation, slots, None, None, "auto", k_cache, v_cache)
 
     def compare(
-        self, name: str, ours: Callable[..., None], peer: Callable[..., None], heads_moved: int
+        self, name: str, ours: Callable[..., object], peer: Callable[..., object], heads_moved: int
     ) -> None:
         def check(*inputs: Tensor) -> None:
             expected = [x.clone() for x in inputs]
