@@ -13,6 +13,10 @@
 
 namespace infini::ops::gpu {
 
+// About the blocks that can start while the previous kernel runs. Later ones gain nothing from a
+// prefetch: with it, a large `add` took 50.1 µs on an H200 instead of 46.7.
+inline constexpr unsigned kEarlyBlocks = 1024;
+
 template <typename In, typename Out>
 struct ElementProblem {
   Out* out;
@@ -49,7 +53,7 @@ __global__ void __launch_bounds__(kItemThreads)
     const Offsets<3> offsets = problem.space[problem.first + item * kSize];
 #pragma unroll
     for (int i = 0; i < Function::kInputs; ++i) {
-      Prefetch(problem.inputs[i] + offsets[kInputElement + i]);
+      if (blockIdx.x < kEarlyBlocks) Prefetch(problem.inputs[i] + offsets[kInputElement + i]);
     }
     return [&, offsets] {
       Vector<In, kSize> x[2] = {};
