@@ -96,10 +96,11 @@ class Bench:
             inputs.append(make_inputs())
         timer = timing.time_on_host if self.device == "cpu" else timing.time_on_gpu
         seconds = 0.02 if self.quick else 0.1
-        times = {
-            name: timer([functools.partial(contender, *one) for one in inputs], seconds)
-            for name, contender in contenders.items()
-        }
+        # There and back, since a GPU slows as it heats and would flatter whoever went first.
+        times = dict.fromkeys(contenders, 0.0)
+        for name in [*contenders, *reversed(list(contenders))]:
+            calls = [functools.partial(contenders[name], *one) for one in inputs]
+            times[name] += timer(calls, seconds / 2) / 2
         rate = self.ceilings[ceiling] if bytes_moved and not self.quick else 0
         self.record(Result(self.device, operator, case, times, bytes_moved, flops, rate))
 

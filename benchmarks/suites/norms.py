@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
@@ -39,6 +41,7 @@ def compare(bench: Bench, tokens: int, width: int, dtype: torch.dtype) -> None:
 
     case = f"{tokens}x{width} {str(dtype).removeprefix('torch.')}"
     size = tokens * width * dtype.itemsize
+    contenders: dict[str, Callable[..., object]]
     contenders = {OURS: ops.rms_norm, "eager": torch_norm, **bench.compiled(torch_norm)}
     bench.compare("rms_norm", case, make_inputs, contenders, check_norm, bytes_moved=2 * size)
     contenders = {OURS: our_fused, "eager": torch_fused, **bench.compiled(torch_fused)}

@@ -30,8 +30,8 @@ bool AppendAndAttend(const Context& context, const CacheAppend::Args& args) {
   return true;
 }
 
-[[maybe_unused]] const bool kRegistered = RegisterKernel(
-    MakeKernel<CacheAppend, AppendAndAttend>("AppendAndAttend", Device::Type::kCpu, Level::kBaseline));
+[[maybe_unused]] const bool kRegistered = RegisterKernel(MakeKernel<CacheAppend, AppendAndAttend>(
+    "AppendAndAttend", Device::Type::kCpu, Level::kBaseline));
 
 }  // namespace
 }  // namespace infini::ops::cpu

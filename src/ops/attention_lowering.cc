@@ -11,7 +11,9 @@
 namespace infini::ops::attention {
 namespace {
 
-int64_t SizeOf(const Tensor& tensor, int dim) { return dim == Layout::kNone ? 1 : Dim(tensor, dim); }
+int64_t SizeOf(const Tensor& tensor, int dim) {
+  return dim == Layout::kNone ? 1 : Dim(tensor, dim);
+}
 
 // A stride that is never used becomes 0, so that it cannot spoil a kernel's alignment test.
 int64_t StrideOf(const Tensor& tensor, int dim) {
@@ -55,7 +57,8 @@ HeadValues Fp8ScaleOf(const char* name, const std::optional<Tensor>& scale, int 
   RequireDataType(name, *scale, {DataType::kFloat32});
   if (scale->numel() == 1) return {DataAs<const float>(*scale), 0, 0};
   Require(scale->ndim() == 1 && Dim(*scale, 0) == num_kv_heads, name,
-          " must have one element, or one for each of the ", num_kv_heads, " KV heads, got ", *scale);
+          " must have one element, or one for each of the ", num_kv_heads, " KV heads, got ",
+          *scale);
   return {DataAs<const float>(*scale), 0, scale->stride(0)};
 }
 
@@ -176,7 +179,8 @@ void SetAlibi(Attention::Args& args, const std::optional<Tensor>& alibi_slopes) 
                        slopes.stride(-1)};
 }
 
-void SetFp8Scales(Attention::Args& args, const std::optional<Tensor>& k_scale, const std::optional<Tensor>& v_scale) {
+void SetFp8Scales(Attention::Args& args, const std::optional<Tensor>& k_scale,
+                  const std::optional<Tensor>& v_scale) {
   if (!IsFp8(args.kv_dtype)) return;
   args.k_scale = Fp8ScaleOf("k_scale", k_scale, args.num_kv_heads);
   args.v_scale = Fp8ScaleOf("v_scale", v_scale, args.num_kv_heads);

@@ -43,15 +43,16 @@ int RequireCount(Named argument, int64_t count);
 Attention::Args Describe(Named q, Named k, Named v, Named out, Layout q_layout, Layout kv_layout,
                          std::optional<double> scale);
 
-// Each of these checks one option and adds it to `args`. `SetRaggedQueries` decides the batch, and so
-// comes first.
+// Each of these checks one option and adds it to `args`. `SetRaggedQueries` decides the batch, and
+// so comes first.
 void SetRaggedQueries(Attention::Args& args, Named offsets, int64_t max_queries);
 void SetPages(Attention::Args& args, Named block_table);
 void SetWindow(Attention::Args& args, bool causal, int64_t left, int64_t right);
 void SetWindow(Attention::Args& args, bool causal, Span<Scalar> window_size);
 void SetSoftcap(Attention::Args& args, double softcap);
 void SetAlibi(Attention::Args& args, const std::optional<Tensor>& alibi_slopes);
-void SetFp8Scales(Attention::Args& args, const std::optional<Tensor>& k_scale, const std::optional<Tensor>& v_scale);
+void SetFp8Scales(Attention::Args& args, const std::optional<Tensor>& k_scale,
+                  const std::optional<Tensor>& v_scale);
 
 // `softmax_lse` must be given exactly when the parameter `flag_name` is set, and have this shape.
 void RequireLse(const Attention::Args& args, const std::optional<Tensor>& softmax_lse,

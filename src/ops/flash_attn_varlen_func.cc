@@ -16,13 +16,15 @@ Attention::Args Describe(const FlashAttnVarlenFunc::Args& args) {
   Require(args.dropout_p == 0, "dropout_p must be 0, got ", args.dropout_p);
   Require(args.max_seqlen_q >= 0, "max_seqlen_q must not be negative, got ", args.max_seqlen_q);
   Require(args.max_seqlen_k >= 0, "max_seqlen_k must not be negative, got ", args.max_seqlen_k);
-  if (args.s_dmask) Require(args.s_dmask->numel() == 0, "s_dmask must be empty, got ", *args.s_dmask);
+  if (args.s_dmask)
+    Require(args.s_dmask->numel() == 0, "s_dmask must be empty, got ", *args.s_dmask);
 
   Attention::Args lowered =
       attention::Describe({"q", args.q}, {"k", args.k}, {"v", args.v}, {"out", args.out}, kRagged,
                           args.block_table ? kTokensThenHeads : kRagged, args.softmax_scale);
   attention::SetRaggedQueries(lowered, {"cu_seqlens_q", args.cu_seqlens_q}, args.max_seqlen_q);
-  lowered.key_offsets = attention::IndicesOf({"cu_seqlens_k", args.cu_seqlens_k}, lowered.batch + 1);
+  lowered.key_offsets =
+      attention::IndicesOf({"cu_seqlens_k", args.cu_seqlens_k}, lowered.batch + 1);
   if (args.block_table) attention::SetPages(lowered, {"block_table", *args.block_table});
   lowered.max_keys = static_cast<int>(std::min<std::int64_t>(lowered.max_keys, args.max_seqlen_k));
   attention::SetWindow(lowered, args.causal, args.window_size);
@@ -39,8 +41,8 @@ Attention::Args Describe(const FlashAttnVarlenFunc::Args& args) {
 
 void RequireStatedSize(const char* name, std::int64_t stated, const char* tensor_name,
                        const Tensor& tensor, Tensor::Index dim) {
-  Require(stated == Dim(tensor, dim), name, " must be ", Dim(tensor, dim), " to match ", tensor_name,
-          " ", tensor.shape(), ", got ", stated);
+  Require(stated == Dim(tensor, dim), name, " must be ", Dim(tensor, dim), " to match ",
+          tensor_name, " ", tensor.shape(), ", got ", stated);
 }
 
 }  // namespace

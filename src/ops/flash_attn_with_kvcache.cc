@@ -82,8 +82,9 @@ void SetLengths(Attention::Args& lowered, const Args& args) {
   const std::int64_t capacity = lowered.capacity();
   const std::int64_t cached =
       args.cache_seqlens.is_none() ? capacity : args.cache_seqlens.scalar().integer;
-  RequireIndex(args.cache_seqlens.is_none() ? "cache_seqlens, as None," : "cache_seqlens", cached,
-               std::min<std::int64_t>(capacity - lowered.appended_keys, lowered.max_cached_keys) + 1);
+  RequireIndex(
+      args.cache_seqlens.is_none() ? "cache_seqlens, as None," : "cache_seqlens", cached,
+      std::min<std::int64_t>(capacity - lowered.appended_keys, lowered.max_cached_keys) + 1);
   lowered.max_keys = static_cast<int>(cached) + lowered.appended_keys;
 }
 

@@ -18,9 +18,10 @@ void AttendToPages(const Context& context, const Arguments& arguments,
   const double scale = arguments["scale"];
   const Tensor out = arguments["out"];
 
-  Attention::Args lowered = attention::Describe(
-      {"q", q}, {"k_cache", k_cache}, {"v_cache", v_cache}, {"out", out},
-      query_offsets ? attention::kRagged : attention::kOneToken, attention::kHeadsThenTokens, scale);
+  Attention::Args lowered =
+      attention::Describe({"q", q}, {"k_cache", k_cache}, {"v_cache", v_cache}, {"out", out},
+                          query_offsets ? attention::kRagged : attention::kOneToken,
+                          attention::kHeadsThenTokens, scale);
   if (query_offsets) {
     attention::SetRaggedQueries(lowered, {"cum_seq_lens_q", *query_offsets}, lowered.query_tokens);
   }

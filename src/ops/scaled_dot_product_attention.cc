@@ -53,10 +53,11 @@ Operands BroadcastOperands(const Sdpa::Args& args) {
     RequireDataType("attn_mask", *args.attn_mask,
                     {DataType::kBool, DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32});
   }
-  return {Broadcast("query", query, shape, heads, queries, query.size(-1)),
-          Broadcast("key", key, shape, kv_heads, keys, key.size(-1)),
-          Broadcast("value", value, shape, kv_heads, keys, value.size(-1)), out,
-          args.attn_mask ? Broadcast("attn_mask", *args.attn_mask, shape, heads, queries, keys) : out};
+  return {
+      Broadcast("query", query, shape, heads, queries, query.size(-1)),
+      Broadcast("key", key, shape, kv_heads, keys, key.size(-1)),
+      Broadcast("value", value, shape, kv_heads, keys, value.size(-1)), out,
+      args.attn_mask ? Broadcast("attn_mask", *args.attn_mask, shape, heads, queries, keys) : out};
 }
 
 // The last three dimensions, as a batch of one.

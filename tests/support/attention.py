@@ -83,7 +83,9 @@ class Problem:
     def __str__(self):
         lengths = "+".join(map(case_id, self.lengths[:4])) + "..." * (len(self.lengths) > 4)
         fields = dataclasses.fields(self)[1:]
-        changed = {f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default}
+        changed = {
+            f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default
+        }
         return f"{lengths}-{case_id(changed)}"
 
     def but(self, **changes):
@@ -114,7 +116,9 @@ class Problem:
     def slopes(self):
         if self.alibi is None:
             return None
-        slopes = torch.linspace(0.01, 0.3, len(self.lengths) * self.heads[0]).view(-1, self.heads[0])
+        slopes = torch.linspace(0.01, 0.3, len(self.lengths) * self.heads[0]).view(
+            -1, self.heads[0]
+        )
         return slopes if self.alibi == "sequence" else slopes[-1]
 
     @property
@@ -183,7 +187,9 @@ def scatter(sequences, table, num_pages, page):
     cache = nans((num_pages, page, *sequences[0].shape[1:]), sequences[0].dtype)
     for pages, sequence in zip(table, sequences, strict=True):
         positions = torch.arange(len(sequence))
-        cache.view(torch.uint8)[pages[positions // page], positions % page] = sequence.view(torch.uint8)
+        cache.view(torch.uint8)[pages[positions // page], positions % page] = sequence.view(
+            torch.uint8
+        )
     return cache
 
 

@@ -1,20 +1,28 @@
 """Element-wise operators and copies."""
 
+import numbers
 from collections.abc import Sequence
 
 from infini.ops._frameworks import Array, DType
-from infini.ops.errors import ArgumentError
+from infini.ops.errors import ArgumentError, ArgumentTypeError
 from infini.ops.functional._outputs import broadcast, change, compute, shape_of
+
+
+def _shape_of_pair(operator: str, input: Array, other: Array) -> tuple[int, ...]:
+    # Only the PyTorch backend takes a number, and a call must not depend on whether it is built.
+    if isinstance(other, numbers.Number):
+        raise ArgumentTypeError(f"{operator}: other must be an array, got {other!r}")
+    return broadcast(shape_of(input), shape_of(other))
 
 
 def add(input: Array, other: Array, *, alpha: float = 1) -> Array:
     """`input + alpha * other`, as `torch.add` on two tensors."""
-    return compute("add", input, broadcast(shape_of(input), shape_of(other)), input, other, alpha)
+    return compute("add", input, _shape_of_pair("add", input, other), input, other, alpha)
 
 
 def mul(input: Array, other: Array) -> Array:
     """`input * other`, as `torch.mul` on two tensors."""
-    return compute("mul", input, broadcast(shape_of(input), shape_of(other)), input, other)
+    return compute("mul", input, _shape_of_pair("mul", input, other), input, other)
 
 
 def _activation(operator: str, input: Array, inplace: bool) -> Array:
