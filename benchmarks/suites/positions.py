@@ -31,14 +31,15 @@ class Layer:
         """Positions, slots, query, key, value, and the two caches. Pages are filled in turn."""
         device, pages = self.bench.device, -(-self.tokens // PAGE_SIZE)
         counts = [self.heads, self.kv_heads, self.kv_heads]
-        qkv = self.bench.randn(self.tokens, sum(counts), self.head_size, dtype=self.dtype)
+        # Not slices of one buffer, which `torch.compile` fails to change in place.
+        qkv = [self.bench.randn(self.tokens, n, self.head_size, dtype=self.dtype) for n in counts]
         slots = torch.randperm(pages)[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)
-        shape = 2, pages, PAGE_SIZE, self.kv_heads, self.head_size
+        shape = pages, PAGE_SIZE, self.kv_heads, self.head_size
         return (
             torch.arange(self.tokens, device=device) % MAX_POSITION,
             slots.flatten()[: self.tokens].to(device),
-            *qkv.split(counts, 1),
-            *torch.zeros(shape, dtype=self.dtype, device=device),
+            *qkv,
+            *(torch.zeros(shape, dtype=self.dtype, device=device) for _ in "kv"),
         )
 
     def torch_rotary(self, positions: Tensor, _: Tensor, *tensors: Tensor) -> None:
@@ -96,6 +97,7 @@ class Layer:
 
         shape = f"{self.tokens}x({self.heads}+{self.kv_heads})x{self.head_size}"
         case = f"{shape} {str(self.dtype).removeprefix('torch.')}"
+        contenders: dict[str, Callable[..., object]]
         if peer == self.our_pair:
             contenders = {OURS: ours, "unfused": peer}
         else:

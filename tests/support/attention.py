@@ -174,7 +174,7 @@ def nans(shape, dtype):
 
 
 def page_table(counts, page):
-    """Shuffled pages for these numbers of keys, with -1 in unused places, and how many there are."""
+    """Shuffled pages for these numbers of keys, -1 in unused places, and how many there are."""
     used = [-(-count // page) for count in counts]
     ids = torch.randperm(sum(used) + 1, generator=torch.Generator().manual_seed(2))
     table = torch.full((len(counts), max(used) + 1), -1)

@@ -1,4 +1,4 @@
-"""Generation for a fixed batch of prompts: pages, prefill, then decode steps that feed themselves."""
+"""Generation for a fixed batch: pages, prefill, then decode steps that feed themselves."""
 
 import itertools
 from collections.abc import Iterator, Sequence, Set
@@ -33,7 +33,7 @@ def room_to_generate(config: ModelConfig, prompts: Sequence[Sequence[int]]) -> i
 
 
 class Engine:
-    """All that a decode step reads or changes is on the device, so a GPU replays it as one graph."""
+    """A decode step keeps all its state on the device, so a GPU replays it as one graph."""
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from infini import ops
+from infini.ops import _core
 from infini.ops.runner.errors import RunnerError
 
 
@@ -38,7 +38,8 @@ class Ranks:
 
 
 def _why_no_gpu(index: int) -> str | None:
-    if not ops.Linear.active_implementation_indices("cuda"):
+    # Not `active_implementation_indices`, which would load PyTorch to list its slots too.
+    if not _core.device_count("cuda"):
         return "this build has no GPU kernels, or the machine no GPU (see the info command)"
     try:
         import torch
@@ -54,8 +55,6 @@ def choose_device(requested: str | None, default_index: int = 0) -> str:
     if requested is None:
         return "cpu" if _why_no_gpu(0) else choose_device("cuda", default_index)
     if requested == "cpu":
-        if not ops.Linear.active_implementation_indices("cpu"):
-            raise RunnerError("cannot run on cpu: this build has no CPU kernels")
         return "cpu"
     match = re.fullmatch(r"(?:cuda|nvidia)(?::(\d+))?", requested)
     if match is None:
