@@ -11,10 +11,8 @@ from benchmarks.bench import OURS, Result
 
 _FASTER, _SLOWER, _PEER, _CEILING = "#2a7ab9", "#e08a3c", "#444444", "#b22222"
 _MARKERS = "osD^vPX<>"
-_LOWEST, _HIGHEST = (
-    0.25,
-    32,
-)  # Marks beyond these are left out; a bar's label gives its true length.
+# Marks beyond these are left out; a bar's label gives its true length.
+_LOWEST, _HIGHEST = 0.25, 32
 
 
 def _duration(microseconds: float) -> str:
@@ -54,7 +52,7 @@ def draw(results: Sequence[Result], title: str, path: Path) -> None:
 
     marks = [*speeds, *(x for points in [*peers.values(), ceilings] for x, _ in points)]
     axes.set_xscale("log")
-    axes.set_xlim(max(min(marks) / 1.15, _LOWEST), min(max(*marks, 1.5) * 1.15, _HIGHEST))
+    axes.set_xlim(max(min(marks) / 1.15, _LOWEST), min(max(*speeds, 1.5) * 1.3, _HIGHEST))
     axes.xaxis.set_major_locator(FixedLocator([0.25, 0.5, 1, 1.5, 2, 4, 8, 16, 32]))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(

@@ -150,9 +150,9 @@ def test_a_dying_rank_ends_the_job(endless):
 
 
 def test_the_cpu_never_loads_an_installed_pytorch():
-    command = ["generate", "--random-weights", "smollm2-135m", "--device", "cpu", "--max-tokens", "2"]
+    command = "generate --random-weights smollm2-135m --device cpu --max-tokens 2"
     script = (
-        f"import sys; from infini.ops._commands import main; main({command}); "
+        f"import sys; from infini.ops._commands import main; main({command.split()}); "
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
