@@ -142,6 +142,7 @@ Match Arguments::Place(const CallSite& call, std::size_t trailing, std::string* 
     values_[i] = &call.values[positional + k];
   }
   Match match = Match::kExact;
+  bool number_as_flag = false;
   for (std::size_t i = 0; i < size_; ++i) {
     const Parameter& parameter = schema_->parameters[i];
     if (values_[i] == nullptr) {
@@ -152,14 +153,17 @@ Match Arguments::Place(const CallSite& call, std::size_t trailing, std::string* 
       match = Match::kWithDefaults;
       continue;
     }
-    match = std::max(match, Matches(parameter, *values_[i]));
+    const Match own = Matches(parameter, *values_[i]);
+    number_as_flag |= own == Match::kConverted && parameter.type == Type::kBool;
+    match = std::max(match, own);
     if (match == Match::kNo) {
       if (why_not == nullptr) return match;
       return Mismatch(why_not, parameter.name, " must be ", PlainType(parameter), ", got ",
                       *values_[i]);
     }
   }
-  return match;
+  const bool is_doubtful = match == Match::kWithDefaults && number_as_flag;
+  return is_doubtful ? Match::kWithDefaultsAndNumberAsFlag : match;
 }
 
 bool Arguments::Has(std::string_view name) const { return schema_->Find(name) >= 0; }

@@ -68,7 +68,14 @@ struct CallSite {
 };
 
 // From the best to the worst; overloads are told apart by count, then by type.
-enum class Match : std::int8_t { kExact, kConverted, kWithDefaults, kNo };
+enum class Match : std::int8_t {
+  kExact,
+  kConverted,
+  kWithDefaults,
+  // The 0 in `argsort(x, 0, out)` is a dimension, though another overload has a flag in that place.
+  kWithDefaultsAndNumberAsFlag,
+  kNo,
+};
 
 Match Matches(const Parameter& parameter, const Value& value);
 

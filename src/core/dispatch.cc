@@ -1,6 +1,5 @@
 #include "core/dispatch.h"
 
-#include <climits>
 #include <new>
 
 #include "core/check.h"
@@ -28,18 +27,6 @@ bool ServesNativeSchemas(const OperatorEntry& entry, Device::Type platform,
   for (const KernelTable* table : entry.tables) is_native = is_native && table->HasNative(platform);
   if (is_native) return true;
   return (NativeSchemaSlots(entry, platform) & (slot ? SlotBit(*slot) : ~SlotSet{0})) != 0;
-}
-
-// Lower is better. Of two short calls, one that takes no number for a flag wins: the 0 in
-// `argsort(x, 0, out)` is a dimension, though another overload has a flag in that place.
-int RankOf(Match match, const Arguments& arguments) {
-  bool converts = false;
-  for (std::size_t i = 0; match == Match::kWithDefaults && i < arguments.size(); ++i) {
-    const Parameter& parameter = arguments.schema().parameters[i];
-    converts |= parameter.type == Parameter::Type::kBool &&
-                Matches(parameter, arguments.at(i)) == Match::kConverted;
-  }
-  return 2 * static_cast<int>(match) + static_cast<int>(converts);
 }
 
 }  // namespace
@@ -74,7 +61,7 @@ void RegisterOperator(const Definition& definition,
 
 std::vector<std::size_t> detail::ActiveSlots(OperatorEntry& entry, Device::Type type) {
   if (!HasDevice(type)) return {};
-  LoadTorchPlugin();
+  LoadTorchPlugin();  // Only loading it shows whether its slots are usable.
   SlotSet active = NativeSchemaSlots(entry, type);
   for (const PluginSignature& signature : entry.plugin_signatures) {
     if (signature.is_available(signature.data, type)) active |= SlotBit(signature.slot);
@@ -119,17 +106,16 @@ bool ResolvedCall::ChooseNative(const CallSite& site) {
 }
 
 bool ResolvedCall::ChoosePlugin(const CallSite& site) {
-  int best_rank = INT_MAX;
+  Match best_match = Match::kNo;
   for (const PluginSignature& signature : entry_.plugin_signatures) {
     const Match match = arguments_.Bind(signature.schema, signature.schema, site);
-    const int rank = RankOf(match, arguments_);
-    if (match == Match::kNo || rank >= best_rank) continue;
+    if (match >= best_match) continue;
     matched_a_schema_ = true;
     device_ = DeviceOf(arguments_);
     if (slot_.value_or(signature.slot) != signature.slot) continue;
     if (!signature.is_available(signature.data, device_.type())) continue;
     plugin_ = &signature;
-    best_rank = rank;
+    best_match = match;
     if (match == Match::kExact) return true;
   }
   if (plugin_ == nullptr) return false;
@@ -154,10 +140,7 @@ void ResolvedCall::Refuse(const CallSite& site, const std::string& plugin_proble
     const std::string remedy = plugin_problem.empty() && slot == kLinkedSlot
                                    ? "it needs FlashAttention's or vLLM's operators to be loaded"
                                    : plugin_problem;
-    Fail(Error::Kind::kUnsupported, "there is no implementation",
-         slot_ ? Join({" in slot ", *slot_}) : "",
-         matched_a_schema_ ? Join({" for these arguments on ", device_}) : "",
-         remedy.empty() ? "" : "; ", remedy);
+    FailUnsupported(slot_, matched_a_schema_ ? std::optional(device_) : std::nullopt, remedy);
   }
   std::string message = "the arguments fit no signature";
   for (const Schema* schema : schemas) {
@@ -180,8 +163,8 @@ void ResolvedCall::Execute(detail::Mode mode, const Handle& handle) const {
   const bool check_only = mode == detail::Mode::kCheckOnly || (!writes && plugin_ == nullptr);
   const DeviceGuard guard(device_);
   const ProfilerRange range(entry_.name.c_str());
-  const Context context{entry_.name.c_str(), device_, ActiveLevel(device_), handle, slot_,
-                        check_only};
+  const Level level = ActiveLevel(guard.platform(), device_);
+  const Context context{entry_.name.c_str(), device_, level, handle, slot_, check_only};
   if (!TracesCalls() || mode == detail::Mode::kCheckOnly) return Call(context);
   const KernelLog log;
   Call(context);

@@ -72,9 +72,15 @@ void KernelTable::Run(const Context& context, const void* args) const {
     remedy = LoadTorchPlugin();
     if (TryKernels(context, args, wanted & ~kNative)) return;
   }
-  Fail(Error::Kind::kUnsupported, "no implementation",
-       context.slot ? Join({" in slot ", *context.slot}) : "", " takes these arguments on ",
-       context.device, remedy.empty() ? "" : "; ", remedy);
+  FailUnsupported(context.slot, context.device, remedy);
+}
+
+void FailUnsupported(std::optional<std::size_t> slot, std::optional<Device> device,
+                     std::string_view remedy) {
+  Fail(Error::Kind::kUnsupported, "there is no implementation",
+       slot ? Join({" in slot ", *slot}) : "",
+       device ? Join({" for these arguments on ", *device}) : "", remedy.empty() ? "" : "; ",
+       remedy);
 }
 
 KernelTable& KernelTableOf(std::string_view op) {

@@ -1,7 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
+#include <optional>
+#include <string_view>
 #include <vector>
 
 #include "core/atomic_list.h"
@@ -42,5 +43,9 @@ class KernelTable {
   Lowering lower_ = nullptr;
   std::vector<const KernelTable*> targets_;
 };
+
+// Refuses a call that nothing serves. `device` is unknown if the arguments fit no schema.
+[[noreturn]] void FailUnsupported(std::optional<std::size_t> slot, std::optional<Device> device,
+                                  std::string_view remedy);
 
 }  // namespace infini::ops

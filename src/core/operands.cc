@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "core/check.h"
+#include "core/data_types.h"
 #include "core/overlap.h"
 #include "core/schema.h"
 
@@ -43,9 +44,7 @@ Operand CheckAlone(const Parameter& parameter, const Tensor& tensor, Device devi
   if (extent->begin == extent->end) return {&parameter, &tensor, *extent};
 
   Require(tensor.data() != nullptr, name, " has shape ", tensor.shape(), " but a null pointer");
-  const bool is_complex =
-      tensor.dtype() == DataType::kComplex64 || tensor.dtype() == DataType::kComplex128;
-  const std::size_t alignment = tensor.element_size() / (is_complex ? 2 : 1);
+  const std::size_t alignment = tensor.element_size() / (IsComplex(tensor.dtype()) ? 2 : 1);
   const auto address = reinterpret_cast<std::uintptr_t>(tensor.data());
   Require((address & (alignment - 1)) == 0, name, " must start at a multiple of ", alignment,
           " bytes, got address ", address);

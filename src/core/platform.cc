@@ -2,6 +2,8 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <cstring>
+#include <iterator>
 
 #include "core/atomic_list.h"
 #include "core/check.h"
@@ -18,7 +20,7 @@ constexpr std::string_view kLevelNames[] = {"baseline", "avx2", "avx512", "amx",
                                             "portable", "sm80", "sm90"};
 
 const Platform* platforms[kPlatformCount];
-std::atomic<const char*> forced_levels[kPlatformCount];
+std::atomic<std::optional<Level>> forced_levels[kPlatformCount];
 AtomicList<void (*)()> caches;
 
 std::size_t IndexOf(Type type) {
@@ -27,15 +29,34 @@ std::size_t IndexOf(Type type) {
   return index;
 }
 
-Level LevelNamed(Device device, std::string_view source, std::string_view name) {
-  const Span<Level> levels = PlatformOf(device).Levels(device.index());
+// A level that the user asked for by name, which need not be one.
+struct LevelRequest {
+  std::string_view source;
+  std::string_view name;
+  std::optional<Level> level;
+};
+
+LevelRequest RequestNamed(std::string_view source, std::string_view name) {
+  for (std::size_t i = 0; i < std::size(kLevelNames); ++i) {
+    if (kLevelNames[i] == name) return {source, name, static_cast<Level>(i)};
+  }
+  return {source, name, std::nullopt};
+}
+
+// The name is a copy that is never freed: calls may still run while the process exits.
+LevelRequest RequestIn(const char* variable) {
+  const char* const setting = std::getenv(variable);
+  return RequestNamed(variable, setting != nullptr ? strdup(setting) : "");
+}
+
+Level Grant(const LevelRequest& request, Device device, Span<Level> levels) {
   for (const Level level : levels) {
-    if (LevelName(level) == name) return level;
+    if (level == request.level) return level;
   }
   std::string choices;
   for (const Level level : levels) choices += Join({choices.empty() ? "" : ", ", LevelName(level)});
-  Fail(Error::Kind::kUnsupported, source, " must be a level that ", device, " has (", choices,
-       "), got '", name, "'");
+  Fail(Error::Kind::kUnsupported, request.source, " must be a level that ", device, " has (",
+       choices, "), got '", request.name, "'");
 }
 
 }  // namespace
@@ -95,23 +116,23 @@ std::string Device::ToString() const {
 
 std::string_view LevelName(Level level) { return kLevelNames[static_cast<std::size_t>(level)]; }
 
-Level ActiveLevel(Device device) {
-  static constexpr const char* kVariables[] = {"INFINI_OPS_CPU_ISA", "INFINI_OPS_GPU_LEVEL"};
-  static const std::string kSettings[] = {
-      std::getenv(kVariables[0]) != nullptr ? std::getenv(kVariables[0]) : "",
-      std::getenv(kVariables[1]) != nullptr ? std::getenv(kVariables[1]) : ""};
-  const char* forced = forced_levels[IndexOf(device.type())].load(std::memory_order_relaxed);
-  if (forced != nullptr) return LevelNamed(device, "level", forced);
-  const int which = device.type() == Type::kCpu ? 0 : 1;
-  if (!kSettings[which].empty()) return LevelNamed(device, kVariables[which], kSettings[which]);
-  const Span<Level> levels = PlatformOf(device).Levels(device.index());
-  return levels[levels.size() - 1];
+Level ActiveLevel(const Platform& platform, Device device) {
+  static const LevelRequest kSettings[] = {RequestIn("INFINI_OPS_CPU_ISA"),
+                                           RequestIn("INFINI_OPS_GPU_LEVEL")};
+  const Span<Level> levels = platform.Levels(device.index());
+  if (const auto forced = forced_levels[IndexOf(device.type())].load(std::memory_order_relaxed)) {
+    return Grant({"level", LevelName(*forced), forced}, device, levels);
+  }
+  const LevelRequest& setting = kSettings[device.type() == Type::kCpu ? 0 : 1];
+  return setting.name.empty() ? levels[levels.size() - 1] : Grant(setting, device, levels);
 }
 
 void ForceLevel(Device device, std::optional<std::string_view> name) {
-  // The names are literals, so each ends in a zero and outlives the caller's copy.
-  const char* literal = name ? LevelName(LevelNamed(device, "level", *name)).data() : nullptr;
-  forced_levels[IndexOf(device.type())] = literal;
+  std::optional<Level> level;
+  if (name) {
+    level = Grant(RequestNamed("level", *name), device, PlatformOf(device).Levels(device.index()));
+  }
+  forced_levels[IndexOf(device.type())] = level;
 }
 
 DeviceGuard::DeviceGuard(Device device)
@@ -130,7 +151,7 @@ DeviceGuard::~DeviceGuard() {
 
 void CheckErrors(Device device, void* stream) {
   const DeviceGuard guard(device);
-  PlatformOf(device).CheckErrors(device.index(), stream);
+  guard.platform().CheckErrors(device.index(), stream);
 }
 
 bool RegisterCache(void (*clear)()) noexcept {

@@ -51,7 +51,8 @@ Device::Type CudaLikePlatform();
 std::string_view LevelName(Level level);
 
 // The device's highest level, unless `INFINI_OPS_CPU_ISA` or `INFINI_OPS_GPU_LEVEL` names another.
-Level ActiveLevel(Device device);
+Level ActiveLevel(const Platform& platform, Device device);
+inline Level ActiveLevel(Device device) { return ActiveLevel(PlatformOf(device), device); }
 // Overrides those variables, so that one test process covers every level.
 void ForceLevel(Device device, std::optional<std::string_view> name);
 
@@ -61,6 +62,8 @@ class DeviceGuard {
   ~DeviceGuard();
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+  const Platform& platform() const { return platform_; }
 
  private:
   const Platform& platform_;

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "core/data_types.h"
 #include "core/strided.h"
 #include "infini/ops/value.h"
 
@@ -52,16 +53,6 @@ enum ElementOperand { kOutElement, kInputElement, kOtherElement };
 
 // Every element of `out` in the order of its memory, and the inputs' elements that belong to it.
 StridedSpace<3> ElementSpace(const Tensor& out, const Tensor& input, const Tensor& other);
-
-inline bool IsSignedInteger(DataType dtype) { return dtype <= DataType::kInt64; }
-inline bool IsInteger(DataType dtype) { return dtype <= DataType::kUInt64; }
-inline bool IsComplex(DataType dtype) {
-  return dtype == DataType::kComplex64 || dtype == DataType::kComplex128;
-}
-// Whether `DispatchFloat` takes it.
-inline bool IsComputedInFloat(DataType dtype) {
-  return dtype == DataType::kFloat16 || dtype == DataType::kBFloat16 || dtype == DataType::kFloat32;
-}
 
 // fp16, bf16, fp32, fp64 or an integer.
 void RequireRealNumbers(std::string_view name, const Tensor& tensor);

@@ -25,7 +25,10 @@ class Operator:
 
     @classmethod
     def active_implementation_indices(cls, device: object) -> list[int]:
-        """The slots that can run on `device`, ascending; none if the device is absent."""
+        """The slots that can run on `device`, ascending; none if the device is absent.
+
+        It loads the PyTorch backend, if that is built: nothing else shows whether its slots work.
+        """
         platform, index = _devices.parse(device)
         if (index or 0) >= _core.device_count(platform):
             return []

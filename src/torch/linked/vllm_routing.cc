@@ -28,6 +28,7 @@ bool IsInt32(const Tensor& tensor) { return tensor.dtype() == DataType::kInt32; 
 
 bool VllmTopkSoftmax(const Context& /*context*/, const TopkSoftmax::Args& args) {
   if (!IsInt32(args.token_expert_indices)) return false;
+  // Old versions have no `renormalize` here; `topk_sigmoid` has had it from the start.
   ProviderCall(kTopkSoftmax)
       .Write("topk_weights", args.topk_weights)
       .Write("topk_indices", args.topk_indices)
