@@ -141,6 +141,12 @@ CASES = [
     Case("argmax", torch.argmax, (rand(3, 8),), {"keepdim": True}),
     Case("argmax", torch.argmax, (rand(3, 8, 2), -2)),
     Case("argmax", torch.argmax, (rand(3, 8), 0, True)),
+    Case(
+        "apply_repetition_penalties",
+        lambda x, a, b, p: x.copy_(x.where(~(a | b), torch.where(x > 0, x / p, x * p))),
+        (rand(1, 9), rand(1, 9) > 0, rand(1, 9) > 0, 1.5 * UNIT),
+        changes_inputs=True,
+    ),
     Case("top_k_top_p_sampling_from_logits", lambda x, *_: x.argmax(1).int(), (rand(3, 9), 1, 0.9)),
     Case(
         "top_k_top_p_sampling_from_logits",

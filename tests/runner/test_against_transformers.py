@@ -97,6 +97,23 @@ def test_real_weights():
     assert_matches(reference, engine, arrays, [prompt])
 
 
+@pytest.mark.parametrize("penalty", [1.5, 0.8])
+def test_repetition_penalty(penalty, device, tmp_path):
+    reference, prompts = tiny_model("qwen2"), [random_prompt(n, seed=n) for n in (1, 90)]
+    save(reference, tmp_path)
+    engine, _ = make_engine(
+        tmp_path, device, prompts, sampling=Sampling(repetition_penalty=penalty)
+    )
+    options = {"max_new_tokens": TOKENS, "do_sample": False, "repetition_penalty": penalty}
+    expected = [
+        reference.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
+        for prompt in prompts
+    ]
+    assert expected != generated(make_engine(tmp_path, device, prompts)[0])
+    assert generated(engine) == expected
+    assert generated(engine) == expected, "a second run remembered the first one's tokens"
+
+
 def test_each_sequence_stops_at_its_own_end_token(device, tmp_path):
     prompts = [random_prompt(5, seed) for seed in (1, 2)]
     engine, _ = make_engine(save(tiny_model("llama3"), tmp_path), device, prompts)

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load, load_file, save_file
 
 from infini.ops._commands import main
@@ -146,12 +147,45 @@ def test_list_of_end_tokens(folder, generate, file):
 
 def test_advised_sampling(folder, generate, assert_same):
     greedy = generate(folder)[1]
-    advice = {"do_sample": True, "temperature": 3.0, "repetition_penalty": 1.1}
-    edit(folder / "generation_config.json", **advice)
-    _, out, err = generate(folder, "--seed", "1")
-    assert out != greedy
-    assert "repetition_penalty=1.1 cannot be applied" in err
+    edit(folder / "generation_config.json", do_sample=True, temperature=3.0)
+    assert generate(folder, "--seed", "1")[1] not in (greedy, "")
     assert_same(folder, "--temperature", "0")
+
+
+def test_an_advised_filter_applies_once_a_flag_turns_sampling_on(folder, assert_same):
+    edit(folder / "generation_config.json", top_k=1)
+    assert_same(folder, "--temperature", "9")
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_advised_repetition_penalty(folder, generate, assert_same, file):
+    plain, penalized = generate(folder)[1], generate(folder, "--repetition-penalty", "2")[1]
+    edit(folder / file, repetition_penalty=2)
+    if file == "config.json":
+        (folder / "generation_config.json").unlink()
+    assert generate(folder)[1] == penalized != plain
+    assert_same(folder, "--repetition-penalty", "1")
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("num_beams", 4), ("forced_eos_token_id", 0), ("stop_strings", ["."])]
+)
+def test_advice_that_we_lack_is_refused(folder, assert_refused, assert_same, key, value):
+    edit(folder / "generation_config.json", **{key: value})
+    assert_refused(folder, key, repr(value), "--ignore-generation-config")
+    assert_same(folder, "--ignore-generation-config")
+
+
+def test_a_filter_that_we_lack_is_refused_only_when_sampling(folder, assert_refused, assert_same):
+    edit(folder / "generation_config.json", do_sample=True, min_p=0.1)
+    assert_refused(folder, "min_p", "0.1")
+    assert_same(folder, "--temperature", "0")
+
+
+def test_the_defaults_of_transformers_are_accepted_when_spelled_out(folder, assert_same):
+    defaults = transformers.GenerationConfig._get_default_generation_params()
+    edit(folder / "generation_config.json", **defaults)
+    assert_same(folder)
 
 
 @pytest.mark.parametrize("prompt", ["naïve café", "你好，世界", "مرحبا", "👩‍🔬 {{ x }}"])  # noqa: RUF001

@@ -85,6 +85,7 @@ def calls(dtype: torch.dtype) -> dict[str, Arguments]:
             *(steps[0], *caches, *steps[1:], None, None, ints(33, 15), None, None, table),
             *(None, None, True, [-1, -1], 0.0, True, 0, False, out(*steps[0].shape), None),
         ),
+        "apply_repetition_penalties": (x, padded > 0, x > 1, one.expand(TOKENS) * 1.5, positions),
         "top_k_top_p_sample_infinilm": (x * 3, top_k, top_p, 11, 0, ids),
         "top_k_top_p_sampling_from_logits": (
             x * 3,

@@ -5,6 +5,7 @@ import torch
 
 from tests.ops import test_rms_norm
 from tests.ops.sampling_reference import Distribution, uniforms
+from tests.ops.test_apply_repetition_penalties import reference as penalized
 from tests.ops.test_softmax import assert_softmax, causal_mask
 from tests.properties.draw import extremes, poisoned
 from tests.support import assert_close, assert_same_bits
@@ -117,7 +118,26 @@ def random_sample(draw):
     return {"logits": logits, **arguments, "out": poisoned((), draw.index_dtype())}, check
 
 
+def repetition_penalties(draw):
+    shape, dtype = (draw.size(9), draw.size(least=1)), draw.float_dtype()
+    logits, masks = draw.values(shape, dtype, extremes(dtype)), torch.rand(2, *shape) < 0.3
+    penalties = (torch.rand(shape[0]) + 0.5).to(draw.float_dtype())
+    arguments = {"logits": logits, "prompt_mask": masks[0], "output_mask": masks[1]}
+    arguments["repetition_penalties"] = penalties
+    recorded = masks[1].clone()
+    if records := draw.flag():
+        arguments["last_tokens"] = draw.indices(shape[:1], shape[1])
+        recorded[torch.arange(shape[0]), arguments["last_tokens"]] = True
+
+    def check(r):
+        assert_close(r.logits, penalized(logits, masks[0] | recorded, penalties))
+        assert not records or torch.equal(r.output_mask, recorded)
+
+    return arguments, check
+
+
 CALLS = {
+    "apply_repetition_penalties": repetition_penalties,
     "rms_norm": partial(norm, form="plain"),
     "fused_add_rms_norm": partial(norm, form="fused"),
     "add_rms_norm": partial(norm, form="add"),

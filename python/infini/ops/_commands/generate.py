@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_mutually_exclusive_group().add_argument
     add("--model", default=DEFAULT_MODEL, help="a folder or a hub name; default: %(default)s")
-    add("--random-weights", metavar="SHAPE", help="llama-3-8b, smollm2-135m or a config.json")
+    add("--random-weights", metavar="SHAPE", help="a config.json, or a preset such as llama-3-8b")
 
     add = parser.add_argument_group("placement").add_argument
     add("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
@@ -55,6 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=_within(float, 0, 1e6), help="0 is greedy")
     add("--top-k", type=_within(int, 0, 2**31 - 1), help="0 keeps every token")
     add("--top-p", type=_within(float, 0, 1), help="1 keeps every token")
+    add("--repetition-penalty", type=_within(float, 1e-6, 1e6), help="1 is none")
+    add("--ignore-generation-config", action="store_true", help="but for its end tokens")
     add("--seed", type=_within(int, 0, 2**63 - 1), help="default: a fresh one")
 
 
@@ -78,6 +80,7 @@ def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
     from infini.ops.runner.arrays import arrays_for
     from infini.ops.runner.checkpoint import Checkpoint, Source
     from infini.ops.runner.engine import Engine, room_to_generate
+    from infini.ops.runner.generation import GenerationConfig
     from infini.ops.runner.random_weights import RandomWeights
     from infini.ops.runner.weights import load_weights
 
@@ -91,15 +94,14 @@ def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
     prompts = [text.encode(p, chat=not arguments.raw) for p in arguments.prompt or [DEFAULT_PROMPT]]
     prompts = [prompt for prompt in prompts for _ in range(arguments.batch)]
     max_tokens = min(arguments.max_tokens, room_to_generate(source.config, prompts))
-    sampling = source.generation.sampling(
+    generation = GenerationConfig() if arguments.ignore_generation_config else source.generation
+    sampling = generation.sampling(
         arguments.temperature,
         arguments.top_k,
         arguments.top_p,
+        arguments.repetition_penalty,
         secrets.randbits(63) if arguments.seed is None else arguments.seed,
     )
-    if ranks.is_first and source.generation.unapplied:
-        settings = ", ".join(source.generation.unapplied)
-        print(f"note: generation_config.json's {settings} cannot be applied", file=sys.stderr)
 
     arrays = arrays_for(ranks)
     weights = load_weights(source, arrays, ranks, arguments.dtype)

@@ -34,6 +34,7 @@ from infini.ops.functional._experts import (
 )
 from infini.ops.functional._products import cutlass_scaled_mm, linear, matmul
 from infini.ops.functional._rows import (
+    apply_repetition_penalties,
     argmax,
     causal_softmax,
     fused_add_rms_norm,
@@ -45,6 +46,7 @@ from infini.ops.functional._rows import (
 
 __all__ = [
     "add",
+    "apply_repetition_penalties",
     "argmax",
     "cast",
     "cat",

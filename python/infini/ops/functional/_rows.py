@@ -102,6 +102,15 @@ def argmax(input: Array, dim: int | None = None, keepdim: bool = False) -> Array
     return compute("argmax", input, shape, input, dim, keepdim, dtype="int64")
 
 
+def apply_repetition_penalties(
+    logits: Array, prompt_mask: Array, output_mask: Array, repetition_penalties: Array
+) -> Array:
+    """Penalizes in place the `[B, V]` logits that either mask has, as in vLLM, and returns them."""
+    arguments = logits, prompt_mask, output_mask, repetition_penalties
+    change("apply_repetition_penalties", [logits], *arguments)
+    return logits
+
+
 def top_k_top_p_sampling_from_logits(
     logits: Array,
     top_k: Array | int,

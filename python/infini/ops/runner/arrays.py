@@ -91,6 +91,12 @@ def arrays_for(ranks: Ranks) -> Arrays:
     return TorchArrays(ranks.device)
 
 
+def upload(arrays: Arrays, values: ArrayLike, dtype: str) -> Array:
+    array = arrays.zeros(np.shape(values), dtype)
+    arrays.write(array, np.asarray(values, dtype))
+    return array
+
+
 def require_memory(arrays: Arrays, size_bytes: int, what: str) -> None:
     """Fails now, with the numbers, where the system might otherwise kill the process later."""
     if size_bytes > (free := arrays.free_bytes()):

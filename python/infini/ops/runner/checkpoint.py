@@ -12,8 +12,9 @@ import ml_dtypes  # noqa: F401  (Teaches NumPy, and so safetensors, bfloat16.)
 from safetensors import SafetensorError, safe_open
 
 from infini.ops.runner.arrays import Array, Arrays
-from infini.ops.runner.config import GenerationConfig, ModelConfig
+from infini.ops.runner.config import ModelConfig
 from infini.ops.runner.errors import RunnerError
+from infini.ops.runner.generation import GenerationConfig
 from infini.ops.runner.hub import ModelFiles
 from infini.ops.runner.settings import Settings
 from infini.ops.runner.text import TOKENIZER_FILES, Text, TokenizerText
@@ -74,9 +75,11 @@ class Checkpoint:
         )
         self._folder = self._files.folder
         config = Settings.read(self._folder / "config.json")
-        generation = Settings.read(self._folder / "generation_config.json", optional=True)
+        # Checkpoints from before that file have their advice in the config.
+        advice_file = self._folder / "generation_config.json"
+        advice = Settings.read(advice_file) if advice_file.exists() else config
         self.config = ModelConfig.parse(config)
-        self.generation = GenerationConfig.parse(generation, config)
+        self.generation = GenerationConfig.parse(advice, config)
 
     def text(self) -> Text:
         return TokenizerText(self._folder)

@@ -1,4 +1,4 @@
-"""A model's shape from `config.json`, and its sampling advice from `generation_config.json`."""
+"""What an engine is set up with: a model's shape, from `config.json`, and how to sample."""
 
 from __future__ import annotations
 
@@ -41,26 +41,6 @@ _SUPPORTED: dict[str, tuple[object, ...]] = {
     "attn_logit_softcapping": (None,),
     "final_logit_softcapping": (None,),
     "dual_chunk_attention_config": (None,),
-}
-
-# Settings of `generation_config.json` that change the text and that we lack, with their off values.
-_UNAPPLIED: dict[str, object] = {
-    "repetition_penalty": 1,
-    "no_repeat_ngram_size": 0,
-    "min_p": 0,
-    "typical_p": 1,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "num_beams": 1,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "bad_words_ids": [],
-    "suppress_tokens": [],
-    "begin_suppress_tokens": [],
-    "sequence_bias": [],
-    "stop_strings": [],
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
 }
 
 
@@ -150,44 +130,5 @@ class Sampling:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    repetition_penalty: float = 1.0
     seed: int = 0
-
-
-@dataclass(frozen=True)
-class GenerationConfig:
-    advised: Sampling = Sampling()
-    end_tokens: frozenset[int] = frozenset()
-    unapplied: tuple[str, ...] = ()
-
-    @staticmethod
-    def parse(generation: Settings, config: Settings) -> GenerationConfig:
-        advised = Sampling()
-        if generation.flag("do_sample"):
-            advised = Sampling(
-                generation.number("temperature", 1, zero=True),
-                max(generation.count("top_k", 0, minimum=-1), 0),
-                generation.number("top_p", 1, zero=True),
-            )
-        return GenerationConfig(
-            advised,
-            generation.token_ids("eos_token_id") | config.token_ids("eos_token_id"),
-            tuple(
-                f"{key}={generation.values[key]}"
-                for key, off in _UNAPPLIED.items()
-                if generation.values.get(key) not in (None, off)
-            ),
-        )
-
-    def sampling(
-        self, temperature: float | None, top_k: int | None, top_p: float | None, seed: int
-    ) -> Sampling:
-        """The user's choices, over the checkpoint's. Asking for a filter turns sampling on."""
-        if temperature is None:
-            filtered = top_k is not None or top_p is not None
-            temperature = self.advised.temperature or float(filtered)
-        return Sampling(
-            temperature,
-            self.advised.top_k if top_k is None else top_k,
-            self.advised.top_p if top_p is None else top_p,
-            seed,
-        )

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from infini import ops
-from infini.ops.runner.arrays import Array, Arrays, require_memory
+from infini.ops.runner.arrays import Array, Arrays, require_memory, upload
 from infini.ops.runner.config import ModelConfig, Sampling
 from infini.ops.runner.errors import RunnerError
 from infini.ops.runner.model import PAGE_SIZE, Activations, Decode, Model, Prefill
@@ -30,6 +30,32 @@ def room_to_generate(config: ModelConfig, prompts: Sequence[Sequence[int]]) -> i
                 f"the tokenizer gave token {max(prompt)}, but the model has {config.vocab_size}"
             )
     return config.context - max(map(len, prompts))
+
+
+class RepetitionPenalty:
+    """The tokens that each sequence has had. As in transformers, the penalty is applied in fp32."""
+
+    def __init__(
+        self, arrays: Arrays, prompts: Sequence[Sequence[int]], vocab_size: int, penalty: float
+    ) -> None:
+        shape = len(prompts), vocab_size
+        in_prompt = np.zeros(shape, bool)
+        for row, prompt in zip(in_prompt, prompts, strict=True):
+            row[list(prompt)] = True
+        self._prompt_mask = upload(arrays, in_prompt, "bool")
+        self._output_mask = arrays.zeros(shape, "bool")
+        self._penalties = upload(arrays, [penalty] * len(prompts), "float32")
+        self._penalized = arrays.zeros(shape, "float32")
+
+    def forget_outputs(self) -> None:
+        ops.fill(self._output_mask, False, self._output_mask)
+
+    def __call__(self, logits: Array, last_tokens: Array) -> Array:
+        ops.cast(logits, self._penalized)
+        ops.apply_repetition_penalties(
+            self._penalized, self._prompt_mask, self._output_mask, self._penalties, last_tokens
+        )
+        return self._penalized
 
 
 class Engine:
@@ -74,6 +100,9 @@ class Engine:
         self._top_p = self._array([sampling.top_p], "float32")
         self._temperature = self._array([sampling.temperature], "float32")
         self._seed = self._array([sampling.seed], "int64")
+        self._penalty = None
+        if (penalty := sampling.repetition_penalty) != 1:
+            self._penalty = RepetitionPenalty(arrays, prompts, config.vocab_size, penalty)
         self._decode_loop = arrays.loop(self.decode_step, self._decode.tokens)
 
     def generate(self, end_tokens: Set[int] = frozenset()) -> Iterator[dict[int, int]]:
@@ -114,6 +143,9 @@ class Engine:
         lengths = np.array([len(prompt) for prompt in self._prompts])
         self._arrays.write(self._decode.lengths, lengths)
         self._arrays.write(self._counters, [lengths - 1, self._first_slots + lengths - 1])
+        self._arrays.write(self._decode.tokens, [prompt[-1] for prompt in self._prompts])
+        if self._penalty:
+            self._penalty.forget_outputs()
         self._sample()
 
     def decode_step(self) -> None:
@@ -124,9 +156,10 @@ class Engine:
         self._sample()
 
     def _sample(self) -> None:
+        logits = self._penalty(self.logits, self._decode.tokens) if self._penalty else self.logits
         # The position is the random stream's offset: it differs at every step of a sequence.
         ops.top_k_top_p_sample_infinilm(
-            self.logits,
+            logits,
             self._top_k,
             self._top_p,
             self._temperature,
@@ -138,6 +171,4 @@ class Engine:
         self._ranks.broadcast(self._decode.tokens)
 
     def _array(self, values: ArrayLike, dtype: str) -> Array:
-        array = self._arrays.zeros(np.shape(values), dtype)
-        self._arrays.write(array, np.asarray(values, dtype))
-        return array
+        return upload(self._arrays, values, dtype)

@@ -7,8 +7,9 @@ from typing import Any
 
 from infini.ops.runner.arrays import Array, Arrays
 from infini.ops.runner.checkpoint import Shapes
-from infini.ops.runner.config import DTYPES, GenerationConfig, ModelConfig
+from infini.ops.runner.config import DTYPES, ModelConfig
 from infini.ops.runner.errors import RunnerError
+from infini.ops.runner.generation import GenerationConfig
 from infini.ops.runner.settings import Settings
 from infini.ops.runner.text import Text
 
