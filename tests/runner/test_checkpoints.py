@@ -2,14 +2,21 @@
 
 import json
 import shutil
+import struct
+from unittest import mock
 
 import pytest
 import torch
 import transformers
+from safetensors import safe_open
 from safetensors.torch import load, load_file, save_file
 
 from infini.ops._commands import main
+from infini.ops.runner.arrays import NumpyArrays
 from infini.ops.runner.checkpoint import Checkpoint
+from infini.ops.runner.ranks import Ranks
+from infini.ops.runner.torch_arrays import TorchArrays
+from infini.ops.runner.weights import load_weights
 from tests.support.tiny_models import BEGIN, LLAMA3_ROPE, save, tiny_model
 
 INDEX = "model.safetensors.index.json"
@@ -85,6 +92,24 @@ def test_tensors_larger_than_one_read(folder, generate, monkeypatch):
     whole = generate(folder)[1]
     monkeypatch.setattr("infini.ops.runner.checkpoint._ELEMENTS_PER_READ", 10_000)
     assert generate(folder)[1] == whole != ""
+
+
+def test_a_header_is_parsed_once_and_not_for_each_tensor(folder, generate, monkeypatch):
+    opened = mock.Mock(wraps=safe_open)
+    monkeypatch.setattr("infini.ops.runner.checkpoint.safe_open", opened)
+    assert generate(folder)[0] == 0
+    assert opened.call_count == 1
+
+
+@pytest.mark.parametrize("arrays", [NumpyArrays(), TorchArrays("cpu")], ids=["numpy", "torch"])
+def test_tensors_at_odd_offsets(folder, arrays):
+    """Early writers did not pad the header."""
+    data = (folder / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = data[8:end] + b" "
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + data[end:])
+    head = load_weights(Checkpoint(str(folder)), arrays, Ranks()).head
+    assert head.tolist() == load(data)["lm_head.weight"].tolist()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

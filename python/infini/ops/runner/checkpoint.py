@@ -1,14 +1,14 @@
 """A checkpoint in the Hugging Face layout. It is only ever read as data: no pickle, no code."""
 
+import json
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol
+from typing import Protocol
 
-import ml_dtypes  # noqa: F401  (Teaches NumPy, and so safetensors, bfloat16.)
+import ml_dtypes  # noqa: F401  (Teaches NumPy bfloat16.)
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from infini.ops.runner.arrays import Array, Arrays
@@ -50,19 +50,26 @@ class Source(Protocol):
 @dataclass(frozen=True)
 class _Stored:
     file: Path
+    offset_bytes: int
     shape: tuple[int, ...]
     dtype: str
 
 
-@contextmanager
-def _open(file: Path) -> Iterator[Any]:
+def _read_header(file: Path) -> dict[str, _Stored]:
+    """safetensors checks the file. It hides the offsets, and would parse again for every piece."""
     if not file.is_file():
         raise RunnerError(f"{file} is missing")
     try:
-        with safe_open(file, framework="numpy") as opened:
-            yield opened
+        with safe_open(file, framework="numpy") as checked, file.open("rb") as stream:
+            names = checked.keys()
+            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+            start = stream.tell()
     except (SafetensorError, OSError) as error:
         raise RunnerError(f"{file} is truncated or not a safetensors file ({error})") from error
+    return {
+        name: _Stored(file, start + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"])
+        for name, entry in zip(names, map(header.get, names), strict=True)
+    }
 
 
 class Checkpoint:
@@ -122,8 +129,10 @@ class Checkpoint:
         for first in range(0, len(out), step):
             piece = out[first : first + step]
             start = (rows.start or 0) + first
-            with _open(stored.file) as file:
-                arrays.write(piece, file.get_slice(name)[start : start + len(piece), *columns])
+            mapped = np.memmap(
+                stored.file, _DTYPES[stored.dtype], "c", stored.offset_bytes, stored.shape
+            )
+            arrays.write(piece, mapped[start : start + len(piece), *columns])
 
     @cached_property
     def _tensors(self) -> dict[str, _Stored]:
@@ -135,12 +144,10 @@ class Checkpoint:
             )
         tensors: dict[str, _Stored] = {}
         for path in paths:
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118  (Not a mapping.)
-                    if name in tensors:
-                        raise RunnerError(f"{name} is in both {tensors[name].file} and {path}")
-                    view = file.get_slice(name)
-                    tensors[name] = _Stored(path, tuple(view.get_shape()), view.get_dtype())
+            for name, stored in _read_header(path).items():
+                if name in tensors:
+                    raise RunnerError(f"{name} is in both {tensors[name].file} and {path}")
+                tensors[name] = stored
         return tensors
 
     def _weight_files(self) -> list[str]:
