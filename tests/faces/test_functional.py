@@ -111,6 +111,7 @@ CASES = [
     ),
     Case("linear", T.linear, (rand(2, 3, 5), rand(4, 5))),
     Case("linear", T.linear, (rand(5), rand(4, 5)), {"bias": rand(4)}),
+    Case("linear", T.linear, (rand(2, 5), rand(5))),
     Case("matmul", torch.matmul, (rand(5), rand(5))),
     Case("matmul", torch.matmul, (rand(5), rand(2, 5, 3))),
     Case("matmul", torch.matmul, (rand(2, 3, 5), rand(5))),

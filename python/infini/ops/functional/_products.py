@@ -7,7 +7,7 @@ from infini.ops.functional._outputs import broadcast, compute, shape_of
 def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
     """`input @ weight.T + bias`, as `torch.nn.functional.linear`."""
     return compute(
-        "linear", input, shape_of(input)[:-1] + shape_of(weight)[:1], input, weight, bias
+        "linear", input, shape_of(input)[:-1] + shape_of(weight)[:-1], input, weight, bias
     )
 
 
