@@ -1,5 +1,7 @@
 #include "core/operands.h"
 
+#include <algorithm>
+#include <functional>
 #include <vector>
 
 #include "core/check.h"
@@ -11,23 +13,12 @@ namespace infini::ops {
 namespace {
 
 struct Operand {
+  bool IsWritten() const { return parameter->is_mutable && extent.begin != extent.end; }
+
   const Parameter* parameter;
   const Tensor* tensor;
   Extent extent;
 };
-
-template <typename Visit>
-void ForEachTensor(const Arguments& arguments, Visit visit) {
-  const Parameter* const parameters = arguments.schema().parameters.data();
-  for (std::size_t i = 0, size = arguments.size(); i < size; ++i) {
-    const Parameter& parameter = parameters[i];
-    const Value& value = arguments.at(i);
-    if (value.kind() == Value::Kind::kTensor) visit(parameter, value.tensor());
-    for (const Value& element : value.tensors()) {
-      if (!element.is_none()) visit(parameter, element.tensor());
-    }
-  }
-}
 
 bool StaysOnHost(const Parameter& parameter, const Tensor& tensor) {
   return parameter.may_be_on_host && tensor.device() == Device();
@@ -66,14 +57,30 @@ void CheckApart(const Operand& output, const Operand& other) {
           other.tensor->shape(), may_alias ? ", unless they are exactly the same view" : "");
 }
 
+// For long lists, where trying every pair of outputs would take longer than the call. In the order
+// of their addresses, an output can meet only those that begin before it ends.
+[[gnu::noinline]] bool CheckManyApart(Operand* first, Operand* last) {
+  Operand* const inputs = std::partition(first, last, std::mem_fn(&Operand::IsWritten));
+  std::sort(first, inputs, [](auto& a, auto& b) { return a.extent.begin < b.extent.begin; });
+  for (const Operand* output = first; output != inputs; ++output) {
+    for (const Operand* next = output + 1;
+         next != inputs && next->extent.begin < output->extent.end; ++next) {
+      CheckApart(*output, *next);
+    }
+    for (const Operand* input = inputs; input != last; ++input) CheckApart(*output, *input);
+  }
+  return first != inputs;
+}
+
 }  // namespace
 
 [[gnu::flatten]] Device DeviceOf(const Arguments& arguments) {
-  std::optional<Device> device;
-  ForEachTensor(arguments, [&](const Parameter& parameter, const Tensor& tensor) {
-    if (!device && !StaysOnHost(parameter, tensor)) device = tensor.device();
+  Device device;
+  AllTensors(arguments, [&](const Parameter& parameter, const Tensor& tensor) {
+    device = tensor.device();
+    return StaysOnHost(parameter, tensor);
   });
-  return device.value_or(Device());
+  return device;
 }
 
 [[gnu::flatten]] bool CheckOperands(const Arguments& arguments, Device device) {
@@ -84,14 +91,16 @@ void CheckApart(const Operand& output, const Operand& other) {
   Operand* const operands = on_heap.empty() ? on_stack : on_heap.data();
 
   count = 0;
-  ForEachTensor(arguments, [&](const Parameter& parameter, const Tensor& tensor) {
+  AllTensors(arguments, [&](const Parameter& parameter, const Tensor& tensor) {
     operands[count++] = CheckAlone(parameter, tensor, device);
+    return true;
   });
 
+  if (count > kMaxParameters) return CheckManyApart(operands, operands + count);
   bool writes = false;
   for (std::size_t i = 0; i < count; ++i) {
     const Operand& output = operands[i];
-    if (!output.parameter->is_mutable || output.extent.begin == output.extent.end) continue;
+    if (!output.IsWritten()) continue;
     writes = true;
     for (std::size_t j = 0; j < count; ++j) {
       if (j != i) CheckApart(output, operands[j]);

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/operands.h"
 #include "core/schema.h"
 #include "torch/call.h"
 #include "torch/tensors.h"
@@ -31,20 +32,6 @@ at::Tensor EmptyLike(const Tensor& like) {
   const Dimensions<std::int64_t> sizes(like.shape());
   return at::empty({sizes.data(), sizes.size()},
                    at::TensorOptions(ToAten(like.device())).dtype(ToScalarType(like.dtype())));
-}
-
-// Whether `visit(parameter, tensor)` holds for every tensor argument.
-template <typename Visit>
-bool AllTensors(const Arguments& arguments, const Visit& visit) {
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const Parameter& parameter = arguments.schema().parameters[i];
-    const Value& value = arguments.at(i);
-    if (value.kind() == Value::Kind::kTensor && !visit(parameter, value.tensor())) return false;
-    for (const Value& element : value.tensors()) {
-      if (!element.is_none() && !visit(parameter, element.tensor())) return false;
-    }
-  }
-  return true;
 }
 
 }  // namespace

@@ -89,6 +89,20 @@ def test_a_batch_norm_in_inference_needs_its_statistics(device):
         ops.internal_native_batch_norm_legit(x, None, None, *rest)
 
 
+@pytest.mark.parametrize("layout", ["rows", "interleaved"])
+def test_a_long_list_of_outputs_is_checked_for_overlap(device, layout):
+    source = torch.rand(100, 4, device=device)
+    memory = source.new_zeros(100, 4) if layout == "rows" else source.new_zeros(4, 100).T
+    order = torch.randperm(100).tolist()
+    rows = [memory[i] for i in order]
+    for intruder, other in ((rows[70], "out"), (source[50], "input")):
+        with pytest.raises(ops.ArgumentError, match=rf"out \[4\] must not overlap {other}"):
+            ops.unbind_copy(source, 0, [*rows[:3], intruder, *rows[4:]])
+    assert not memory.any()
+    ops.unbind_copy(source, 0, rows)
+    assert torch.equal(memory[order], source)
+
+
 def test_reversed_views():
     x = np.array([[-1, 2, -3], [4, -5, 6]], np.float32)
     out = np.zeros((2, 3), np.float32)
