@@ -204,8 +204,7 @@ Indices IndicesOf(Named indices, int64_t size) {
   return {tensor.data(), indices.name, tensor.stride(0), 0, tensor.dtype()};
 }
 
-void RequireValidIndices(const Context& context, const Attention::Args& args) {
-  if (context.device.type() != Device::Type::kCpu || context.check_only) return;
+void RequireValidIndices(const Attention::Args& args) {
   for (int64_t index = 0; index < args.batch; ++index) {
     const Sequence sequence = args.Resolve(index);
     Throw(sequence.bad);
@@ -213,6 +212,10 @@ void RequireValidIndices(const Context& context, const Attention::Args& args) {
     RequireValidPages(args, sequence, args.VisibleKeys(sequence));
     RequireValidPages(args, sequence, {sequence.num_keys - args.appended_keys, sequence.num_keys});
   }
+}
+
+void RequireValidIndices(const Context& context, const Attention::Args& args) {
+  if (context.device.type() == Device::Type::kCpu && !context.check_only) RequireValidIndices(args);
 }
 
 void RunAttention(const Context& context, const Attention::Args& args) {

@@ -61,7 +61,10 @@ void RequireLse(const Attention::Args& args, const std::optional<Tensor>& softma
 // Checks a vector of `size` indices.
 Indices IndicesOf(Named indices, int64_t size);
 
-// On the CPU, throws on the first index that is out of range. On a GPU the kernels report it.
+// Throws on the first index that is out of range. The indices must be in host memory.
+void RequireValidIndices(const Attention::Args& args);
+
+// The same on the CPU. On a GPU the kernels report it.
 void RequireValidIndices(const Context& context, const Attention::Args& args);
 
 // Runs the primitive, if there is anything to write.

@@ -2,7 +2,6 @@
 
 #include <ATen/ops/add.h>
 
-#include <cmath>
 #include <cstdint>
 
 #include "torch/slots.h"
@@ -26,11 +25,8 @@ Tensor AsSigned(const Tensor& tensor) {
 
 // Torch refuses a factor that does not fit the dtype, where we wrap it around.
 c10::Scalar Wrapped(const Scalar& alpha, std::size_t bytes) {
-  constexpr double kRange = 0x1p64;
-  const auto magnitude = static_cast<std::uint64_t>(std::fmod(std::fabs(alpha.real), kRange));
-  const std::uint64_t from_real = alpha.real < 0 ? 0 - magnitude : magnitude;
-  const std::uint64_t bits =
-      alpha.IsIntegral() ? static_cast<std::uint64_t>(alpha.integer) : from_real;
+  const auto bits = static_cast<std::uint64_t>(
+      alpha.IsIntegral() ? alpha.integer : static_cast<std::int64_t>(alpha.real));
   const std::size_t unused = 64 - 8 * bytes;
   return static_cast<std::int64_t>(bits << unused) >> unused;
 }

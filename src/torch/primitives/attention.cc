@@ -2,7 +2,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/check.h"
+#include "core/views.h"
+#include "ops/attention_lowering.h"
 #include "torch/plain_attention.h"
 #include "torch/primitives/primitives.h"
 #include "torch/tensors.h"
@@ -25,15 +26,8 @@ class HostProblem {
       Fetch(*each, args.batch, 1);
     }
     Fetch(args.block_table, args.batch, args.max_pages);
-    for (std::int64_t b = 0; b < args.batch; ++b) {
-      const Sequence& sequence = sequences.emplace_back(args.Resolve(b));
-      Raise(sequence.bad);
-      const attention::KeyRange visible = args.VisibleKeys(sequence);
-      const int first_new = sequence.num_keys - args.appended_keys;
-      for (int key = visible.begin; key < visible.end; ++key) Raise(args.Locate(sequence, key).bad);
-      for (int key = first_new; key < sequence.num_keys; ++key)
-        Raise(args.Locate(sequence, key).bad);
-    }
+    attention::RequireValidIndices(args);
+    for (std::int64_t b = 0; b < args.batch; ++b) sequences.push_back(args.Resolve(b));
   }
 
   Tensor View(const void* data, const Tensor::Shape& shape, DataType dtype,
@@ -81,10 +75,6 @@ class HostProblem {
   std::vector<Sequence> sequences;
 
  private:
-  static void Raise(const attention::BadIndex& bad) {
-    if (bad) RequireIndex(bad.name, bad.value, bad.limit);
-  }
-
   void Fetch(attention::Indices& indices, std::int64_t rows, std::int64_t columns) {
     if (!indices) return;
     const Tensor view = View(indices.data, {rows, columns}, indices.dtype,
