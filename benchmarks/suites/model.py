@@ -1,6 +1,6 @@
 """Whole models: time per token beside `transformers`, where that time goes, and peak memory.
 
-- `generate` is our runner, and `accelerate` is `transformers` with our operators in it.
+- `generate` is our runner.
 - `step` is every call of one operator and shape in a decode step, timed on its own.
 """
 
@@ -42,8 +42,8 @@ def run(bench: Bench) -> None:
     for preset, dtype, batch in CASES[bench.device]:
         case = f"{preset} {dtype} batch {batch}"
         peers: dict[str, float] = {}
-        if bench.wants("accelerate", case) and (batch == 1 or not bench.quick):
-            peers = time_transformers(bench, case, preset, dtype, batch)
+        if bench.wants("transformers", case) and (batch == 1 or not bench.quick):
+            peers = time_transformers(bench, preset, dtype, batch)
         if bench.wants("generate", case) or bench.wants("step", case):
             time_runner(bench, case, preset, dtype, batch, peers)
         if bench.device == "cpu" and bench.wants("memory", case):
@@ -112,13 +112,8 @@ def calls_of_a_step(engine: Engine) -> dict[str, list[timing.Call]]:
     return {name: group for name, group in calls.items() if group}
 
 
-def time_transformers(
-    bench: Bench, case: str, preset: str, dtype: str, batch: int
-) -> dict[str, float]:
-    """Records `accelerate` against the stock model, and returns the stock model's times."""
+def time_transformers(bench: Bench, preset: str, dtype: str, batch: int) -> dict[str, float]:
     import transformers
-
-    from infini.ops.transformers import accelerate
 
     config = transformers.AutoConfig.for_model(**PRESETS[preset], eos_token_id=None)
     with torch.device(bench.device):
@@ -138,13 +133,7 @@ def time_transformers(
     stock: dict[str, float] = {}
     for mode, options in modes.items():
         generate(**options)  # cuDNN plans its attention once for each length.
-        peer = {f"transformers {mode}": generate(**options)}
-        torch.compiler.reset()
-        with accelerate(model):
-            times = {OURS: generate(**options)} | peer
-        torch.compiler.reset()
-        bench.record(Result(bench.device, "accelerate", f"{case} {mode}", times))
-        stock |= peer
+        stock[f"transformers {mode}"] = generate(**options)
     return stock
 
 

@@ -1,5 +1,6 @@
 """`accelerate` changes how a `transformers` model runs, and not what it computes."""
 
+import contextlib
 import copy
 
 import pytest
@@ -98,11 +99,18 @@ def test_reports_and_undoes():
     model, other, batch = tiny_model("qwen3"), tiny_model("qwen3"), padded_batch("cpu")
     stock = operators_run(model, batch)
     acceleration = accelerate(model)
-    assert str(acceleration) == "replaced: 2 attention, 15 linear, 9 norm, 2 gated MLP, 1 rotary"
+    counts = "2 decoder layer, 2 attention, 15 linear, 9 norm, 2 gated MLP, 1 rotary"
+    assert str(acceleration) == f"replaced: {counts}"
     assert acceleration.replaced["model.layers.1.self_attn.k_norm"] == "norm"
 
     accelerated = operators_run(model, batch)
-    ours = ["linear", "rms_norm", "rotary_embedding", "scaled_dot_product_attention", "silu"]
+    ours = [
+        "linear",
+        "rms_norm",
+        "rotary_embedding",
+        "scaled_dot_product_attention",
+        "silu_and_mul",
+    ]
     assert {f"infini::{name}" for name in ours} <= accelerated
     theirs = {"aten::linear", "aten::rsqrt", "aten::silu", "aten::scaled_dot_product_attention"}
     assert theirs <= stock - accelerated
@@ -131,6 +139,106 @@ def test_adapters_hooks_and_patches_keep_working():
     assert_same(generate(model, batch), expected)
     assert "Doubled" in acceleration.skipped["model.layers.0.mlp.gate_proj"]
     assert "model.rotary_emb" in acceleration.skipped
+
+
+def negate_output(module, inputs, out):
+    return -out if isinstance(module, torch.nn.Linear) and out.shape[-1] == 200 else None
+
+
+def hook_output(mlp):
+    return mlp.up_proj.register_forward_hook(negate_output)
+
+
+def hook_input(mlp):
+    return mlp.register_forward_pre_hook(lambda module, inputs: -inputs[0])
+
+
+def hook_every_module(_):
+    return torch.nn.modules.module.register_module_forward_hook(negate_output)
+
+
+def wrap(mlp):
+    mlp.up_proj = torch.nn.Sequential(mlp.up_proj, torch.nn.Tanh())
+    return contextlib.nullcontext()
+
+
+def parametrize(mlp):
+    torch.nn.utils.parametrize.register_parametrization(mlp.up_proj, "weight", torch.nn.ReLU())
+    return contextlib.nullcontext()
+
+
+@pytest.mark.parametrize("change", [hook_output, hook_input, hook_every_module, wrap, parametrize])
+def test_a_change_after_the_first_call_takes_effect(change):
+    stock, model, batch = tiny_model("llama3"), tiny_model("llama3"), padded_batch("cpu")
+    with change(stock.model.layers[1].mlp):
+        expected = generate(stock, batch)
+    accelerate(model)
+    assert not torch.equal(generate(model, batch)[0], expected[0])
+    with change(model.model.layers[1].mlp):
+        assert_same(generate(model, batch), expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}, {"use_cache": False}],
+    ids=["beams", "lookup", "no-cache"],
+)
+def test_other_ways_to_use_the_cache(options, device):
+    model = tiny_model("qwen3").to(device)
+    batch = {"input_ids": torch.tensor([random_prompt(5) * 11], device=device)}
+    expected = generate(model, batch, **options)
+    accelerate(model)
+    assert_same(generate(model, batch, **options), expected)
+
+
+@torch.no_grad()
+def test_a_cache_grows_in_place_and_no_earlier_state_changes(device):
+    model = tiny_model("llama3").to(device)
+    ids = torch.tensor([random_prompt(70, seed) for seed in range(2)], device=device)
+    expected = model(ids).logits
+
+    def check_step(cache, position):
+        logits = model(ids[:, position, None], past_key_values=cache).logits
+        torch.testing.assert_close(logits[:, 0], expected[:, position], rtol=0, atol=1e-3)
+
+    cache = model(ids[:, :60]).past_key_values
+    with accelerate(model):
+        addresses = []
+        for position in range(60, 67):
+            check_step(cache, position)
+            addresses.append(cache.layers[0].keys.data_ptr())
+        assert len(set(addresses[:4])) == len(set(addresses[4:])) == 1
+
+        twin = copy.copy(cache)
+        twin.layers = [copy.copy(layer) for layer in cache.layers]
+        check_step(cache, 67)
+        model(ids[:, :1], past_key_values=twin)
+        check_step(cache, 68)
+
+        held = cache.layers[1].values
+        before = held.clone()
+        cache.crop(-2)
+        model(ids[:, :1], past_key_values=cache)
+        assert torch.equal(held, before)
+        cache.crop(-1)
+        check_step(cache, 67)
+        with pytest.raises(ValueError, match=r"shape \[1, 3, 68, 64\].*got \[2, 3, 68, 64\]"):
+            model(ids[:1, :1], past_key_values=cache)
+    check_step(cache, 68)
+
+
+@torch.no_grad()
+def test_state_dict_and_hidden_states_are_unchanged():
+    model, ids = tiny_model("llama-biased"), padded_batch("cpu")["input_ids"]
+    state = copy.deepcopy(model.state_dict())
+    addresses = [parameter.data_ptr() for parameter in model.parameters()]
+    expected = copy.deepcopy(model)(ids, output_hidden_states=True).hidden_states
+    accelerate(model)
+    model(ids)
+    actual = model(ids, output_hidden_states=True).hidden_states
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
 
 
 def test_a_copy_runs_on_its_own_weights():
