@@ -66,6 +66,10 @@ OTHERS = [
     *(DECODE.but(dim=dim) for dim in (1, 46, 264, 512)),
     DECODE.but(dtype=FP32, fp8=E4M3),
     batch(1, 2100, dtype=FP32, dim=130),
+    # On the CPU a task takes several KV heads, here 3 and then 2, and each has its own scale.
+    batch(2, 3000, 40, dtype=FP32, heads=(10, 5), dim=256, page=16, causal=True, alibi="head"),
+    batch(1, 3000, dtype=BF16, heads=(6, 3), dim=46, fp8=E4M3),
+    *(DECODE.but(dtype=BF16, dim=dim, value_dim=dim + 40) for dim in (31, 33, 50)),
     *(batch(17, 200, 3, heads=(8, 2), causal=True, page=page) for page in (None, 16)),
     batch(140, 333, 140, dim=128, heads=(2, 1), causal=True),
 ]

@@ -1,16 +1,20 @@
 #pragma once
 
 #include "cpu/attention/few_rows.h"
+#include "cpu/attention/finish.h"
 #include "cpu/attention/many_rows.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
-inline void FinishFewRows(const TaskView& view, const RowStates& states) {
-  const int rows = view.task.num_rows;
-  for (int row = 0; row < rows; ++row) {
-    for (int64_t split = 1; split < view.task.num_splits; ++split)
-      states.Merge(row, split * rows + row);
-    view.Finish(row, states.sums(row), states.maximum(row), states.weight(row));
+// `states` is `[split][head][row]`.
+inline void FinishFewRows(const TaskView& view, int head, const RowStates& states) {
+  const AttentionTask& task = view.task;
+  for (int row = 0; row < task.num_rows; ++row) {
+    const int at = head * task.num_rows + row;
+    for (int64_t split = 1; split < task.num_splits; ++split) {
+      states.Merge(at, split * task.num_kv_heads * task.num_rows + at);
+    }
+    FinishRow(view.ForHead(head), row, states.sums(at), states.maximum(at), states.weight(at));
   }
 }
 
@@ -32,18 +36,24 @@ void RunAttention(const Attention::Args& args) {
       } else if (view.task.num_splits > 1) {
         AttendWithFewRows(view, partials_of(view.task));
       } else {
-        const Scratch<float> memory(view.task.num_rows * state_floats);
+        const Scratch<float> memory(state_floats * view.task.num_kv_heads * view.task.num_rows);
         const RowStates states(memory.data(), args.value_dim);
         AttendWithFewRows(view, states);
-        FinishFewRows(view, states);
+        for (int head = 0; head < view.task.num_kv_heads; ++head) FinishFewRows(view, head, states);
       }
     }
   });
 
-  // There are only a few partial results per thread.
-  for (const AttentionTask& task : schedule.tasks) {
-    if (task.num_splits > 1 && task.split == 0) FinishFewRows({args, task}, partials_of(task));
-  }
+  const auto heads = static_cast<int64_t>(schedule.split_heads.size());
+  if (heads == 0) return;
+  // Partial results lie in other cores' caches, and cost several times a plain read.
+  const int64_t grain = GrainFor(4 * schedule.partial_rows * state_floats / heads);
+  ParallelFor(heads, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const AttentionTask& task = schedule.tasks[schedule.split_heads[i].first_task];
+      FinishFewRows({args, task}, schedule.split_heads[i].head, partials_of(task));
+    }
+  });
 }
 
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

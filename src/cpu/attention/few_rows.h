@@ -1,9 +1,12 @@
 #pragma once
 
 // Decoding: a few rows stream once over their keys, which are read where they lie. Products run
-// along the head, and the softmax along a tile of keys.
+// along the head, and the softmax along a tile of keys. A task's heads take turns within each tile,
+// and each turn prefetches for the next.
 
 #include <algorithm>
+#include <type_traits>
+#include <utility>
 
 #include "cpu/attention/task_view.h"
 #include "cpu/parallel.h"
@@ -16,6 +19,12 @@ class RowStates {
   RowStates(float* data, int value_dim) : data_(data), stride_(FloatsPerRow(value_dim)) {}
 
   static int64_t FloatsPerRow(int value_dim) { return RoundUp(value_dim, kLanes) + kLanes; }
+
+  RowStates From(int64_t row) const {
+    RowStates later = *this;
+    later.data_ = sums(row);
+    return later;
+  }
 
   int64_t stride() const { return stride_; }
   float* sums(int64_t row) const { return data_ + row * stride_; }
@@ -60,11 +69,78 @@ struct Tile {
   const char* keys[kTileKeys];
   const char* values[kTileKeys];
   int count;
+  int first_key;
+  int head;  // Counted from the task's first.
 };
 
 // A head's rows lie too far apart for the hardware's prefetcher.
-INFINI_OPS_SIMD_INLINE void PrefetchRow(const char* row, int64_t bytes) {
-  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(row + i, 0, 2);
+INFINI_OPS_SIMD_INLINE void PrefetchBytes(const char* start, int64_t bytes) {
+  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(start + i, 0, 2);
+}
+
+// Brings rows to L2 a little at a time, since a burst of requests would stall the arithmetic.
+class RowPrefetcher {
+ public:
+  RowPrefetcher(const char* const* rows, int count, int64_t row_bytes)
+      : row_(rows), end_(rows + count), row_bytes_(row_bytes) {}
+
+  INFINI_OPS_SIMD_INLINE void Advance(int64_t bytes) {
+    if (row_ == end_) return;
+    PrefetchBytes(*row_ + offset_, bytes);
+    offset_ += bytes;
+    if (offset_ < row_bytes_) return;
+    offset_ = 0;
+    ++row_;
+  }
+
+ private:
+  const char* const* row_;
+  const char* const* end_;
+  int64_t row_bytes_;
+  int64_t offset_ = 0;
+};
+
+// Loads two vectors' worth. Those of bf16 come as the even elements and the odd ones, which takes
+// half the instructions.
+template <typename T>
+INFINI_OPS_SIMD_INLINE void LoadPair(const T* source, Vector* pair) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    BitVector words;
+    __builtin_memcpy(&words, source, sizeof(words));
+    pair[0] = BitCast<Vector>(words << 16);
+    pair[1] = BitCast<Vector>(words & 0xffff0000U);
+  } else {
+    pair[0] = Load(source);
+    pair[1] = Load(source + kLanes);
+  }
+}
+
+// Puts what `LoadPair` gave back in the order of memory.
+template <typename T, int... kLane>
+INFINI_OPS_SIMD_INLINE void FromPairOrder(Vector* pair,
+                                          std::integer_sequence<int, kLane...> /*all*/) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const Vector even = pair[0];
+    const Vector odd = pair[1];
+    pair[0] = __builtin_shufflevector(even, odd, (kLane % 2 * kLanes + kLane / 2)...);
+    pair[1] = __builtin_shufflevector(even, odd, (kLane % 2 * kLanes + (kLanes + kLane) / 2)...);
+  }
+}
+
+// Widens a query to the order in which `MultiplyKeys` loads keys.
+inline void LoadQuery(const TaskView& view, int row, bool in_pairs, float* query) {
+  const Attention::Args& args = view.args;
+  const char* source = view.RowOf(args.q, args.dtype, row);
+  WidenRow(source, args.dtype, args.q.dim_stride, args.head_dim, query);
+  for (int i = 0; in_pairs && i + 2 * kLanes <= args.head_dim; i += 2 * kLanes) {
+    BFloat16 narrow[2 * kLanes];
+    Store(narrow, Load(query + i));
+    Store(narrow + kLanes, Load(query + i + kLanes));
+    Vector pair[2];
+    LoadPair(narrow, pair);
+    Store(query + i, pair[0]);
+    Store(query + i + kLanes, pair[1]);
+  }
 }
 
 // Lane `i` of the result is the sum of the lanes of `vectors[i]`, which are overwritten.
@@ -81,34 +157,43 @@ INFINI_OPS_SIMD_INLINE Vector SumEach(Vector* vectors) {
   return vectors[0];
 }
 
-// `products[row][key]`. Meanwhile it prefetches the keys and values of `next`.
+// `products[row][key]`. Meanwhile it prefetches the keys of `ahead`.
 template <typename T, int kRows>
-void MultiplyKeys(const Tile& tile, const Tile& next, const float* queries, int head_dim,
-                  int value_dim, float* products) {
+void MultiplyKeys(const Tile& tile, const Tile& ahead, const float* queries, int head_dim,
+                  float* products) {
   const int64_t query_stride = RoundUp(head_dim, kLanes);
+  RowPrefetcher prefetcher(ahead.keys, ahead.count, head_dim * sizeof(T));
   for (int first = 0; first < tile.count; first += kLanes) {
     Vector partial[kRows][kLanes];
     for (int lane = 0; lane < kLanes; lane += 2) {
-      const T* keys[2];
-      for (int k = 0; k < 2; ++k) {
-        const int key = first + lane + k;
-        keys[k] = reinterpret_cast<const T*>(tile.keys[std::min(key, tile.count - 1)]);
-        if (key >= next.count) continue;
-        PrefetchRow(next.keys[key], head_dim * sizeof(T));
-        PrefetchRow(next.values[key], value_dim * sizeof(T));
-      }
+      const auto key = [&](int k) {
+        return reinterpret_cast<const T*>(tile.keys[std::min(first + lane + k, tile.count - 1)]);
+      };
+      const T* const keys[2] = {key(0), key(1)};
       Vector even[kRows] = {};
       Vector odd[kRows] = {};
-      ForEachVector(head_dim, [&](int64_t i, int count) {
-        const Vector a = LoadPartial(keys[0] + i, count);
-        const Vector b = LoadPartial(keys[1] + i, count);
+      const auto add = [&](int64_t i, Vector a, Vector b) {
 #pragma GCC unroll 4
         for (int row = 0; row < kRows; ++row) {
           const Vector query = Load(queries + row * query_stride + i);
           even[row] = Fma(query, a, even[row]);
           odd[row] = Fma(query, b, odd[row]);
         }
-      });
+      };
+      int64_t i = 0;
+      for (; i + 2 * kLanes <= head_dim; i += 2 * kLanes) {
+        prefetcher.Advance(4 * kLanes * sizeof(T));
+        Vector a[2], b[2];
+        LoadPair(keys[0] + i, a);
+        LoadPair(keys[1] + i, b);
+        add(i, a[0], b[0]);
+        add(i + kLanes, a[1], b[1]);
+      }
+      for (; i < head_dim; i += kLanes) {
+        prefetcher.Advance(4 * kLanes * sizeof(T));
+        const auto count = static_cast<int>(std::min<int64_t>(kLanes, head_dim - i));
+        add(i, LoadPartial(keys[0] + i, count), LoadPartial(keys[1] + i, count));
+      }
 #pragma GCC unroll 4
       for (int row = 0; row < kRows; ++row) {
         partial[row][lane] = even[row];
@@ -121,39 +206,49 @@ void MultiplyKeys(const Tile& tile, const Tile& next, const float* queries, int 
   }
 }
 
-// `sums[row] += weights[row] @ values`, for `kVectors` vectors from column `first`.
+inline constexpr int kColumnVectors = kLanes == 16 ? 4 : 2;  // What the registers hold.
+
+// `sums[row] += weights[row] @ values`, from column `first`: whole pairs of vectors, or `lanes`.
 template <typename T, int kRows, int kVectors>
-INFINI_OPS_SIMD_INLINE void AddColumns(const Tile& tile, const float* weights, int64_t first,
-                                       int lanes, float* sums, int64_t stride) {
+INFINI_OPS_SIMD_INLINE void AddColumns(const Tile& tile, RowPrefetcher& prefetcher,
+                                       const float* weights, int64_t first, int lanes, float* sums,
+                                       int64_t stride) {
   Vector added[kRows][kVectors] = {};
   for (int key = 0; key < tile.count; ++key) {
-#pragma GCC unroll 4
-    for (int64_t v = 0; v < kVectors; ++v) {
-      const Vector value =
-          LoadPartial(reinterpret_cast<const T*>(tile.values[key]) + first + v * kLanes, lanes);
-#pragma GCC unroll 4
-      for (int row = 0; row < kRows; ++row) {
-        added[row][v] = Fma(Broadcast(weights[row * kTileKeys + key]), value, added[row][v]);
-      }
+    prefetcher.Advance(kColumnVectors * kLanes * sizeof(T));
+    const T* const source = reinterpret_cast<const T*>(tile.values[key]) + first;
+    Vector values[kVectors];
+    if constexpr (kVectors == 1) values[0] = LoadPartial(source, lanes);
+#pragma GCC unroll 2
+    for (int64_t v = 0; v + 1 < kVectors; v += 2) LoadPair(source + v * kLanes, values + v);
+#pragma GCC unroll 16
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      Vector& sum = added[i / kVectors][i % kVectors];
+      sum = Fma(Broadcast(weights[i / kVectors * kTileKeys + key]), values[i % kVectors], sum);
     }
   }
 #pragma GCC unroll 16
   for (int64_t i = 0; i < int64_t{kRows} * kVectors; ++i) {
+    Vector* const vector = &added[i / kVectors][i % kVectors];
+    if (kVectors > 1 && i % 2 == 0)
+      FromPairOrder<T>(vector, std::make_integer_sequence<int, kLanes>{});
     float* sum = sums + i / kVectors * stride + first + i % kVectors * kLanes;
-    Store(sum, Load(sum) + added[i / kVectors][i % kVectors]);
+    Store(sum, Load(sum) + *vector);
   }
 }
 
+// Meanwhile it prefetches the values of `ahead`.
 template <typename T, int kRows>
-void AddValues(const Tile& tile, const float* weights, int value_dim, float* sums, int64_t stride) {
-  constexpr int kVectors = kLanes == 16 ? 4 : 2;  // What the registers hold.
+void AddValues(const Tile& tile, const Tile& ahead, const float* weights, int value_dim,
+               float* sums, int64_t stride) {
+  RowPrefetcher prefetcher(ahead.values, ahead.count, value_dim * sizeof(T));
   int first = 0;
-  for (; first + kVectors * kLanes <= value_dim; first += kVectors * kLanes) {
-    AddColumns<T, kRows, kVectors>(tile, weights, first, kLanes, sums, stride);
+  for (; first + kColumnVectors * kLanes <= value_dim; first += kColumnVectors * kLanes) {
+    AddColumns<T, kRows, kColumnVectors>(tile, prefetcher, weights, first, kLanes, sums, stride);
   }
   for (; first < value_dim; first += kLanes) {
-    AddColumns<T, kRows, 1>(tile, weights, first, std::min(kLanes, value_dim - first), sums,
-                            stride);
+    AddColumns<T, kRows, 1>(tile, prefetcher, weights, first, std::min(kLanes, value_dim - first),
+                            sums, stride);
   }
 }
 
@@ -207,59 +302,102 @@ inline void WidenRows(const char** rows, int count, DataType dtype, int64_t stri
   }
 }
 
+// Gives a task's tiles in order: every head's for some keys, then those for the next keys.
+class TileWalk {
+ public:
+  explicit TileWalk(const TaskView& view)
+      : view_(view),
+        element_bytes_(static_cast<int64_t>(kDataTypeToSize.at(view.args.kv_dtype))),
+        first_key_(view.task.keys.begin) {}
+
+  // Past the end, `tile.count` is 0.
+  void Next(Tile& tile) {
+    if (head_ == 0) {
+      first_head_.count = std::clamp(view_.task.keys.end - first_key_, 0, kTileKeys);
+      view_.Locate(first_key_, first_head_.count, first_head_.keys, first_head_.values);
+    }
+    const int64_t key_offset = head_ * view_.args.k.head_stride * element_bytes_;
+    const int64_t value_offset = head_ * view_.args.v.head_stride * element_bytes_;
+    for (int i = 0; i < first_head_.count; ++i) {
+      tile.keys[i] = first_head_.keys[i] + key_offset;
+      tile.values[i] = first_head_.values[i] + value_offset;
+    }
+    tile.count = first_head_.count;
+    tile.first_key = first_key_;
+    tile.head = head_;
+    if (++head_ < view_.task.num_kv_heads) return;
+    head_ = 0;
+    first_key_ += kTileKeys;
+  }
+
+  void Prefetch(const Tile& tile) const {
+    for (int i = 0; i < tile.count; ++i) {
+      PrefetchBytes(tile.keys[i], view_.args.head_dim * element_bytes_);
+      PrefetchBytes(tile.values[i], view_.args.value_dim * element_bytes_);
+    }
+  }
+
+ private:
+  const TaskView& view_;
+  const int64_t element_bytes_;
+  int first_key_;
+  int head_ = 0;
+  Tile first_head_{};
+};
+
 }  // namespace few_rows
 
-inline void AttendWithFewRows(const TaskView& view, const RowStates& states) {
+// `states` is `[head][row]`.
+inline void AttendWithFewRows(const TaskView& first_view, const RowStates& states) {
   using namespace few_rows;  // NOLINT(google-build-using-namespace)
-  const Attention::Args& args = view.args;
-  const int rows = view.task.num_rows;
-  const int64_t query_stride = RoundUp(args.head_dim, kLanes);
-  const Scratch<float> queries(rows * query_stride);
-  for (int row = 0; row < rows; ++row) {
-    WidenRow(view.RowOf(args.q, args.dtype, row), args.dtype, args.q.dim_stride, args.head_dim,
-             &queries[row * query_stride]);
-    states.Clear(row);
-  }
+  TileWalk walk(first_view);
+  Tile tiles[2];
+  walk.Next(tiles[0]);
+  walk.Prefetch(tiles[0]);
 
+  const Attention::Args& args = first_view.args;
   const bool copies =
       args.kv_dtype != args.dtype || args.k.dim_stride != 1 || args.v.dim_stride != 1;
-  const Scratch<float> widened(copies ? kTileKeys * (query_stride + states.stride()) : 0);
+  const DataType dtype = copies ? DataType::kFloat32 : args.dtype;
   const Functions* functions =
-      DispatchFloat(copies ? DataType::kFloat32 : args.dtype,
-                    [](auto zero) { return +kByRowCount<decltype(zero)>; });
-  const auto locate = [&](Tile& tile, int first) {
-    tile.count = std::clamp(view.task.keys.end - first, 0, kTileKeys);
-    view.Locate(first, tile.count, tile.keys, tile.values);
-  };
+      DispatchFloat(dtype, [](auto zero) { return +kByRowCount<decltype(zero)>; });
+  const int rows = first_view.task.num_rows;
+  const int all_rows = first_view.task.num_kv_heads * rows;
+  const int64_t query_stride = RoundUp(args.head_dim, kLanes);
+  const Scratch<float> queries(all_rows * query_stride);
+  for (int i = 0; i < all_rows; ++i) {
+    LoadQuery(first_view.ForHead(i / rows), i % rows, dtype == DataType::kBFloat16,
+              &queries[i * query_stride]);
+    states.Clear(i);
+  }
 
   static constexpr Tile kNothing{};
-  Tile tiles[2];
-  locate(tiles[0], view.task.keys.begin);
-  const auto kv_size = static_cast<int64_t>(kDataTypeToSize.at(args.kv_dtype));
-  for (int i = 0; i < tiles[0].count; ++i) {
-    PrefetchRow(tiles[0].keys[i], args.head_dim * kv_size);
-    PrefetchRow(tiles[0].values[i], args.value_dim * kv_size);
-  }
-  for (int first = view.task.keys.begin, turn = 0; tiles[turn].count > 0;
-       first += kTileKeys, turn ^= 1) {
+  static constexpr char kZeros[attention::kMaxHeadDim * sizeof(float)] = {};
+  const Scratch<float> widened(copies ? kTileKeys * (query_stride + states.stride()) : 0);
+  for (int turn = 0; tiles[turn].count > 0; turn ^= 1) {
     Tile& tile = tiles[turn];
-    locate(tiles[turn ^ 1], first + kTileKeys);
-    if (!view.ReplaceHiddenValues(first, tile.count, tile.values)) continue;
+    walk.Next(tiles[turn ^ 1]);
     if (copies) {
       WidenRows(tile.keys, tile.count, args.kv_dtype, args.k.dim_stride, args.head_dim,
                 widened.data());
       WidenRows(tile.values, tile.count, args.kv_dtype, args.v.dim_stride, args.value_dim,
                 &widened[kTileKeys * query_stride]);
     }
+    const TaskView view = first_view.ForHead(tile.head);
+    if (!view.ReplaceHiddenValues(tile.first_key, tile.count, tile.values, kZeros)) continue;
+    const int64_t first_row = int64_t{tile.head} * rows;
+    const RowStates own = states.From(first_row);
     for (int row = 0; row < rows; row += kRowsAtOnce) {
       const int count = std::min(kRowsAtOnce, rows - row);
+      const Tile& ahead = row == 0 && !copies ? tiles[turn ^ 1] : kNothing;
       float products[kRowsAtOnce][kTileKeys];
-      functions[count - 1].multiply_keys(tile, row == 0 && !copies ? tiles[turn ^ 1] : kNothing,
-                                         &queries[row * query_stride], args.head_dim,
-                                         args.value_dim, &products[0][0]);
-      for (int i = 0; i < count; ++i) Weigh(view, row + i, first, tile.count, states, products[i]);
-      functions[count - 1].add_values(tile, &products[0][0], args.value_dim, states.sums(row),
-                                      states.stride());
+      functions[count - 1].multiply_keys(tile, ahead, &queries[(first_row + row) * query_stride],
+                                         args.head_dim, &products[0][0]);
+      for (int i = 0; i < count; ++i) {
+        Weigh(view, row + i, tile.first_key, tile.count, own, products[i]);
+      }
+      functions[count - 1].add_values(tile, ahead, &products[0][0], args.value_dim, own.sums(row),
+                                      own.stride());
     }
   }
 }

@@ -15,6 +15,7 @@
 
 #include <algorithm>
 
+#include "cpu/attention/finish.h"
 #include "cpu/attention/task_view.h"
 #include "cpu/parallel.h"
 #include "cpu/simd/transpose.h"
@@ -191,9 +192,9 @@ class ManyRows {
     const int lines = unit_.sum_lines();
     TransposeWords(block.sums, kBlockRows, lines, kBlockRows, staging_.data(), lines);
     for (int i = 0; i < block.num_rows; ++i) {
-      view_.Finish(block.first_row + i, &staging_[int64_t{i} * lines],
-                   block.maximum[i / kLanes][i % kLanes] * score_unit_,
-                   block.weight[i / kLanes][i % kLanes]);
+      FinishRow(view_, block.first_row + i, &staging_[int64_t{i} * lines],
+                block.maximum[i / kLanes][i % kLanes] * score_unit_,
+                block.weight[i / kLanes][i % kLanes]);
     }
   }
 

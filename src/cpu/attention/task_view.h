@@ -1,6 +1,6 @@
 #pragma once
 
-// A task's tensors and scoring rules, as both methods see them.
+// The tensors and scoring rules of one KV head of a task, as both methods see them.
 
 #include <algorithm>
 #include <cmath>
@@ -42,15 +42,21 @@ inline constexpr int kMostTileKeys = 128;
 class TaskView {
  public:
   TaskView(const Attention::Args& args, const AttentionTask& task)
-      : args(args),
-        task(task),
-        sequence(args.Resolve(task.sequence)),
-        scale(args.scale * args.k_scale.At(task.sequence, task.kv_head, 1.0F)) {}
+      : TaskView(args, task, args.Resolve(task.sequence), task.first_kv_head) {}
+
+  // `head` counts from the task's first.
+  TaskView ForHead(int head) const { return {args, task, sequence, task.first_kv_head + head}; }
+
+  // A task of `row` alone, over the keys in its window.
+  AttentionTask TaskOfRow(int row) const {
+    const attention::KeyRange keys = args.VisibleKeys(sequence, Query(row));
+    return {task.sequence, kv_head, 1, task.first_row + row, 1, true, keys, 0, 1, 0};
+  }
 
   // `row` counts from the task's first.
   int Query(int row) const { return static_cast<int>((task.first_row + row) / args.group_size()); }
   int Head(int row) const {
-    return task.kv_head * args.group_size() +
+    return kv_head * args.group_size() +
            static_cast<int>((task.first_row + row) % args.group_size());
   }
 
@@ -68,15 +74,16 @@ class TaskView {
     for (int i = 0; i < count; ++i, ++place.token) {
       if (i == 0 || place.token == args.kv_tokens) place = args.Locate(sequence, first + i);
       keys[i] = static_cast<const char*>(args.k.data) +
-                args.k.Offset(place.entry, place.token, task.kv_head) * size;
+                args.k.Offset(place.entry, place.token, kv_head) * size;
       values[i] = static_cast<const char*>(args.v.data) +
-                  args.v.Offset(place.entry, place.token, task.kv_head) * size;
+                  args.v.Offset(place.entry, place.token, kv_head) * size;
     }
   }
 
   // A value that the mask hides from every row may be NaN, which a weight of 0 does not cancel, so
-  // a visible one takes its place. Gives whether there is one.
-  bool ReplaceHiddenValues(int first, int count, const char** values) const {
+  // `stand_in`, or else a visible value, takes its place. Gives whether any is visible.
+  bool ReplaceHiddenValues(int first, int count, const char** values,
+                           const char* stand_in = nullptr) const {
     if (args.mask.data == nullptr) return true;
     bool is_seen[kMostTileKeys] = {};
     int seen = 0;
@@ -87,8 +94,8 @@ class TaskView {
       for (int i = 0; i < count; ++i) seen += is_seen[i] |= bias[i] != -kInfinity;
     }
     if (seen == 0) return false;
-    const char* const visible = values[std::find(is_seen, is_seen + count, true) - is_seen];
-    for (int i = 0; i < count; ++i) values[i] = is_seen[i] ? values[i] : visible;
+    if (stand_in == nullptr) stand_in = values[std::find(is_seen, is_seen + count, true) - is_seen];
+    for (int i = 0; i < count; ++i) values[i] = is_seen[i] ? values[i] : stand_in;
     return true;
   }
 
@@ -127,8 +134,8 @@ class TaskView {
   }
 
   // Writes a row from its weighted sum of values and its sum of `exp(score - maximum)`.
-  void Finish(int row, const float* sums, float maximum, float weight) const {
-    const float v_scale = args.v_scale.At(sequence.index, task.kv_head, 1.0F);
+  void Write(int row, const float* sums, float maximum, float weight) const {
+    const float v_scale = args.v_scale.At(sequence.index, kv_head, 1.0F);
     const float factor = v_scale / weight;
     DispatchFloat(args.dtype, [&](auto zero) {
       auto* out = reinterpret_cast<decltype(zero)*>(RowOf(args.out, args.dtype, row));
@@ -146,7 +153,17 @@ class TaskView {
   const Attention::Args& args;
   const AttentionTask& task;
   const attention::Sequence sequence;
+  const int kv_head;
   const float scale;
+
+ private:
+  TaskView(const Attention::Args& args, const AttentionTask& task,
+           const attention::Sequence& sequence, int kv_head)
+      : args(args),
+        task(task),
+        sequence(sequence),
+        kv_head(kv_head),
+        scale(args.scale * args.k_scale.At(task.sequence, kv_head, 1.0F)) {}
 };
 
 // What to subtract before `Exp`. A row that has seen nothing has a maximum of -inf.
