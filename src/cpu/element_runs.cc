@@ -4,12 +4,15 @@
 #include <cstring>
 
 #include "cpu/parallel.h"
+#include "cpu/streaming_stores.h"
 
 namespace infini::ops::cpu {
 namespace {
 
 // Threads split the elements at multiples of this, so that they seldom share a cache line.
 constexpr std::int64_t kShareSize = 64;
+// A shorter run would not repay the fence after its streaming stores.
+constexpr std::int64_t kLeastStreamedRun = 1024;
 
 template <std::size_t kBytes>
 void CopyStrided(char* target, std::int64_t target_stride, const char* source,
@@ -38,6 +41,11 @@ void VisitRuns(const Tensor& out, const Tensor& input, const Tensor& other, std:
   const StridedSpace<3> space = ElementSpace(out, input, other);
   const auto& row = space.dimensions[0];
   const Tensor* const tensors[] = {&out, &input, &other};
+  // An output that is also an input is in the cache already.
+  const auto out_bytes = static_cast<std::int64_t>(out.element_size());
+  const bool streams = space.count * out_bytes >= kLeastStreamedBytes &&
+                       out.data() != input.data() && out.data() != other.data() &&
+                       BytesToLine(out.data()) % out_bytes == 0;
   const auto visit_shares = [&](std::int64_t first, std::int64_t last) {
     const std::int64_t end = std::min(last * kShareSize, space.count);
     std::int64_t position = first * kShareSize;
@@ -45,6 +53,7 @@ void VisitRuns(const Tensor& out, const Tensor& input, const Tensor& other, std:
     while (position < end) {
       ElementRun run;
       run.size = std::min(left_in_row, end - position);
+      run.streams = streams && run.size >= kLeastStreamedRun;
       const Offsets<3> offsets = space[position];
       for (int t = 0; t < 3; ++t) {
         const auto element_bytes = static_cast<std::int64_t>(tensors[t]->element_size());
@@ -58,7 +67,7 @@ void VisitRuns(const Tensor& out, const Tensor& input, const Tensor& other, std:
   };
   // The smallest calls are all overhead, so they do not even ask about threads.
   if (space.count <= kShareSize) return visit_shares(0, 1);
-  ParallelFor(CeilDiv(space.count, kShareSize), GrainFor(kShareSize * cost), visit_shares);
+  ParallelForBalanced(CeilDiv(space.count, kShareSize), GrainFor(kShareSize * cost), visit_shares);
 }
 
 void CopyElements(void* target, std::int64_t target_stride, const void* source,

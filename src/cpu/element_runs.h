@@ -22,6 +22,7 @@ struct ElementRun {
   void* starts[3];
   std::int64_t strides[3];
   std::int64_t size;
+  bool streams;  // The run is long, and its output better written past the caches.
 };
 
 // How many elements could be copied in the time that a function takes for one.

@@ -1,8 +1,11 @@
 #include "ops/write_cache.h"
 
+#include <utility>
+
 #include "cpu/element_runs.h"
 #include "cpu/kernel.h"
 #include "cpu/parallel.h"
+#include "cpu/streaming_stores.h"
 
 namespace infini::ops::cpu::baseline {
 namespace {
@@ -10,14 +13,21 @@ namespace {
 template <typename T, typename Stored>
 class SideWriter {
  public:
-  SideWriter(const WriteCache::Side& side, DataType format)
+  SideWriter(const WriteCache::Side& side, DataType format, bool streams)
       : source_(side.source),
         cache_(side.cache),
         heads_(Dim(side.cache, 2)),
         chunks_(Dim(side.cache, 3)),
         chunk_size_(Dim(side.cache, 4)),
-        format_(format) {
+        format_(format),
+        streams_(streams) {
     if (side.scale) scales_ = RankedView<const float, 1>(*side.scale);
+    // Heads that follow one another on both sides are copied as one.
+    if (std::is_same_v<T, Stored> && chunks_ == 1 &&
+        cache_.strides[2] == chunk_size_ * cache_.strides[4] &&
+        source_.strides[2] == chunk_size_ * source_.strides[3]) {
+      chunk_size_ *= std::exchange(heads_, 1);
+    }
   }
 
   void Write(std::int64_t entry, std::int64_t step, std::int64_t page, std::int64_t place) const {
@@ -33,7 +43,16 @@ class SideWriter {
   void WriteChunk(Stored* target, const T* source, [[maybe_unused]] std::int64_t head) const {
     const std::int64_t target_stride = cache_.strides[4], source_stride = source_.strides[3];
     if constexpr (std::is_same_v<T, Stored>) {
-      CopyElements(target, target_stride, source, source_stride, chunk_size_, sizeof(T));
+      const std::int64_t bytes = chunk_size_ * std::int64_t{sizeof(T)};
+      if (streams_ && target_stride == 1 && source_stride == 1 && bytes % kLineBytes == 0 &&
+          BytesToLine(target) == 0) {
+        for (std::int64_t i = 0; i < chunk_size_; i += kLineBytes / sizeof(T)) {
+          __builtin_prefetch(source + source_.strides[0] + i, 0, 2);  // The next token's.
+          StreamBytes<kLineBytes>(target + i, source + i);
+        }
+      } else {
+        CopyElements(target, target_stride, source, source_stride, chunk_size_, sizeof(T));
+      }
     } else {
       const float scale = *scales_.At(head);
       for (std::int64_t i = 0; i < chunk_size_; ++i) {
@@ -48,18 +67,23 @@ class SideWriter {
   RankedView<const float, 1> scales_;
   std::int64_t heads_, chunks_, chunk_size_;
   DataType format_;
+  bool streams_;
 };
 
 template <typename T, typename Stored>
 void WriteTokens(const WriteCache::Args& args) {
-  const SideWriter<T, Stored> key(args.key, args.format), value(args.value, args.format);
+  const auto elements =
+      static_cast<std::int64_t>(args.key.source.numel() + args.value.source.numel());
+  const bool streams = elements * std::int64_t{sizeof(Stored)} >= kLeastStreamedBytes;
+  const SideWriter<T, Stored> key(args.key, args.format, streams);
+  const SideWriter<T, Stored> value(args.value, args.format, streams);
   const IndexView<1> indices(args.indices);
   const Tensor& source = args.key.source;
   const std::int64_t steps = Dim(source, 1), page_size = Dim(args.key.cache, 1);
   const std::int64_t cost = args.quantizes() ? kCostlyElement : kCheapElement;
   const std::int64_t grain = GrainFor(2 * Dim(source, 2) * Dim(source, 3) * cost);
   const bool appends = args.addressing == WriteCache::Addressing::kAppend;
-  ParallelFor(Dim(source, 0) * steps, grain, [&](std::int64_t begin, std::int64_t end) {
+  ParallelForBalanced(Dim(source, 0) * steps, grain, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t token = begin; token < end; ++token) {
       const std::int64_t entry = token / steps, step = token % steps;
       const std::int64_t index = indices(entry);
@@ -69,6 +93,7 @@ void WriteTokens(const WriteCache::Args& args) {
       key.Write(entry, step, page, place);
       value.Write(entry, step, page, place);
     }
+    if (streams) FinishStreaming();
   });
 }
 

@@ -80,6 +80,15 @@ def test_a_long_run_with_a_ragged_end_in_place(target, size):
     assert_same_bits(x, values * 2)
 
 
+@cases("dtype", [torch.float32, torch.bfloat16])
+@cases("row_bytes, layout", [(4096, "offset"), (4100, "odd")])
+def test_an_output_that_the_cpu_writes_past_its_caches(target, row_bytes, layout, dtype):
+    a, b = torch.randn(2, 2048, row_bytes // dtype.itemsize).to(dtype)
+    out = target.output(a.shape, dtype, layout)
+    target.run(ops.add, target.input(a), target.input(b), out)
+    assert_same_bits(out, a + b)
+
+
 @pytest.mark.slots(1, 8)
 def test_each_tensor_has_its_own_strides(target):
     input = target.input([[0.0, 1, 2], [3, 4, 5]]).T

@@ -79,6 +79,14 @@ def test_reshape_and_cache_flash(target, options, dtype):
     write.verify(caches, arrangements)
 
 
+@cases("layout", ["contiguous", "padded", "offset"])
+def test_a_write_that_the_cpu_makes_past_its_caches(target, layout):
+    write = Write(torch.float32, tokens=520, heads=8, head_size=256, page_size=87, layout=layout)
+    caches = write.caches(target, [torch.clone] * 2)
+    target.run(ops.reshape_and_cache_flash, *write.inputs(target), write.format, *caches)
+    write.verify(caches, [torch.clone] * 2)
+
+
 def paged_layout(chunk):
     return [
         lambda cache: cache.unflatten(3, (-1, chunk)).permute(0, 2, 3, 1, 4),

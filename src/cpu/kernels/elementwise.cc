@@ -3,6 +3,7 @@
 #include "cpu/element_runs.h"
 #include "cpu/kernel.h"
 #include "cpu/simd.h"
+#include "cpu/streaming_stores.h"
 #include "ops/element_functions.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
@@ -19,6 +20,30 @@ template <typename T>
   StoreStrided(target, stride, v, count);
 }
 
+// Maps the start of a contiguous run, up to the end of its last whole line. Gives that size.
+template <int kInputs, typename In, typename Out, typename Function>
+[[gnu::noinline]] int64_t StreamLines(Out* out, const In* input, const In* other, int64_t size,
+                                      const Function function) {
+  constexpr int64_t kPerLine = kLineBytes / sizeof(Out);
+  constexpr int64_t kAhead = 2048 / sizeof(In);
+  const int64_t head = BytesToLine(out) / int64_t{sizeof(Out)};
+  for (int64_t i = 0; i < head; i += kLanes) {
+    const int count = head - i < kLanes ? static_cast<int>(head - i) : kLanes;
+    StoreAny(out + i, 1, function(Load(input + i), Load(other + i)), count);
+  }
+  int64_t i = head;
+  for (; i + kPerLine <= size; i += kPerLine) {
+    __builtin_prefetch(input + i + kAhead, 0, 2);
+    if constexpr (kInputs == 2) __builtin_prefetch(other + i + kAhead, 0, 2);
+#pragma GCC unroll 2
+    for (int64_t j = i; j < i + kPerLine; j += kLanes) {
+      Stream(out + j, function(Load(input + j), Load(other + j)));
+    }
+  }
+  FinishStreaming();
+  return i;
+}
+
 template <typename In, typename Out, int kInputs, typename Function>
 void MapRun(const ElementRun& run, const Function function) {
   Out* const out = run.Start<Out>(kOutElement);
@@ -27,6 +52,7 @@ void MapRun(const ElementRun& run, const Function function) {
   const int64_t size = run.size;
   int64_t i = 0;
   if (run.IsContiguous()) {
+    if (run.streams) i = StreamLines<kInputs>(out, input, other, size, function);
     for (; i + kLanes <= size; i += kLanes) {
       Store(out + i, function(Load(input + i), Load(other + i)));
     }
@@ -49,12 +75,12 @@ void Map(const MapElements::Args& args, int64_t cost, const Function& function) 
   });
 }
 
-// The polynomial is a minimax fit of the logarithm of the normal distribution's tail, which it
-// gives to within 5e-8. It keeps falling past the fitted interval of [0, 6].
+// The polynomial is a minimax fit of the binary logarithm of the normal distribution's tail, which
+// it gives to within 5e-8. It keeps falling past the fitted interval of [0, 6].
 INFINI_OPS_SIMD_INLINE Vector Gelu(Vector x) {
   const Vector tail =
-      Exp(Polynomial(Abs(x), -8.30821534e-07F, 1.38220721e-05F, -6.62526654e-05F, -0.000241851623F,
-                     0.00507910736F, -0.0365063399F, -0.318262726F, -0.797889352F, -0.693147123F));
+      Exp2(Polynomial(Abs(x), -1.19862211e-06F, 1.99410349e-05F, -9.55823918e-05F, -0.000348918137F,
+                      0.007327603F, -0.0526675155F, -0.459156057F, -1.15111101F, -0.999999917F));
   return x * Select(x < 0, tail, 1.0F - tail);
 }
 

@@ -37,6 +37,18 @@ INFINI_OPS_SIMD_INLINE Vector Exp(Vector x) {
   return Select(x < kLowest, Vector{}, twice_exp_r * half_scale);
 }
 
+/// `2^x`, in half the steps of `Exp` on AVX-512, where tiny results are denormal rather than 0.
+INFINI_OPS_SIMD_INLINE Vector Exp2(Vector x) {
+#if defined(__AVX512F__)
+  const Vector fraction = _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEG_INF);
+  const Vector mantissa = Polynomial(fraction, 0.00186713103F, 0.00901702829F, 0.0557999146F,
+                                     0.24016445F, 0.693151312F, 1.0F);
+  return _mm512_maskz_scalef_ps(0xffff, mantissa, x);
+#else
+  return Exp(x * 0.693147181F);
+#endif
+}
+
 INFINI_OPS_SIMD_INLINE Vector Sigmoid(Vector x) { return 1.0F / (1.0F + Exp(-x)); }
 
 INFINI_OPS_SIMD_INLINE Vector Tanh(Vector x) {

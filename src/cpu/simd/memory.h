@@ -7,6 +7,7 @@
 
 #include "core/float_formats.h"
 #include "cpu/simd/vector.h"
+#include "cpu/streaming_stores.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 namespace simd_detail {
@@ -132,6 +133,13 @@ template <typename T>
 INFINI_OPS_SIMD_INLINE void Store(T* target, Vector v) {
   const auto raw = simd_detail::Narrow(v, T{});
   __builtin_memcpy(static_cast<void*>(target), &raw, sizeof(raw));
+}
+
+/// `Store` past the caches, to an address that is a multiple of the size stored.
+template <typename T>
+INFINI_OPS_SIMD_INLINE void Stream(T* target, Vector v) {
+  const auto raw = simd_detail::Narrow(v, T{});
+  StreamBytes<sizeof(raw)>(target, &raw);
 }
 
 /// The values that storing `v` as `T` and loading it again would give.
