@@ -24,7 +24,7 @@ def twins(bench: Bench, preset: str, dtype: str, layers: int) -> dict[str, Any]:
 
     from infini.ops.transformers import accelerate
 
-    options = PRESETS[preset] | {"num_hidden_layers": layers, "eos_token_id": None}
+    options: dict[str, Any] = PRESETS[preset] | {"num_hidden_layers": layers, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(**options)
     with torch.device(bench.device):
         stock = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()

@@ -47,7 +47,8 @@ def grow(layer: Any, like: Tensor, heads: int, dim: int) -> tuple[Tensor, Tensor
     batch, tokens, _ = like.shape
     if not layer.is_initialized:
         layer.lazy_initialization(like, like)
-    keys, values = layer.keys, layer.values
+    keys: Tensor = layer.keys
+    values: Tensor = layer.values
     latest = _LATEST.get(layer)
     if latest and latest[0]() is keys and latest[1]() is values:
         cached_batch, _, used, _ = keys.shape
