@@ -8,6 +8,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as T
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -343,6 +345,8 @@ def test_numpy_number_formats_of_ml_dtypes():
         (lambda: F.add(rand(2), rand(3)), ValueError, r"\[2\].*\[3\]|\[3\].*\[2\]"),
         (lambda: F.linear(rand(2, 3), rand(4, 5)), ValueError, r"weight.*\[4, 5\]"),
         (lambda: F.silu_and_mul(rand(2, 5)), ValueError, r"input.*\[2, 5\]"),
+        (lambda: F.cast(rand(2), "nn"), TypeError, "dtype.*'nn'"),
+        (lambda: F.cast(np.ones(2), "bfloat17"), TypeError, "dtype.*'bfloat17'"),
         (lambda: F.cat([rand(2)], 3), (ValueError, IndexError), "dim.*3"),
         (lambda: F.rms_norm(rand(2, 3), (2,)), ValueError, r"normalized_shape.*got \[2\]"),
         (lambda: F.topk_softmax(rand(2, 3), -1), ValueError, "topk.*-1"),
@@ -357,6 +361,25 @@ def test_backward_raises():
     y = F.linear(rand(2, 3), rand(4, 3).requires_grad_())
     with pytest.raises(RuntimeError, match=r"linear.*inference"):
         y.sum().backward()
+
+
+def test_forward_mode_raises():
+    with torch.no_grad(), forward_ad.dual_level():
+        assert F.relu(torch.tensor([-1.0, 2])).tolist() == [0, 2]
+        with pytest.raises(RuntimeError, match=r"silu.*inference"):
+            F.silu(forward_ad.make_dual(rand(3), rand(3)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(x), torch.jit.trace], ids=["fx", "jit"])
+def test_a_tracer_sees_the_call(trace):
+    traced, x = trace(lambda x: F.silu(x) + 1, rand(5)), rand(5)
+    torch.testing.assert_close(traced(x), T.silu(x) + 1)
+
+
+def test_numpy_scalars_as_sampling_filters():
+    logits = np.float32([[0, 3, 1]])
+    assert F.top_k_top_p_sampling_from_logits(logits, np.int64(1), np.float32(0.5)).tolist() == [1]
 
 
 def test_changing_a_tensor_that_autograd_saved_is_noticed():

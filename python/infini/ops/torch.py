@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 
 from infini import ops
 from infini.ops import _declarations
@@ -31,6 +32,18 @@ def wants_gradient(arguments: Iterable[object]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors(arguments))
 
 
+def in_forward_mode() -> bool:
+    """Whether a tensor may carry a tangent, as it may under `no_grad` too."""
+    return forward_ad._current_level >= 0
+
+
+def _refuse_gradient(name: str) -> NoReturn:
+    raise ops.UnsupportedError(
+        f"{name} has no gradient: infini.ops is for inference. "
+        "Run it under torch.no_grad() and without dual tensors, or use PyTorch's own operators"
+    )
+
+
 class _NoGradient(torch.autograd.Function):
     """Ties an output to the inputs by a node that raises, where autograd would see a constant."""
 
@@ -42,10 +55,7 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise ops.UnsupportedError(
-            f"{context.operator} has no gradient: infini.ops is for inference. "
-            "Run it under torch.no_grad(), or train with PyTorch's own operators"
-        )
+        _refuse_gradient(context.operator)
 
 
 def _overloads(schema: Schema) -> Iterator[tuple[str, list[Parameter]]]:
@@ -89,6 +99,10 @@ def _autograd_kernel(
 
     def run(keys: torch.DispatchKeySet, *arguments: object) -> None:
         changed = list(_tensors(arguments[i] for i in mutable if i < len(arguments)))
+        if in_forward_mode() and any(
+            forward_ad.unpack_dual(tensor).tangent is not None for tensor in _tensors(arguments)
+        ):
+            _refuse_gradient(name)
         if wants_gradient(arguments):
             inputs = [tensor for tensor in _tensors(arguments) if tensor.requires_grad]
             tie: Callable[..., object] = _NoGradient.apply

@@ -10,6 +10,10 @@ Array: TypeAlias = Any  # A torch tensor, or a NumPy, CuPy or JAX array.
 DType: TypeAlias = Any  # The library's own object, or a name such as "bfloat16".
 
 
+def unknown_dtype(name: str) -> ops.ArgumentTypeError:
+    return ops.ArgumentTypeError(f"dtype must name a dtype, got {name!r}")
+
+
 class Framework:
     """NumPy, and the base of the others."""
 
@@ -18,6 +22,8 @@ class Framework:
         if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8")):
             import ml_dtypes
 
+            if not hasattr(ml_dtypes, dtype):
+                raise unknown_dtype(dtype)
             return getattr(ml_dtypes, dtype)
         return dtype
 

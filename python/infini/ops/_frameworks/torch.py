@@ -6,20 +6,34 @@ import torch
 
 import infini.ops.torch  # noqa: F401  (Registers torch.ops.infini.)
 from infini import ops
-from infini.ops._frameworks import Array, DType, Framework
-from infini.ops.torch import wants_gradient
+from infini.ops._frameworks import Array, DType, Framework, unknown_dtype
+from infini.ops.torch import in_forward_mode, wants_gradient
+
+
+def is_watched() -> bool:
+    """Whether something records operators, and would take a call that it missed for no work."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or in_forward_mode()
+    )
 
 
 class _Torch(Framework):
     def dtype(self, dtype: DType) -> DType:
-        return getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        if not isinstance(dtype, str):
+            return dtype
+        if not isinstance(found := getattr(torch, dtype, None), torch.dtype):
+            raise unknown_dtype(dtype)
+        return found
 
     def empty(self, like: Array, shape: Sequence[int], dtype: DType = None) -> Array:
         return like.new_empty(shape, dtype=self.dtype(dtype))
 
     def run(self, operator: str, *arguments: object) -> None:
         # The dispatcher costs several times the call itself, so it is used only where it must see.
-        if torch.compiler.is_compiling() or wants_gradient(arguments):
+        if is_watched() or wants_gradient(arguments):
             getattr(torch.ops.infini, operator)(*arguments)
         else:
             getattr(ops, operator)(*arguments)

@@ -1,6 +1,7 @@
 """Norms, softmaxes and sampling."""
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any, overload
 
@@ -124,10 +125,10 @@ def top_k_top_p_sampling_from_logits(
     offset: int | None = None,
 ) -> Array:
     """One token for each row of `[B, V]` logits, as in FlashInfer, with a seed and no generator."""
-    if isinstance(top_k, int):
-        top_k = _full(logits, (1,), top_k, "int32")
-    if isinstance(top_p, (int, float)):
-        top_p = _full(logits, (1,), top_p, "float32")
+    if isinstance(top_k, numbers.Integral):
+        top_k = _full(logits, (1,), int(top_k), "int32")
+    if isinstance(top_p, numbers.Real):
+        top_p = _full(logits, (1,), float(top_p), "float32")
     return compute(
         "top_k_top_p_sampling_from_logits",
         logits,
