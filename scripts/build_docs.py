@@ -60,8 +60,8 @@ def operator_section(declaration: Declaration) -> str:
         [
             f"## {name}",
             notice,
-            re.sub(r"\\deprecated.*?(\n\n|\Z)", "", declaration.comment, flags=re.DOTALL),
             signature_block(declaration.signatures()),
+            re.sub(r"\\deprecated.*?(\n\n|\Z)", "", declaration.comment, flags=re.DOTALL),
             f"Writes {', '.join(written)}. "
             f"C++: [`{class_name}`](cpp/structinfini_1_1ops_1_1{class_name}.html).",
         ]
@@ -79,7 +79,7 @@ def functional_page() -> str:
     for name in functional.__all__:
         function = getattr(functional, name)
         signature = signature_block([name + str(inspect.signature(function))])
-        sections += [f"## {name}", inspect.getdoc(function) or "", signature]
+        sections += [f"## {name}", signature, inspect.getdoc(function) or ""]
     return "\n\n".join(sections)
 
 
@@ -115,11 +115,14 @@ def main(site: Path) -> None:
         for file in [*ROOT.glob("*.md"), ROOT / "LICENSE"]:
             shutil.copy(file, pages)
         (pages / "style.css").write_text(STYLE)
+        # In the order of the README's table. A page that it lacks is a warning.
+        guides = re.findall(
+            r"^\| \[.*\]\((.*\.md)\)", (ROOT / "README.md").read_text(), re.MULTILINE
+        )
         menu = [
             {"Home": "README.md"},
-            {"Guides": sorted(str(page.relative_to(pages)) for page in pages.glob("docs/*.md"))},
+            {"Guides": guides},
             {"Reference": write_reference(pages / "reference")},
-            *sorted(page.name for page in pages.glob("*.md") if page.name != "README.md"),
         ]
         config = Path(temporary, "mkdocs.yml")
         places = {"docs_dir": str(pages), "site_dir": str(site.resolve())}

@@ -125,8 +125,10 @@ def test_python_examples(path, capsys):
     assert capsys.readouterr().out
 
 
-def test_migration_guide_covers_every_deprecated_operator():
-    words = set(re.findall(r"\w+", (ROOT / "docs/migration.md").read_text()))
-    deprecated = {name for name, each in _declarations.native().items() if each.deprecation}
+def test_every_deprecated_operator_has_a_notice_and_an_example():
+    examples = "".join(block.code for block in blocks("python", [ROOT / "docs/migration.md"]))
+    deprecated = [each for each in _declarations.native().values() if each.deprecation]
     assert deprecated
-    assert deprecated <= words
+    for each in deprecated:
+        assert re.fullmatch(r"Use `\w+`.* removed in a future release\.", each.deprecation)
+        assert f"ops.{each.name}(" in examples

@@ -10,7 +10,8 @@ namespace infini::ops {
 /// or `[N, block_size, num_kv_heads, head_size]` with `block_table`. Where offsets are left out,
 /// all the tokens are one sequence.
 ///
-/// \deprecated Use `flash_attn_varlen_func`.
+/// \deprecated Use `scaled_dot_product_attention`, or `flash_attn_varlen_func` for packed or paged
+/// sequences. This operator will be removed in a future release.
 struct FlashAttention : Operator<FlashAttention> {
   static constexpr std::string_view kSchemas[] = {
       "flash_attention(Tensor query, Tensor key, Tensor value, Tensor? cu_seqlens_q, "

@@ -10,8 +10,7 @@ namespace infini::ops {
 /// or fp32, with head sizes up to 512. Query head `h` uses KV head `h / (H / G)`. `cu_seqlens_q`
 /// and `cu_seqlens_k` are `[B + 1]` running totals. A sequence with more than `max_seqlen_q`
 /// queries is out of range; `max_seqlen_k` is a hint. With `block_table` `[B, pages]`, `k` and `v`
-/// are
-/// `[N, P, G, D]`, and key `j` of sequence `b` is in page `block_table[b, j / P]`.
+/// are `[N, P, G, D]`, and key `j` of sequence `b` is in page `block_table[b, j / P]`.
 ///
 /// Query `i` of `Lq` stands at key `c = i + Lk - Lq`. Its score for key `j` is
 /// `s = softmax_scale * dot(q, k)`, where the scale defaults to `1 / sqrt(D)`.
@@ -21,8 +20,7 @@ namespace infini::ops {
 /// - `softcap > 0` turns `s` into `softcap * tanh(s / softcap)`. Then fp32 `alibi_slopes`, `[H]` or
 ///   `[B, H]`, adds `-slope * abs(c - j)`.
 /// - `k` and `v` may be `float8_e4m3fn` or `float8_e5m2`. They are then multiplied by fp32
-/// `k_scale`
-///   and `v_scale`, of 1 or `G` elements, which are otherwise ignored.
+///   `k_scale` and `v_scale`, of 1 or `G` elements, which are otherwise ignored.
 /// - `softmax_lse`, fp32 `[H, Tq]`, is given exactly when `return_attn_probs` is set. It receives
 ///   the log-sum-exp of the scores, or +inf where there are none.
 ///

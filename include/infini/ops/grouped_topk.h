@@ -10,9 +10,8 @@ namespace infini::ops {
 /// `scoring_func` 0 takes the scores as given, and 1 their sigmoid. `bias` `[E]` is added for the
 /// choice only; a group counts as the sum of its two best biased scores. An expert whose input is
 /// not finite comes last in its group, and has weight 0 if it is needed to fill `topk`. The outputs
-/// are
-/// `[T, topk]`, best first and the lower id first on ties. `topk_values` is fp32, divided by its
-/// row's sum if `renormalize` is set, and then multiplied by `routed_scaling_factor`.
+/// are `[T, topk]`, best first and the lower id first on ties. `topk_values` is fp32, divided by
+/// its row's sum if `renormalize` is set, and then multiplied by `routed_scaling_factor`.
 ///
 /// Matches vLLM's `grouped_topk`.
 struct GroupedTopk : Operator<GroupedTopk> {
