@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -93,8 +92,9 @@ def rotate_and_cache(bench: Bench, tokens: int) -> Call:
     q, k, v = (bench.randn(tokens, heads, HEAD_DIM) for heads in (HEADS, KV_HEADS, KV_HEADS))
     caches = bench.randn(2, tokens // PAGE_SIZE, PAGE_SIZE, KV_HEADS, HEAD_DIM)
     places, angles = count_to(bench, tokens), bench.randn(tokens, HEAD_DIM).fill_(0.5**0.5)
-    arguments: tuple[Any, ...] = places, q, k, v, HEAD_DIM, angles, True, places, None, None
-    return functools.partial(ops.rotary_embedding_and_cache, *arguments, "auto", *caches)
+    return lambda: ops.rotary_embedding_and_cache(
+        places, q, k, v, HEAD_DIM, angles, True, places, None, None, "auto", caches[0], caches[1]
+    )
 
 
 def prefill(bench: Bench, length: int, sequences: int = 1, window: int = -1) -> Call:

@@ -35,7 +35,7 @@ std::string_view DocOf(std::string_view name) {
 }
 
 // Operator name to `(schemas, comment)`. A schema is `(text, parameters)`, and a parameter is
-// `(name, type, default, may_be_on_host)`.
+// `(name, type, default)`.
 nb::dict DescribeOperators() {
   nb::dict operators;
   for (const detail::OperatorEntry* entry : NativeOperators()) {
@@ -43,7 +43,7 @@ nb::dict DescribeOperators() {
     for (const Schema& schema : entry->schemas) {
       nb::list parameters;
       for (const Parameter& p : schema.parameters) {
-        parameters.append(nb::make_tuple(p.name, p.type_text, p.default_text, p.may_be_on_host));
+        parameters.append(nb::make_tuple(p.name, p.type_text, p.default_text));
       }
       schemas.append(nb::make_tuple(schema.text, parameters));
     }

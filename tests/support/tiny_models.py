@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 transformers.logging.disable_progress_bar()
 
-BEGIN, END = 256, 257
+BEGIN = 256
 _SHAPE = {
     "vocab_size": 263,
     "hidden_size": 192,

@@ -1,6 +1,6 @@
 from collections.abc import Callable
 
-_Parameter = tuple[str, str, str, bool]
+_Parameter = tuple[str, str, str]
 _Schema = tuple[str, list[_Parameter]]
 
 def built_platforms() -> list[str]: ...

@@ -11,7 +11,6 @@ class Parameter(NamedTuple):
     name: str
     type: str  # In PyTorch's notation, such as `Tensor(a!)?`.
     default: str  # As Python source; empty if there is none.
-    may_be_on_host: bool = False
 
     @property
     def plain_type(self) -> str:
