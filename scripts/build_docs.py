@@ -3,6 +3,7 @@
 Usage: `python scripts/build_docs.py build/site`. Any warning fails the build.
 """
 
+import ast
 import inspect
 import json
 import re
@@ -10,8 +11,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import get_overloads
 
 from infini.ops import _declarations, functional
 from infini.ops._declarations import Declaration
@@ -74,11 +76,19 @@ def operators_page(title: str, introduction: str, *, deprecated: bool) -> str:
     return "\n\n".join([f"# {title}", introduction, *sections])
 
 
+def written_signature(function: Callable[..., object]) -> str:
+    """From the source, where an array's type is still called `Array`."""
+    node = ast.parse(inspect.getsource(function)).body[0]
+    assert isinstance(node, ast.FunctionDef) and node.returns
+    parameters = ast.unparse(node.args).replace("=", " = ")
+    return f"{node.name}({parameters}) -> {ast.unparse(node.returns)}"
+
+
 def functional_page() -> str:
     sections = ["# Functional", functional.__doc__ or ""]
     for name in functional.__all__:
         function = getattr(functional, name)
-        signature = signature_block([name + str(inspect.signature(function))])
+        signature = signature_block(map(written_signature, get_overloads(function) or [function]))
         sections += [f"## {name}", signature, inspect.getdoc(function) or ""]
     return "\n\n".join(sections)
 

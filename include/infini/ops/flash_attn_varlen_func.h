@@ -4,7 +4,7 @@
 
 namespace infini::ops {
 
-/// Attention over sequences of different lengths, as FlashAttention's `flash_attn_varlen_func`.
+/// Attention over sequences of different lengths, as `flash_attn.flash_attn_varlen_func`.
 ///
 /// `q` is `[Tq, H, D]`, `k` `[Tk, G, D]`, `v` `[Tk, G, Dv]` and `out` `[Tq, H, Dv]`, in fp16, bf16
 /// or fp32, with head sizes up to 512. Query head `h` uses KV head `h / (H / G)`. `cu_seqlens_q`

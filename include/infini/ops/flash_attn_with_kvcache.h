@@ -4,8 +4,8 @@
 
 namespace infini::ops {
 
-/// Attention over a KV cache, which it can first append to, as FlashAttention's
-/// `flash_attn_with_kvcache`.
+/// Attention over a KV cache, which it can first append to, as
+/// `flash_attn.flash_attn_with_kvcache`.
 ///
 /// `q` is `[B, Lq, H, D]` and `out` `[B, Lq, H, Dv]`. The caches are `[Bc, capacity, G, D]` (`Dv`
 /// for values), with sequence `b` in entry `cache_batch_idx[b]`, by default `b`. With `block_table`
