@@ -15,6 +15,8 @@ export CMAKE_ARGS
 
 PIP := $(PY) -m pip --disable-pip-version-check install --quiet --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=$(BUILD)
+PORTABILITY := "$(BIN)/cmake" -S . -B build/portability -G Ninja -DWITH_CPU=OFF -DWITH_NVIDIA=OFF -DWITH_PORTABILITY_TESTS=ON
+
 CXX_FILES = $(shell find include src tests examples -regex '.*\.\(h\|cc\|cu\|cuh\)')
 
 .PHONY: run test bench lint format check-all compile-cuda compile-hip test-emulator docs install install-dev clean
@@ -29,12 +31,14 @@ test: install-dev
 bench: install-dev
 	$(PY) -m benchmarks $(ARGS)
 
+# The NVIDIA kernels are linted once `make compile-cuda` has run.
 lint: install-dev
 	clang-format --dry-run --Werror $(CXX_FILES)
 	$(PY) -m ruff format --check
 	$(PY) -m ruff check
 	$(PY) -m mypy
-	$(PY) scripts/tidy.py $(BUILD)
+	$(PORTABILITY) -DWITH_FUZZERS=ON > /dev/null
+	$(PY) scripts/tidy.py $(BUILD) $$(ls -d build/cuda 2> /dev/null) build/portability
 
 format: install-dev
 	clang-format -i $(CXX_FILES)
@@ -44,8 +48,6 @@ format: install-dev
 compile-cuda: $(VENV)/tools
 	"$(BIN)/cmake" -S . -B build/cuda -G Ninja -DWITH_CPU=OFF -DWITH_NVIDIA=ON -DINFINI_OPS_CUDA_ARCHITECTURES=90a
 	"$(BIN)/cmake" --build build/cuda
-
-PORTABILITY := "$(BIN)/cmake" -S . -B build/portability -G Ninja -DWITH_CPU=OFF -DWITH_NVIDIA=OFF -DWITH_PORTABILITY_TESTS=ON
 
 # The portable GPU kernels on the CPU, at warp widths 32, 64 and 128.
 test-emulator: install-dev
@@ -63,7 +65,7 @@ docs: install-dev
 	$(PIP) "mkdocs>=1.6,<2" pygments
 	$(PY) scripts/build_docs.py build/site
 
-check-all: test test-emulator lint compile-cuda compile-hip docs
+check-all: test test-emulator compile-cuda lint compile-hip docs
 	$(PY) -m pytest -m slow
 	PROPERTY_EXAMPLES=100 $(PY) -m pytest tests/properties
 	PYTHON=$(PY) scripts/check_packages.sh

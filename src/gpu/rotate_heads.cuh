@@ -194,6 +194,7 @@ class Rotation {
 #pragma unroll
     for (int pair = 0; pair < kSize; ++pair) {
       const int first = kAcrossVectors ? pair : 2 * pair;
+      // NOLINTNEXTLINE(bugprone-branch-clone): the two are the same only for vectors of one.
       const int second = first + (kAcrossVectors ? kSize : 1);
       float& x = values[first / kSize][first % kSize];
       float& y = values[second / kSize][second % kSize];

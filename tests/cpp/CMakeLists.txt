@@ -18,6 +18,8 @@ add_cpp_test(public_test 17 tensor_test.cc operator_test.cc)
 add_cpp_test(core_test 20 overlap_test.cc schema_test.cc float_formats_test.cc)
 target_include_directories(core_test PRIVATE ${PROJECT_SOURCE_DIR}/src)
 
+add_cpp_test(decoder_layer 17 ${PROJECT_SOURCE_DIR}/examples/cpp/decoder_layer.cc)
+
 if(WITH_TORCH)
   add_cpp_test(aten_test 17 aten_test.cc)
   add_dependencies(aten_test infiniops_torch)

@@ -12,7 +12,7 @@ function(add_emulator warp_size platform)
   add_library(${name} MODULE ${kernels} ${sources})
   set_target_properties(${name} PROPERTIES CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
-  target_compile_definitions(${name} PRIVATE INFINI_OPS_GPU_RUNTIME=<emulator/runtime.h>
+  target_compile_definitions(${name} PRIVATE INFINI_OPS_GPU_RUNTIME="emulator/runtime.h"
     INFINI_OPS_WARP_SIZE=${warp_size} INFINI_OPS_EMULATED_PLATFORM=${platform})
   # A misaligned load stops a GPU, so it traps here too. Kernels view memory as vectors of any type.
   target_compile_options(${name} PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas

@@ -46,8 +46,10 @@ struct Library {
   void* handle = OpenLibrary();
   bool is_complete = handle != nullptr;
 
+  // NOLINTBEGIN(bugprone-macro-parentheses): it expands to a declaration.
 #define INFINI_OPS_IMPORT(name) \
   decltype(cublasLt##name)* name = Find<decltype(cublasLt##name)>("cublasLt" #name)
+  // NOLINTEND(bugprone-macro-parentheses)
   INFINI_OPS_IMPORT(Create);
   INFINI_OPS_IMPORT(GetStatusString);
   INFINI_OPS_IMPORT(Matmul);

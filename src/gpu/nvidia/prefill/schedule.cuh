@@ -46,7 +46,8 @@ class Schedule {
     constexpr int64_t kSectionBytes = 16 << 20;
     constexpr double kMaxStrips = 1 << 30;
     const int64_t runs_each = (args.max_queries + kStripQueries - 1) / kStripQueries;
-    const double runs = args.query_offsets ? args.query_tokens / kStripQueries + args.batch
+    const int64_t ragged_runs = args.query_tokens / kStripQueries + args.batch;
+    const double runs = args.query_offsets ? static_cast<double>(ragged_runs)
                                            : static_cast<double>(args.batch) * runs_each;
     if (runs * args.num_heads > kMaxStrips) return std::nullopt;
 
