@@ -31,6 +31,13 @@ struct Vector {
   }
 
   __device__ __forceinline__ void Store(T* address) const {
+#ifdef INFINI_OPS_PTX
+    // nvcc takes a `uint4` apart, and often fails to join its four stores again.
+    if constexpr (sizeof(word) == sizeof(__int128)) {
+      *reinterpret_cast<__int128*>(address) = BitCast<__int128>(word);
+      return;
+    }
+#endif
     *reinterpret_cast<decltype(word)*>(address) = word;
   }
 
@@ -38,8 +45,18 @@ struct Vector {
   __device__ __forceinline__ T operator[](int i) const { return BitCast<Elements>(word).at[i]; }
 
   __device__ __forceinline__ void ToFloats(float (&floats)[kSize]) const {
+    if constexpr (std::is_same_v<T, BFloat16> && kSize % 2 == 0) {
+      // By whole words. Halves would each get a register, and be unpacked as soon as they load.
+      const auto pairs = BitCast<Pairs>(word);
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) floats[i] = ToFloat((*this)[i]);
+      for (int i = 0; i < kSize / 2; ++i) {
+        floats[2 * i] = BitCast<float>(pairs.at[i] << 16);
+        floats[2 * i + 1] = BitCast<float>(pairs.at[i] & 0xffff0000);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) floats[i] = ToFloat((*this)[i]);
+    }
   }
 
   __device__ __forceinline__ static Vector FromFloats(const float (&floats)[kSize]) {
@@ -77,6 +94,9 @@ struct Vector {
  private:
   struct Elements {
     T at[kSize];
+  };
+  struct Pairs {
+    std::uint32_t at[(kSize + 1) / 2];
   };
 
   // Conversions run at a quarter of the arithmetic rate, so two in one instruction matter.
