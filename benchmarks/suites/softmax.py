@@ -89,7 +89,8 @@ def run(bench: Bench) -> None:
     for dtype in (torch.float32, torch.bfloat16):
         for tokens in (1, 2048) if on_cpu else (1, 64, 8192):
             compare(bench, "softmax", (tokens, 4096), dtype)
-    compare(bench, "softmax", (65536, 128), torch.bfloat16)
+    for width in (128, 576):
+        compare(bench, "softmax", (65536, width), torch.bfloat16)
     compare(bench, "softmax", (32, 256, 1024), torch.float32, dim=1)
     for keys in (1024, 1501):
         compare(bench, "causal_softmax", (8 if on_cpu else 32, 1024, keys), torch.bfloat16)

@@ -35,6 +35,16 @@ __device__ __forceinline__ T WarpReduce(T value, Combine combine) {
   return value;
 }
 
+// `WarpReduce` with a group size that is known only at run time.
+template <typename Combine>
+__device__ __forceinline__ float GroupReduce(float value, int lanes, Combine combine) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    if (distance < lanes) value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
 // Shared memory for one `BlockReduce`. Using it again takes a barrier in between.
 template <typename T>
 struct BlockReduceStorage {

@@ -5,20 +5,30 @@
 namespace infini::ops::gpu {
 namespace {
 
+// Rows that fit a warp share a block, since starting one takes longer than such a row.
+template <int kValues>
+void LaunchWithinWarps(const Context& context, const RowSoftmax::Args& args) {
+  constexpr int kThreads = 128;
+  int lanes_log2 = 0;
+  while (kValues << lanes_log2 < args.width) ++lanes_log2;
+  const unsigned blocks = GridFor(CeilDiv<std::int64_t>(args.rows.count, kThreads >> lanes_log2));
+  LaunchSoftmaxInRegisters<kValues, false, SoloTeam>(context, args, {blocks, kThreads}, lanes_log2);
+}
+
 bool SoftmaxInRegisters(const Context& context, const RowSoftmax::Args& args) {
   if (args.dtype == DataType::kFloat64 || args.width > kMaxBlockThreads * kWideShare) return false;
   const int width = static_cast<int>(args.width);
-  if (width > kWarpSize * kNarrowShare) {
+  if (width <= kWarpSize * kNarrowShare) {
+    LaunchWithinWarps<kNarrowShare>(context, args);
+  } else if (width <= kWarpSize * kMiddleShare) {
+    LaunchWithinWarps<kMiddleShare>(context, args);
+  } else if (width <= kWarpSize * kWideShare) {
+    LaunchWithinWarps<kWideShare>(context, args);
+  } else {
     const int threads = RoundUp(CeilDiv(width, kWideShare), kWarpSize);
-    LaunchSoftmaxInRegisters<kWideShare, SoloTeam>(context, args,
-                                                   {GridFor(args.rows.count), threads});
-    return true;
+    LaunchSoftmaxInRegisters<kWideShare, true, SoloTeam>(context, args,
+                                                         {GridFor(args.rows.count), threads});
   }
-  constexpr int kThreads = 128;
-  int lanes = 1;
-  while (lanes * kNarrowShare < width) lanes *= 2;
-  const unsigned blocks = GridFor(CeilDiv<std::int64_t>(args.rows.count, kThreads / lanes));
-  LaunchSoftmaxInRegisters<kNarrowShare, SoloTeam>(context, args, {blocks, kThreads}, lanes);
   return true;
 }
 

@@ -15,20 +15,11 @@
 
 namespace infini::ops::gpu {
 
-// Values in a thread: where a row has part of a warp, and where it has whole warps.
+// Values in a thread: where a row has at most a warp, exactly one, and at least one.
 inline constexpr int kNarrowShare = 16;
+inline constexpr int kMiddleShare = 24;
 inline constexpr int kWideShare = 32;
 inline constexpr float kLog2E = 1.44269504F;
-
-// `WarpReduce` with a group size that is known only at run time.
-template <typename Combine>
-__device__ __forceinline__ float GroupReduce(float value, int lanes, Combine combine) {
-#pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-    if (distance < lanes) value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
-  }
-  return value;
-}
 
 // A thread's share of a row: vectors that start `step` columns apart. Columns count from its first.
 template <typename T, int kSize, int kValues>
@@ -36,6 +27,14 @@ class RowShare {
  public:
   __device__ RowShare(int step, int width, int visible)
       : step_(step), width_(width), visible_(visible) {}
+
+  // Only as far as the L2 cache.
+  __device__ __forceinline__ void StartLoading(const T* first, std::int64_t stride) const {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      if (stride == 1 && i * step_ < visible_) Prefetch(first + i * step_);
+    }
+  }
 
   // Gives the largest of `sign` times the values.
   __device__ __forceinline__ float Load(const T* first, std::int64_t stride, float sign) {
@@ -158,23 +157,26 @@ __device__ __forceinline__ float ScaleAmongWarps(SoftmaxTerms own, float log2_fa
   return FastExp2((own.maximum - row.maximum) * log2_factor) / row.sum;
 }
 
-// With narrow shares a row has `narrow_lanes` lanes, a power of two. With wide ones it has the
-// whole team, and each warp one stretch of it.
-template <typename T, int kSize, int kValues, typename Team>
+// With `kSpansWarps` a row has the whole team, and each warp one stretch of it. Otherwise it has a
+// warp, or with narrow shares `1 << narrow_lanes_log2` lanes of one.
+template <typename T, int kSize, int kValues, bool kSpansWarps, typename Team>
 __global__ void __launch_bounds__(kMaxBlockThreads)
-    SoftmaxInRegistersKernel(const RowSoftmax::Args args, int narrow_lanes, float sign,
+    SoftmaxInRegistersKernel(const RowSoftmax::Args args, int narrow_lanes_log2, float sign,
                              float log2_factor) {
-  constexpr bool kIsWide = kValues == kWideShare;
-  const int lanes = kIsWide ? kWarpSize : narrow_lanes;
-  const int group = (Team::Rank() * blockDim.x + threadIdx.x) / lanes;
-  const int first = (kIsWide ? group * lanes * kValues : 0) + threadIdx.x % lanes * kSize;
-  const std::int64_t rows_per_team = kIsWide ? 1 : blockDim.x / lanes;
+  constexpr unsigned kEarlyBlocks = 512;  // Only these can start before the previous kernel ends.
+  const int lanes = kValues > kNarrowShare ? kWarpSize : 1 << narrow_lanes_log2;
+  const auto groups_in = [&](unsigned threads) {
+    return kValues > kNarrowShare ? threads / kWarpSize : threads >> narrow_lanes_log2;
+  };
+  const int group = groups_in(Team::Rank() * blockDim.x + threadIdx.x);
+  const int first =
+      (kSpansWarps ? group * lanes * kValues : 0) + (threadIdx.x & (lanes - 1)) * kSize;
+  const std::int64_t rows_per_team = kSpansWarps ? 1 : groups_in(blockDim.x);
   AllowNextKernel();
-  WaitForPreviousKernel();
 
   for (std::int64_t first_row = rows_per_team * Team::Index(); first_row < args.rows.count;
        first_row += rows_per_team * Team::Count()) {
-    const std::int64_t row = first_row + (kIsWide ? 0 : group);
+    const std::int64_t row = first_row + (kSpansWarps ? 0 : group);
     const bool exists = row < args.rows.count;
     const Offsets<2> offsets = args.rows[exists ? row : 0];
     const T* input = static_cast<const T*>(args.input) + offsets[0] + first * args.input_stride;
@@ -182,26 +184,30 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     RowShare<T, kSize, kValues> share(
         lanes * kSize, exists ? static_cast<int>(args.width) - first : 0,
         exists ? static_cast<int>(args.VisibleColumns(row)) - first : 0);
+    if (kSize > 1 && !kSpansWarps && first_row < kEarlyBlocks * rows_per_team) {
+      share.StartLoading(input, args.input_stride);
+    }
+    WaitForPreviousKernel();
 
     const float maximum = GroupReduce(share.Load(input, args.input_stride, sign), lanes, Max{});
     const float sum = GroupReduce(share.Exponentiate(maximum, log2_factor), lanes, Sum{});
     share.Store(out, args.out_stride,
-                kIsWide ? ScaleAmongWarps<Team>({maximum, sum}, log2_factor) : 1 / sum);
-    if (kIsWide) Team::Wait();
+                kSpansWarps ? ScaleAmongWarps<Team>({maximum, sum}, log2_factor) : 1 / sum);
+    if (kSpansWarps) Team::Wait();
   }
 }
 
 // For fp16, bf16 and fp32. The threads must hold the row between them.
-template <int kValues, typename Team>
+template <int kValues, bool kSpansWarps, typename Team>
 void LaunchSoftmaxInRegisters(const Context& context, const RowSoftmax::Args& args,
-                              const LaunchShape& shape, int narrow_lanes = 0) {
+                              const LaunchShape& shape, int narrow_lanes_log2 = 0) {
   const auto kernel = DispatchFloat(args.dtype, [&](auto x) {
     using T = decltype(x);
     return args.width % kVectorSize<T> == 0
-               ? SoftmaxInRegistersKernel<T, kVectorSize<T>, kValues, Team>
-               : SoftmaxInRegistersKernel<T, 1, kValues, Team>;
+               ? SoftmaxInRegistersKernel<T, kVectorSize<T>, kValues, kSpansWarps, Team>
+               : SoftmaxInRegistersKernel<T, 1, kValues, kSpansWarps, Team>;
   });
-  Launch(context, kernel, shape, args, narrow_lanes, args.Sign(), args.Factor() * kLog2E);
+  Launch(context, kernel, shape, args, narrow_lanes_log2, args.Sign(), args.Factor() * kLog2E);
 }
 
 }  // namespace infini::ops::gpu

@@ -11,8 +11,8 @@ from tests.support import FLOATS, LAYOUTS, assert_close, assert_same_bits, cases
 CASES = [
     smoke((4, 576), "contiguous"),
     *(((3, 5, 72), layout) for layout in LAYOUTS),
-    # A GPU thread holds 16 or 32 values: around a warp, a block and each end of the clusters.
-    *(((37, width), "contiguous") for width in (1, 7, 8, 17, 63, 512, 520)),
+    # A GPU thread holds 16, 24 or 32 values: around a warp, a block and each end of the clusters.
+    *(((37, width), "contiguous") for width in (1, 7, 8, 17, 63, 512, 520, 767, 768, 776, 1023)),
     *(((2, width), "contiguous") for width in (781, 1024, 1025, 16384, 16385, 32768, 32776)),
     ((2, 20000), "offset"),
     ((2, 50257), "contiguous"),
@@ -148,7 +148,7 @@ def test_the_other_names_give_the_same(target):
     assert_softmax(outs[2], scores, hidden=causal_mask(3, 7))
 
 
-@cases("rows, width", [(300, 96), (300, 1001), (12, 40000)])
+@cases("rows, width", [(300, 96), (300, 576), (300, 1001), (12, 40000)])
 def test_a_row_does_not_depend_on_the_batch(target, rows, width):
     # Three rows in four start off a vector's boundary.
     x = target.input(torch.randn(rows, width), "odd")

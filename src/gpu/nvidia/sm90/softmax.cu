@@ -17,7 +17,7 @@ bool SoftmaxInClusters(const Context& context, const RowSoftmax::Args& args) {
   int blocks = 2;
   while (blocks < ClusterTeam::kMaxSize && blocks * kPreferredThreads < needed) blocks *= 2;
   const int threads = RoundUp(CeilDiv(static_cast<int>(needed), blocks), kWarpSize);
-  LaunchSoftmaxInRegisters<kWideShare, ClusterTeam>(
+  LaunchSoftmaxInRegisters<kWideShare, true, ClusterTeam>(
       context, args, {GridFor(args.rows.count) * blocks, threads, 0, blocks});
   return true;
 }
