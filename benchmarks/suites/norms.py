@@ -56,5 +56,8 @@ def run(bench: Bench) -> None:
             for tokens in (1, 2048):
                 compare(bench, tokens, 4096, dtype)
         return
-    for tokens, width in ((1, 4096), (64, 4096), (8192, 4096), (8192, 3584), (65536, 128)):
+    llama = (1, 4096), (64, 4096), (8192, 4096)
+    other_models = (65536, 576), (32768, 896), (8192, 3584), (8192, 5120)
+    heads = (65536, 128), (262144, 128)
+    for tokens, width in (*llama, *other_models, *heads):
         compare(bench, tokens, width, torch.bfloat16)

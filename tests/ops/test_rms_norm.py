@@ -10,10 +10,13 @@ CASES = [
     smoke((4, 576), "contiguous"),
     *(((3, 5, 72), layout) for layout in LAYOUTS),
     *(((3, width), "contiguous") for width in (1, 7, 8, 9, 63, 65, 4096)),
-    # Around what a GPU block holds in registers: 2048 vectors, or elements if unaligned.
-    *(((2, width), "contiguous") for width in (2047, 2049, 8192, 8200, 16384, 16392)),
+    # Around what a GPU block holds in registers: 2048 vectors, or 6144 elements if unaligned.
+    *(((2, width), "contiguous") for width in (2047, 2049, 6143, 6145, 8192, 8200, 16384, 16392)),
     ((300, 1024), "contiguous"),
     *(((67, width), "contiguous") for width in (128, 504, 512, 520)),  # Teams within a warp.
+    # Where a thread holds three vectors in place of two, and teams of warps that share a block.
+    *(((5, width), "contiguous") for width in (80, 88, 680, 688)),
+    ((531, 776), "contiguous"),
     ((40,), "strided"),
     ((0, 16), "contiguous"),
     ((4, 0), "contiguous"),
@@ -104,8 +107,9 @@ def test_squares_may_overflow_fp16(target):
     assert_close(x, [0.84853, -1.13137])
 
 
-def test_a_row_does_not_depend_on_the_batch(target):
-    x, _, weight = random_inputs((1024, 4096), torch.bfloat16)
+@cases("width", [128, 576, 896, 4096])
+def test_a_row_does_not_depend_on_the_batch(target, width):
+    x, _, weight = random_inputs((1024, width), torch.bfloat16)
     x, weight = x.to(target.device), weight.to(target.device)
     whole, chunked = torch.empty_like(x), torch.empty_like(x)
     target.run(ops.rms_norm, x, weight, whole)
@@ -113,6 +117,18 @@ def test_a_row_does_not_depend_on_the_batch(target):
     for rows, out in zip(x.split(sizes), chunked.split(sizes), strict=True):
         target.run(ops.rms_norm, rows, weight, out)
     assert_same_bits(chunked, whole)
+
+
+@cases("width", [128, 576])
+@cases("outer", [(7,), (2, 7)])
+def test_heads_sliced_from_one_buffer_give_the_same_bits(target, outer, width):
+    x, _, weight = (target.input(x) for x in random_inputs((*outer, 5, width), torch.float32))
+    heads = x[..., 1:, 1:4, :]
+    sliced, packed = target.output((2, *heads.shape), heads.dtype)
+    target.run(ops.rms_norm, heads, weight, sliced)
+    target.run(ops.rms_norm, heads.contiguous(), weight, packed)
+    assert_same_bits(sliced, packed)
+    assert_close(sliced, reference(heads, weight, 1e-6), terms=width)
 
 
 def test_offsets_beyond_32_bits(target):
