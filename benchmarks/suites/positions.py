@@ -21,6 +21,7 @@ class Layer:
     kv_heads: int
     head_size: int
     dtype: torch.dtype
+    is_decoding: bool = False  # Each token has a page of its own; otherwise they fill in turn.
 
     def __post_init__(self) -> None:
         angles = 6 * torch.rand(MAX_POSITION, self.head_size // 2, device=self.bench.device)
@@ -28,12 +29,13 @@ class Layer:
         self.scale = torch.ones(1, device=self.bench.device)
 
     def make_inputs(self) -> tuple[Tensor, ...]:
-        """Positions, slots, query, key, value, and the two caches. Pages are filled in turn."""
-        device, pages = self.bench.device, -(-self.tokens // PAGE_SIZE)
+        """Positions, slots, query, key, value, and the two caches."""
+        per_page = 1 if self.is_decoding else PAGE_SIZE
+        device, pages = self.bench.device, -(-self.tokens // per_page)
         counts = [self.heads, self.kv_heads, self.kv_heads]
         # Not slices of one buffer, which `torch.compile` fails to change in place.
         qkv = [self.bench.randn(self.tokens, n, self.head_size, dtype=self.dtype) for n in counts]
-        slots = torch.randperm(pages)[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)
+        slots = torch.randperm(pages)[:, None] * PAGE_SIZE + torch.arange(per_page)
         shape = pages, PAGE_SIZE, self.kv_heads, self.head_size
         return (
             torch.arange(self.tokens, device=device) % MAX_POSITION,
@@ -97,6 +99,8 @@ class Layer:
 
         shape = f"{self.tokens}x({self.heads}+{self.kv_heads})x{self.head_size}"
         case = f"{shape} {str(self.dtype).removeprefix('torch.')}"
+        if self.is_decoding:
+            case += " decoding"
         contenders: dict[str, Callable[..., object]]
         if peer == self.our_pair:
             contenders = {OURS: ours, "unfused": peer}
@@ -122,4 +126,5 @@ def run(bench: Bench) -> None:
         return
     for tokens in (1, 64, 8192):
         Layer(bench, tokens, 32, 8, 128, torch.bfloat16).compare_all()
+    Layer(bench, 64, 32, 8, 128, torch.bfloat16, is_decoding=True).compare_all()
     Layer(bench, 8192, 28, 4, 96, torch.bfloat16).compare_all()

@@ -1,44 +1,30 @@
-// A thread moves one vector of a token's key, and the same of its value.
+// A thread moves one vector or element of a token's key, and the same of its value.
 
 #include "gpu/write_cache.cuh"
 
-#include <algorithm>
-
 namespace infini::ops::gpu {
 namespace {
-
-// Where a page keeps a column's tokens side by side, neighbouring threads take neighbouring
-// tokens, which usually have neighbouring slots: this many fill a 32-byte sector of 16-bit floats.
-constexpr std::int64_t kTokensSideBySide = 16;
 
 template <typename T, int kSize>
 struct Problem {
   CachePlaces places;
   CacheSide<T, kSize> key, value;
-  Divisor tile, vectors, heads, steps;  // An item's coordinates, innermost first.
-  std::int64_t tokens;
+  Divisor vectors, heads, steps;  // An item's coordinates, innermost first.
   std::int64_t items;
 };
 
 template <typename T, int kSize, bool kQuantizes>
 __global__ void __launch_bounds__(kItemThreads) WriteCacheKernel(const Problem<T, kSize> problem) {
-  ForEachPlannedItem(problem.items, [&](std::int64_t item) {
-    const std::int64_t in_tile = problem.tile.Split(item);
-    const std::int64_t column = problem.vectors.Split(item) * kSize;
-    const std::int64_t head = problem.heads.Split(item);
-    std::int64_t entry = item * problem.tile.value() + in_tile;
-    const bool is_token = entry < problem.tokens;
+  ForEachPlannedItem(problem.items, [&](std::int64_t entry) {
+    const std::int64_t column = problem.vectors.Split(entry) * kSize;
+    const std::int64_t head = problem.heads.Split(entry);
     const std::int64_t step = problem.steps.Split(entry);
     const T* const key_source = problem.key.Source(entry, step, head, column);
     const T* const value_source = problem.value.Source(entry, step, head, column);
-    // In a tile, a warp reads a little of many rows, and prefetching them cost 10% on an H100.
-    if (problem.tile.value() == 1) {
-      Prefetch(problem.places.IndexAddress(entry));
-      Prefetch(key_source);
-      Prefetch(value_source);
-    }
+    Prefetch(problem.places.IndexAddress(entry));
+    Prefetch(key_source);
+    Prefetch(value_source);
     return [=, &problem] {
-      if (!is_token) return;
       const std::int64_t index = problem.places.Index(entry);
       const auto key = Vector<T, kSize>::Load(key_source);
       const auto value = Vector<T, kSize>::Load(value_source);
@@ -55,28 +41,21 @@ void LaunchWrite(const Context& context, const WriteCache::Args& args) {
   const Tensor& source = args.key.source;
   const std::int64_t tokens = Dim(source, 0) * Dim(source, 1);
   const std::int64_t vectors = Dim(source, 3) / kSize, heads = Dim(source, 2);
-  const bool is_token_minor = args.value.cache.stride(1) == 1;
-  const std::int64_t tile =
-      is_token_minor ? std::clamp<std::int64_t>(tokens, 1, kTokensSideBySide) : 1;
-  const Problem<T, kSize> problem{{context, args},
-                                  {args.key, args.format},
-                                  {args.value, args.format},
-                                  Divisor(tile),
-                                  Divisor(vectors),
-                                  Divisor(heads),
-                                  Divisor(Dim(source, 1)),
-                                  tokens,
-                                  RoundUp(tokens, tile) * heads * vectors};
+  const Problem<T, kSize> problem{
+      {context, args}, {args.key, args.format}, {args.value, args.format}, Divisor(vectors),
+      Divisor(heads),  Divisor(Dim(source, 1)), tokens * heads * vectors};
   Launch(context,
          args.quantizes() ? WriteCacheKernel<T, kSize, true> : WriteCacheKernel<T, kSize, false>,
          ShapeForItems(problem.items), problem);
 }
 
 bool WriteCacheByVector(const Context& context, const WriteCache::Args& args) {
+  // Token-minor pages take single elements anyway, and neighbouring lanes then share cache lines.
+  const bool moves_vectors = HasVectors(args) && !IsTokenMinor(args);
   DispatchFloat(args.key.source.dtype(), [&](auto zero) {
     using T = decltype(zero);
-    HasVectors(args) ? LaunchWrite<T, kVectorSize<T>>(context, args)
-                     : LaunchWrite<T, 1>(context, args);
+    moves_vectors ? LaunchWrite<T, kVectorSize<T>>(context, args)
+                  : LaunchWrite<T, 1>(context, args);
   });
   return true;
 }

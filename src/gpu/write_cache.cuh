@@ -21,6 +21,11 @@ inline bool HasVectors(const WriteCache::Args& args) {
   return has_vectors(args.key) && has_vectors(args.value);
 }
 
+// Whether a page of values keeps each column's tokens side by side.
+inline bool IsTokenMinor(const WriteCache::Args& args) {
+  return args.value.cache.size(1) > 1 && args.value.cache.stride(1) == 1;
+}
+
 struct CachePlace {
   std::int64_t page;  // Negative for a token that is not to be written.
   std::int64_t place;

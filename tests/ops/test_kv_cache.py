@@ -25,7 +25,12 @@ class Write:
             options.get("format", "auto"),
         )
         self.tokens = (30 * torch.randn(2, tokens, heads, head_size)).to(dtype)
-        self.slots = torch.randperm(PAGES * page_size)[: tokens if slots is None else slots]
+        pages = options.get("pages", PAGES)
+        self.slots = torch.randperm(pages * page_size)
+        if "first_place" in options:  # As in a prompt, the tokens fill one page after another.
+            in_turn = torch.randperm(pages)[:, None] * page_size + torch.arange(page_size)
+            self.slots = in_turn.flatten()[options["first_place"] :]
+        self.slots = self.slots[: tokens if slots is None else slots]
         self.slots = self.slots.to(options.get("index", torch.int64))
         self.slots[1:2] = -1
         self.scales = 0.1 + torch.rand(2, heads if options.get("per_head") else 1)
@@ -34,7 +39,7 @@ class Write:
             largest = torch.finfo(FORMATS[self.format]).max
             stored = (stored.float() / self.scales[:, None, :, None]).clamp(-largest, largest)
             stored = stored.to(FORMATS[self.format]).view(torch.uint8)
-        self.before = torch.randint(100, (2, PAGES, page_size, heads, head_size)).to(stored.dtype)
+        self.before = torch.randint(100, (2, pages, page_size, heads, head_size)).to(stored.dtype)
         self.after = self.before.clone()
         for token, slot in enumerate(self.slots.tolist()):
             if slot >= 0:
@@ -105,6 +110,31 @@ def test_reshape_and_cache(target, options, dtype):
     key, value, slots, *scales = write.inputs(target)
     target.run(ops.reshape_and_cache, key, value, *caches, slots, write.format, *scales)
     write.verify(caches, arrangements)
+
+
+@cases("dtype", [torch.float32, torch.bfloat16])
+@cases("format", ["auto", "fp8"])
+@cases("slots", [{}, {"first_place": 0}, {"first_place": 5, "index": torch.int32}])
+@cases("tokens, heads, head_size", [(63, 8, 128), (64, 8, 128), (193, 3, 80)])
+def test_many_tokens_go_to_token_minor_pages(
+    target, tokens, heads, head_size, slots, format, dtype
+):
+    options = {"pages": 40, "format": format, "layout": "padded", **slots}
+    write = Write(dtype, tokens, None, heads, head_size, 16, **options)
+    arrangements = paged_layout(16 // write.before.itemsize)
+    caches = write.caches(target, arrangements)
+    key, value, slots, *scales = write.inputs(target)
+    kernels = target.run(ops.reshape_and_cache, key, value, *caches, slots, format, *scales)
+    assert target.device == "cpu" or kernels == ["portable/WriteCacheByTile"]
+    write.verify(caches, arrangements)
+
+
+def test_a_slot_out_of_range_among_many(target):
+    tokens, scale = target.input(torch.ones(64, 8, 128)), target.input([1.0])
+    caches = [target.inout(arrange(torch.zeros(4, 16, 8, 128))) for arrange in paged_layout(4)]
+    arguments = tokens, tokens, *caches, target.input(torch.arange(1, 65)), "auto", scale, scale
+    target.reports_bad_index("slot_mapping holds 64", ops.reshape_and_cache, *arguments)
+    assert caches[1].sum() == (0 if target.device == "cpu" else 63 * 8 * 128)
 
 
 @pytest.mark.slots(1)
