@@ -24,13 +24,15 @@ def sample_by_sorting(logits: Tensor, _: Tensor, k: int) -> Tensor:
     return ids.gather(1, torch.searchsorted(running, goals))
 
 
-def compare(bench: Bench, batch: int, vocabulary: int, k: int, dtype: torch.dtype) -> None:
+def compare(
+    bench: Bench, batch: int, vocabulary: int, k: int, dtype: torch.dtype, spread: float = 1
+) -> None:
     top_k = torch.full((batch,), k, device=bench.device) if k else None
     top_p = torch.full((batch,), TOP_P, device=bench.device)
 
     def make_inputs() -> tuple[Tensor, ...]:
         out = torch.empty(batch, dtype=torch.int32, device=bench.device)
-        return bench.randn(batch, vocabulary, dtype=dtype), out
+        return bench.randn(batch, vocabulary, dtype=dtype) * spread, out
 
     def ours(logits: Tensor, out: Tensor) -> None:
         ops.top_k_top_p_sample_infinilm(logits, top_k, top_p, 1, 0, out)
@@ -42,6 +44,8 @@ def compare(bench: Bench, batch: int, vocabulary: int, k: int, dtype: torch.dtyp
         assert (logits.gather(1, out[:, None].long()) >= logits.gather(1, last_kept)).all()
 
     filters = f"k={k} p={TOP_P}" if k else f"p={TOP_P}"
+    if spread != 1:
+        filters += f" std={spread}"
     bench.compare(
         "top_k_top_p_sample",
         f"{batch}x{vocabulary} {str(dtype).removeprefix('torch.')} {filters}",
@@ -60,3 +64,6 @@ def run(bench: Bench) -> None:
         compare(bench, 1, 50257, k, torch.bfloat16)
         if bench.device != "cpu":
             compare(bench, 8, 151936, k, torch.bfloat16)
+    if bench.device != "cpu":
+        for spread in (0.1, 6):  # A flat distribution, and a peaked one.
+            compare(bench, 256, 128256, 0, torch.float32, spread)

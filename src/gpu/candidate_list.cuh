@@ -29,9 +29,17 @@ class CandidateList {
     if (threadIdx.x == 0) own_count_ = 0;
   }
 
-  __device__ void Append(OrderKey key) {
+  // Whether it fitted.
+  __device__ bool Append(OrderKey key) {
     const int place = atomicAdd(&own_count_, 1);
     if (place < kCapacity) keys_[place] = key;
+    return place < kCapacity;
+  }
+
+  // How many were appended in this block, once all have been.
+  __device__ int OwnCount() const {
+    __syncthreads();
+    return own_count_;
   }
 
   // Gives the length of the team's lists together. If that fits, each block now has all of them.
@@ -62,20 +70,21 @@ class CandidateList {
     for (int i = threadIdx.x; i < count; i += kThreads) visit(keys_[i]);
   }
 
-  // Drops the keys outside `[first, last]`, and gives the new length.
-  __device__ int Keep(int count, OrderKey first, OrderKey last) {
+  // Puts `replace(key)` for each key, or drops it if that is `kLastKey`.
+  template <typename Replace>
+  __device__ void Rewrite(int count, const Replace& replace) {
     OrderKey own[kCapacity / kThreads];
 #pragma unroll
-    for (int i = 0; i < kCapacity / kThreads; ++i) own[i] = keys_[i * kThreads + threadIdx.x];
-    Clear();
-    __syncthreads();
-#pragma unroll
     for (int i = 0; i < kCapacity / kThreads; ++i) {
-      const bool exists = i * kThreads + static_cast<int>(threadIdx.x) < count;
-      if (exists && own[i] >= first && own[i] <= last) Append(own[i]);
+      const int place = i * kThreads + threadIdx.x;
+      own[i] = place < count ? replace(keys_[place]) : kLastKey;
     }
     __syncthreads();
-    return own_count_;
+    Clear();
+    __syncthreads();
+    for (const OrderKey key : own) {
+      if (key != kLastKey) Append(key);
+    }
   }
 
   // Gives each of at most `kThreads` candidates a thread, which adds up the ones ahead of it.

@@ -29,14 +29,11 @@ class Histogram {
   }
 
   __device__ void Add(int bin, std::uint32_t amount) {
-    if (AddWithoutCarry(bin, amount)) Carry(bin);
+    if (atomicAdd(&low_[bin], amount) + amount < amount) atomicAdd(&high_[bin], 1U);
   }
 
-  // Whether a `Carry` is owed. Putting it off lets many of these be in flight.
-  __device__ bool AddWithoutCarry(int bin, std::uint32_t amount) {
-    return atomicAdd(&low_[bin], amount) + amount < amount;
-  }
-  __device__ void Carry(int bin) { atomicAdd(&high_[bin], 1U); }
+  // Adds 1, in a histogram of nothing else.
+  __device__ void Count(int bin) { atomicAdd(&low_[bin], 1U); }
 
   // Ends the adding, and gives the team's total.
   template <typename Team>

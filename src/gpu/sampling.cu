@@ -42,12 +42,18 @@ void DeliverFilters(const Context& context, Sampling::Args& args, Filters* desti
 }
 
 bool SampleInBlocks(const Context& context, const Sampling::Args& args) {
-  const auto kernel = args.dtype == DataType::kFloat64
-                          ? SampleKernel<double, SoloTeam, kThreads, 1>
-                          : DispatchFloat(args.dtype, [](auto x) {
-                              return SampleKernel<decltype(x), SoloTeam, kThreads, 2>;
-                            });
-  LaunchSampler(context, kernel, kThreads, 1, args);
+  const DeviceFacts& facts = FactsOf(context);
+  // A block that has its multiprocessor to itself takes twice the threads, if the row has the work.
+  const std::size_t shared_bytes = kMostStaticSharedBytes + TagBytesFor(context, args, 1, kThreads);
+  const bool is_alone = args.batch <= facts.multiprocessors ||
+                        (!HasTopK(args) && 2 * shared_bytes > facts.shared_bytes_per_block);
+  if (args.dtype == DataType::kFloat64) {
+    LaunchSampler(context, SampleKernel<double, SoloTeam, kThreads, 1>, kThreads, 1, args);
+  } else if (is_alone && args.vocabulary > 2 * kThreads * kBatchSize) {
+    LaunchSampler<SoloTeam, 2 * kThreads>(context, args, 1);
+  } else {
+    LaunchSampler<SoloTeam, kThreads>(context, args, 1);
+  }
   return true;
 }
 
@@ -55,16 +61,17 @@ INFINI_OPS_GPU_KERNEL(Sampling, SampleInBlocks, Level::kPortable);
 
 }  // namespace
 
-void LaunchSampler(const Context& context, void (*kernel)(Sampling::Args, IndexGuard), int threads,
-                   int team_size, Sampling::Args args) {
+void LaunchSampler(const Context& context, void (*kernel)(Sampling::Args, IndexGuard, bool),
+                   int threads, int team_size, Sampling::Args args) {
   std::optional<Scratch> filters;
   if (args.k.on_host || args.p.on_host) {
     filters.emplace(context,
                     RoundUp<std::size_t>(args.batch, FilterParcel::kSize) * sizeof(Filters));
     DeliverFilters(context, args, filters->data<Filters>());
   }
-  Launch(context, kernel, {GridFor(args.batch) * team_size, threads, 0, team_size}, args,
-         IndexGuard(context, "indices"));
+  const std::size_t tag_bytes = TagBytesFor(context, args, team_size, threads);
+  Launch(context, kernel, {GridFor(args.batch) * team_size, threads, tag_bytes, team_size}, args,
+         IndexGuard(context, "indices"), tag_bytes > 0);
 }
 
 }  // namespace infini::ops::gpu

@@ -1,7 +1,8 @@
 #pragma once
 
-// A team of blocks samples a row. It reads the row once to find the best logit, and again, from
-// cache, for each later step; shared memory holds only histograms and a short list of candidates.
+// A team of blocks samples a row. It reads the row once to find the best logit, and again for a
+// histogram. Shared memory holds the histograms, a short list of candidates and, where there is
+// room, a byte of each token's bin, which saves reading the row a third time to list one bin.
 // All blocks of a team reach the same decisions, so none has to tell the others.
 
 #include <cstdint>
@@ -19,14 +20,22 @@ template <typename T, typename Team, int kThreads>
 class Sampler {
  public:
   __device__ static void Sample(const Sampling::Args& args, std::int64_t output,
-                                std::int64_t logit_row) {
-    const sampling::Settings& settings = ReadSettings(args, output);
+                                std::int64_t logit_row, bool has_tags) {
+    const sampling::Settings& settings = StartReadingSettings(args, output);
     Row row(args, logit_row);
-    row.sign = settings.Sign();
-    row.depth_scale = settings.DepthScale();
+    row.has_tags = has_tags;
+    // The survey needs only the sign, which a column of temperatures can change.
+    row.sign = args.common.Sign();
+    if (args.temperature) {
+      __syncthreads();
+      row.sign = settings.Sign();
+    }
     if constexpr (std::is_same_v<T, double>) row.origin = FiniteBest(row);
     const Survey survey = row.TakeSurvey();
+    // Any earlier, the next kernel's prefetching would compete with the survey.
+    AllowNextKernel();
     row.best = TeamReduce<Team>(survey.has_nan ? HUGE_VALF : survey.best, Max{});
+    row.depth_scale = settings.DepthScale();
 
     const auto store = [&](std::uint32_t id) { args.Store(output, id); };
     if (settings.IsGreedy() || isinf(row.best)) {
@@ -83,14 +92,14 @@ class Sampler {
     return memory;
   }
 
-  __device__ static const sampling::Settings& ReadSettings(const Sampling::Args& args,
-                                                           std::int64_t output) {
+  // They are there after the next barrier.
+  __device__ static const sampling::Settings& StartReadingSettings(const Sampling::Args& args,
+                                                                   std::int64_t output) {
     constexpr int kSpacing = kThreads / Sampling::Args::kSettingParts;
     __syncthreads();
     if (threadIdx.x % kSpacing == 0) {
       args.ReadSettings(output, threadIdx.x / kSpacing, shared().settings);
     }
-    __syncthreads();
     return shared().settings;
   }
 
@@ -129,7 +138,7 @@ class Sampler {
     memory.list.Clear();
     memory.by_depth.Clear();
     const float own_depth = row.Depth(survey.best);
-    if (own_depth < kBins) memory.by_depth.AddWithoutCarry(static_cast<int>(own_depth), 1);
+    if (own_depth < kBins) memory.by_depth.Count(Row::BinAt(own_depth));
     float too_deep = kBins;
     if (memory.by_depth.template Close<Team>() >= k) {
       too_deep = static_cast<float>(memory.by_depth.template Find<Team>(k).bin + 1);
@@ -206,7 +215,7 @@ class Sampler {
     return mass;
   }
 
-  // Fills `by_depth`, and gives its total.
+  // Fills `by_depth`, tags each token with its bin, and gives the total.
   __device__ __noinline__ static std::uint64_t Tally(Row row, Measure measure) {
     auto& histogram = shared().by_depth;
     // Tokens without mass go to a spare bin of their lane, and a count is a mass that does not fall
@@ -215,15 +224,12 @@ class Sampler {
         static_cast<float>(kBins + threadIdx.x % Histogram<kBins, kThreads>::kSpareBins);
     const float slope = measure == Measure::kCount ? 0.0F : Row::kSlope;
     const float top = measure == Measure::kCount ? 1.0F : sampling::kBestMass;
-    const auto depth_of = [&](float logit) { return fminf(row.Depth(logit), spare_bin); };
     histogram.Clear();
-    // Backwards, it starts with what the survey left in the cache.
-    row.template ForEachIf<Direction::kBackwards>(
-        [&](float logit) {
-          const float depth = depth_of(logit);
-          return histogram.AddWithoutCarry(static_cast<int>(depth), Row::MassAt(depth, slope, top));
-        },
-        [&](float logit, int /*id*/) { histogram.Carry(static_cast<int>(depth_of(logit))); });
+    row.TagEach([&](float logit) {
+      const float depth = fminf(row.Depth(logit), spare_bin);
+      histogram.Add(Row::BinAt(depth), Row::MassAt(depth, slope, top));
+      return Row::BinAt(depth);
+    });
     return histogram.template Close<Team>();
   }
 
@@ -238,19 +244,23 @@ class Sampler {
 
     Window window{0, kLastKey, place.before};
     int count = 0;
-    while (true) {
-      memory.list.Clear();
-      __syncthreads();
-      row.ForEachIf(
-          is_in_bin,
-          [&](float logit, int id) {
-            if (window.Holds(KeyOf(logit, id))) memory.list.Append(KeyOf(logit, id));
-          },
-          parts);
+    for (bool is_first = true;; is_first = false) {
+      if (!(is_first && row.has_tags && ListByTags(row, parts, place.bin, is_in_bin))) {
+        memory.list.Clear();
+        __syncthreads();
+        bool fits = true;
+        row.ForEachIf([&](float logit) { return fits && is_in_bin(logit); },
+                      [&](float logit, int id) {
+                        if (fits && window.Holds(KeyOf(logit, id))) {
+                          fits = memory.list.Append(KeyOf(logit, id));
+                        }
+                      },
+                      parts);
+      }
       count = memory.list.Share();
       if (count <= List::kCapacity) break;
       Narrow<Team>(row, measure, goal, window, [&](const auto& visit) {
-        row.ForEachSlowly([&](float logit, int id) {
+        row.ForEach([&](float logit, int id) {
           if (is_in_bin(logit) && window.Holds(KeyOf(logit, id))) visit(KeyOf(logit, id));
         });
       });
@@ -258,7 +268,8 @@ class Sampler {
     while (count > kWorthRanking) {
       Narrow<SoloTeam>(row, measure, goal, window,
                        [&](const auto& visit) { memory.list.ForEach(count, visit); });
-      count = memory.list.Keep(count, window.first, window.last);
+      memory.list.Rewrite(count, [&](OrderKey key) { return window.Holds(key) ? key : kLastKey; });
+      count = memory.list.OwnCount();
     }
     const auto own =
         memory.list.Rank(count, [&](OrderKey key) { return SizeOf(row, key, measure); });
@@ -267,6 +278,28 @@ class Sampler {
     }
     __syncthreads();
     return memory.cut;
+  }
+
+  // Lists the block's tokens in `bin` and reads few others, or fails if too many have its tag.
+  template <typename IsInBin>
+  __device__ static bool ListByTags(const Row& row, unsigned parts, int bin,
+                                    const IsInBin& is_in_bin) {
+    List& list = shared().list;
+    list.Clear();
+    __syncthreads();
+    // Ids first, so that all their loads are in flight together.
+    row.ForEachTagged(
+        bin, is_in_bin, [&](int id) { return list.Append(id); }, parts);
+    const int count = list.OwnCount();
+    if (count > List::kCapacity) {
+      __syncthreads();  // Before the list is cleared again.
+      return false;
+    }
+    list.Rewrite(count, [&](OrderKey id) {
+      const float logit = row[IdOf(id)];
+      return is_in_bin(logit) ? KeyOf(logit, IdOf(id)) : kLastKey;
+    });
+    return true;
   }
 
   // Splits the window evenly, and keeps the part that holds the goal.
@@ -305,15 +338,14 @@ class Sampler {
 
 template <typename T, typename Team, int kThreads, int kBlocksPerMultiprocessor>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    SampleKernel(const Sampling::Args args, const IndexGuard guard) {
+    SampleKernel(const Sampling::Args args, const IndexGuard guard, bool has_tags) {
   using RowSampler = Sampler<T, Team, kThreads>;
-  AllowNextKernel();
   if (!args.indices) LogitRow<T, Team, kThreads>(args, Team::Index()).PrefetchStart();
   WaitForPreviousKernel();
   for (std::int64_t output = Team::Index(); output < args.batch; output += Team::Count()) {
     const std::int64_t row = args.indices ? args.indices.Integer(output) : output;
     if (row >= 0 && row < args.logit_rows) {
-      RowSampler::Sample(args, output, row);
+      RowSampler::Sample(args, output, row, has_tags);
     } else if (RowSampler::IsLeader()) {
       guard.Report(row, args.logit_rows);
       args.Store(output, 0);
@@ -321,8 +353,29 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   }
 }
 
+inline bool HasTopK(const Sampling::Args& args) { return args.k || args.common.k > 0; }
+
+inline constexpr std::size_t kMostStaticSharedBytes = 48 * 1024;
+
+// The memory for a launch's tags, or 0 if they would not fit or not pay: a top-k seldom selects.
+inline std::size_t TagBytesFor(const Context& context, const Sampling::Args& args, int team_size,
+                               int threads) {
+  const std::size_t bytes = TagBytes(args.vocabulary, team_size, threads);
+  const bool fits = bytes + kMostStaticSharedBytes <= FactsOf(context).shared_bytes_per_block;
+  return fits && args.token_stride == 1 && !HasTopK(args) ? bytes : 0;
+}
+
 // Launches a `SampleKernel`, after sending it the settings that are on the host.
-void LaunchSampler(const Context& context, void (*kernel)(Sampling::Args, IndexGuard), int threads,
-                   int team_size, Sampling::Args args);
+void LaunchSampler(const Context& context, void (*kernel)(Sampling::Args, IndexGuard, bool),
+                   int threads, int team_size, Sampling::Args args);
+
+// For fp16, bf16 and fp32.
+template <typename Team, int kThreads>
+void LaunchSampler(const Context& context, const Sampling::Args& args, int team_size) {
+  const auto kernel = DispatchFloat(args.dtype, [](auto x) {
+    return SampleKernel<decltype(x), Team, kThreads, kMaxBlockThreads / kThreads>;
+  });
+  LaunchSampler(context, kernel, kThreads, team_size, args);
+}
 
 }  // namespace infini::ops::gpu

@@ -36,6 +36,10 @@ SHAPES_OF_ROW = {
     "equal": lambda size: torch.full((size,), -3.0),
     "few values": lambda size: torch.randint(-2, 2, (size,)) * torch.randn(size).sign(),
     "masked": lambda size: torch.randn(size).where(torch.arange(size) % 97 == 0, -math.inf),
+    # Four octaves apart, tokens of different bins have the same tag on a GPU.
+    "terraced": lambda size: (
+        -math.log(16) * (torch.arange(size) * 7 % size + 1).log10().ceil() * 1.0001
+    ),
     "ascending": lambda size: torch.linspace(-60, 10, size),
 }
 
@@ -98,6 +102,18 @@ def test_each_draw_is_the_one_that_a_sort_gives(target, size, shape, layout, dty
     target.run(sample, logits, *filter_tensors(target, FILTERS), size, 7, out)
     for i, (token, (k, p)) in enumerate(zip(out.tolist(), FILTERS, strict=True)):
         assert token in distribution.draws(uniforms(size, 7, i), k, p), (k, p)
+
+
+@cases("size, shape, layout, dtype", CASES)
+def test_top_p_alone_draws_what_a_disabled_top_k_does(target, size, shape, layout, dtype):
+    """Only without `k` does a GPU tag the tokens with their bins."""
+    row, distribution = row_of(size, shape, dtype)
+    p = [1e-8, 0.3, 0.5, 0.9, 0.99, 1.0]
+    logits = target.input(row.expand(len(p), -1), layout)
+    tokens = draw(target, logits, None, p, size).tolist()
+    assert tokens == draw(target, logits, [0], p, size).tolist()
+    for i, token in enumerate(tokens):
+        assert token in distribution.draws(uniforms(size, 0, i), None, torch.tensor(p)[i].item())
 
 
 @cases("seed, offset", [(0, 0), (2**63 + 5, 2**32 + 9), (2**64 - 1, 2**64 - 1), (-2, -3)])
@@ -209,9 +225,10 @@ def test_a_row_with_its_own_seed_is_sampled_as_if_alone(target):
 
 @pytest.mark.cuda
 @cases("dtype", [torch.float32, torch.bfloat16])
-@cases("k, batch", [(50, 30), (50, 66), (None, 64), (None, 400), (2000, 60)])
-def test_clusters_agree_with_single_blocks_on_a_busy_device(k, batch, dtype):
-    logits = torch.randn(batch, 128256, dtype=dtype, device="cuda")
+@cases("size", [128256, 262144])
+@cases("k, batch", [(50, 30), (50, 66), (50, 140), (None, 64), (None, 400), (2000, 60)])
+def test_every_launch_shape_agrees_on_a_busy_device(k, batch, size, dtype):
+    logits = torch.randn(batch, size, dtype=dtype, device="cuda")
     filters = k and torch.tensor([k]), torch.tensor([0.9])
     outs = torch.empty(2, 20, batch, dtype=torch.int32, device="cuda")
     for level, by_offset in zip(("portable", None), outs, strict=True):
@@ -219,6 +236,9 @@ def test_clusters_agree_with_single_blocks_on_a_busy_device(k, batch, dtype):
         for offset, out in enumerate(by_offset):
             sample(logits, *filters, 1, offset, out)
     assert torch.equal(*outs)
+    few = torch.empty(8, dtype=torch.int32, device="cuda")
+    sample(logits[:8], torch.tensor([k or 0]), filters[1], 1, 0, few)
+    assert torch.equal(few, outs[0, 0, :8])
 
 
 @pytest.mark.cuda

@@ -8,31 +8,23 @@ namespace {
 // A block's share below which the team's barriers cost more than it saves.
 constexpr std::int64_t kSmallestShare = 4096;
 
-template <int kThreads>
-void LaunchInClusters(const Context& context, const Sampling::Args& args, int team_size) {
-  const auto kernel = DispatchFloat(args.dtype, [](auto x) {
-    return SampleKernel<decltype(x), ClusterTeam, kThreads, kMaxBlockThreads / kThreads>;
-  });
-  LaunchSampler(context, kernel, kThreads, team_size, args);
-}
-
-// The shape of the launch changes no result, so it can follow the batch. On Hopper, teams pay
-// until every multiprocessor has a block. Pairs pay for longer, since they pack without gaps.
+// The shape of the launch changes no result, so it can follow the batch.
 bool SampleInClusters(const Context& context, const Sampling::Args& args) {
+  if (args.dtype == DataType::kFloat64) return false;
   const std::int64_t multiprocessors = FactsOf(context).multiprocessors;
-  const bool has_top_k = args.k || args.common.k > 0;
-  int size = ClusterTeam::kMaxSize;
-  while (size > 2 && args.batch * size > multiprocessors) size /= 2;
-  while (size > 1 && args.vocabulary < size * kSmallestShare) size /= 2;
-  if (size == 1 || args.dtype == DataType::kFloat64) return false;
-  if (has_top_k && args.batch > multiprocessors) return false;
-
-  // Top-p alone has work for twice the threads, where a block has its multiprocessor to itself.
-  if (!has_top_k && size == 2 && args.batch * size <= multiprocessors) {
-    LaunchInClusters<1024>(context, args, size);
-  } else {
-    LaunchInClusters<512>(context, args, size);
+  // On an H100, large teams pay until half the multiprocessors have a block.
+  for (int size = ClusterTeam::kMaxSize; size > 2; size /= 2) {
+    if (2 * args.batch * size <= multiprocessors && args.vocabulary >= size * kSmallestShare) {
+      LaunchSampler<ClusterTeam, 512>(context, args, size);
+      return true;
+    }
   }
+  // A top-k is too little work for a pair. Top-p takes one while there is room, or for its tags.
+  const bool has_room = 2 * args.batch <= multiprocessors && args.vocabulary >= 2 * kSmallestShare;
+  const bool needs_pair =
+      TagBytesFor(context, args, 1, 1024) == 0 && TagBytesFor(context, args, 2, 1024) != 0;
+  if (HasTopK(args) || !(has_room || needs_pair)) return false;
+  LaunchSampler<ClusterTeam, 1024>(context, args, 2);
   return true;
 }
 
