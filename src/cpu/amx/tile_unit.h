@@ -33,6 +33,8 @@ struct TileUnit {
   static constexpr int kPanelLines = 32;
   // Of the panels of 128 to 1024 words tried on Sapphire Rapids, 512 was the fastest by 10%.
   static constexpr int kPanelWords = 512;
+  // Up to 64 rows are bound by memory, and 128 words are then up to 15% faster on Emerald Rapids.
+  static constexpr int kPanelWordsOfFewLanes = 128;
   static constexpr int kPanelStride = kPanelWords + 16;
   static constexpr int kWordsPerStep = 16;
   // Copying panels costs up to 20% at 16 to 64 rows, and gains nothing at 512.

@@ -67,6 +67,7 @@ struct VectorUnit {
   using Words = WordFormat;
   static constexpr int kPanelLines = kLanes == 16 ? 12 : 6;
   static constexpr int kPanelWords = 256;
+  static constexpr int kPanelWordsOfFewLanes = kPanelWords;
   // The padding keeps the lines of a panel out of each other's cache sets.
   static constexpr int kPanelStride = kPanelWords + 16;
   static constexpr int kWordsPerStep = 4;
@@ -140,17 +141,24 @@ class Blocked {
  private:
   using Words = typename Unit::Words;
   using T = typename Words::Element;
-  static constexpr int64_t kPanelDepth = Unit::kPanelWords * Words::kPerWord;
+
+  // Panels are of equal depth: a shallow last one would have no time to prefetch the next.
+  static int64_t PanelDepth(int64_t depth, int64_t num_lanes) {
+    const int64_t most =
+        (num_lanes <= 64 ? Unit::kPanelWordsOfFewLanes : Unit::kPanelWords) * Words::kPerWord;
+    return RoundUp<int64_t>(CeilDiv(depth, CeilDiv(depth, most)), kLanes * Words::kPerWord);
+  }
 
   static void Multiply(const Factor& x, const Factor& y, int64_t depth, float* sums,
                        int64_t stride) {
     [[maybe_unused]] const Unit unit;  // AMX is configured while it lives.
     // The fewer lanes there are, the deeper a block can be, and the longer the runs read from `x`.
     const int64_t num_lanes = RoundUp<int64_t>(y.count, kLanes);
+    const int64_t step = PanelDepth(depth, num_lanes);
     const int64_t block_depth =
-        Lesser(CeilDiv<int64_t>(depth, kPanelDepth),
-               CeilDiv<int64_t>(Unit::kBlockWords / Unit::kPanelWords, num_lanes)) *
-        kPanelDepth;
+        Lesser(CeilDiv(depth, step),
+               CeilDiv(Unit::kBlockWords * Words::kPerWord / step, num_lanes)) *
+        step;
     const int64_t y_stride = (block_depth / Words::kPerWord + 1) * kLanes;
     const Scratch<uint32_t> block(num_lanes / kLanes * y_stride);
     const Scratch<uint32_t> panel(Unit::kPanelLines * Unit::kPanelStride);
@@ -159,12 +167,12 @@ class Blocked {
       const int64_t end = Lesser(depth, begin + block_depth);
       PackLanes<Words>(Slice<T>(y, 0, y.count, begin), end - begin, block.data(), y_stride);
       for (int64_t line = 0; line < x.count; line += Unit::kPanelLines) {
-        for (int64_t d = begin; d < end; d += kPanelDepth) {
-          const bool last = d + kPanelDepth >= end;
+        for (int64_t d = begin; d < end; d += step) {
+          const bool last = d + step >= end;
           PanelPrefetcher prefetcher =
-              last ? Prefetcher(x, line + Unit::kPanelLines, begin, end, y.count)
-                   : Prefetcher(x, line, d + kPanelDepth, end, y.count);
-          const int64_t panel_depth = Lesser(end - d, kPanelDepth);
+              last ? Prefetcher(x, line + Unit::kPanelLines, begin, end, step, y.count)
+                   : Prefetcher(x, line, d + step, end, step, y.count);
+          const int64_t panel_depth = Lesser(end - d, step);
           PanelProduct product{.x = panel.data(),
                                .x_stride = Unit::kPanelStride,
                                .y = block.data() + (d - begin) / Words::kPerWord * kLanes,
@@ -194,10 +202,10 @@ class Blocked {
   }
 
   static PanelPrefetcher Prefetcher(const Factor& x, int64_t line, int64_t begin, int64_t end,
-                                    int64_t num_lanes) {
+                                    int64_t step, int64_t num_lanes) {
     if (line >= x.count || x.depth_stride != 1) return {};
     constexpr int64_t kSize = sizeof(T);
-    const int64_t depth = Lesser(end - begin, kPanelDepth);
+    const int64_t depth = Lesser(end - begin, step);
     const int64_t num_steps = CeilDiv<int64_t>(num_lanes, 2 * kLanes) *
                               CeilDiv<int64_t>(depth, Unit::kWordsPerStep * Words::kPerWord);
     return {x.At<T>(line, begin), Lesser(x.count - line, Unit::kPanelLines), x.line_stride * kSize,
