@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cpu/element_runs.h"
 #include "cpu/kernel.h"
 #include "cpu/parallel.h"
+#include "cpu/streaming_stores.h"
 
 namespace infini::ops::cpu::baseline {
 namespace {
@@ -26,8 +28,12 @@ bool CatContiguous(const Context& /*context*/, const Cat::Args& args) {
   const auto count = static_cast<std::int64_t>(out.numel());
   const auto bytes = static_cast<std::int64_t>(out.element_size());
   const std::int64_t row_size = count / rows;
+  const bool streams = count * bytes >= kLeastStreamedBytes;
 
-  ParallelFor(count, GrainFor(1), [&](std::int64_t begin, std::int64_t end) {
+  // Every part walks the whole list, so a long list gets long parts.
+  const std::int64_t grain =
+      std::max(GrainFor(1), 256 * static_cast<std::int64_t>(args.tensors.size()));
+  ParallelForBalanced(count, grain, [&](std::int64_t begin, std::int64_t end) {
     std::int64_t column = 0;
     for (const Value& value : args.tensors) {
       const std::int64_t width = static_cast<std::int64_t>(value.tensor().numel()) / rows;
@@ -35,12 +41,18 @@ bool CatContiguous(const Context& /*context*/, const Cat::Args& args) {
         const std::int64_t start = row * row_size + column;
         const std::int64_t first = std::max(start, begin), last = std::min(start + width, end);
         if (first >= last) continue;
-        std::memcpy(DataAs<char>(out) + first * bytes,
-                    DataAs<char>(value.tensor()) + (row * width + first - start) * bytes,
-                    (last - first) * bytes);
+        char* const target = DataAs<char>(out) + first * bytes;
+        const char* const source =
+            DataAs<char>(value.tensor()) + (row * width + first - start) * bytes;
+        if (streams) {
+          StreamElements(target, 1, source, 1, last - first, bytes, source + kReadAheadBytes);
+        } else {
+          std::memcpy(target, source, (last - first) * bytes);
+        }
       }
       column += width;
     }
+    if (streams) FinishStreaming();
   });
   return true;
 }

@@ -46,4 +46,10 @@ void ForEachRun(const Tensor& out, const Tensor& input, const Tensor& other, std
 void CopyElements(void* target, std::int64_t target_stride, const void* source,
                   std::int64_t source_stride, std::int64_t size, std::size_t element_bytes);
 
+// `CopyElements` past the caches, where the layout allows. It prefetches as many bytes from `next`.
+// A task that calls it ends with `FinishStreaming`.
+void StreamElements(void* target, std::int64_t target_stride, const void* source,
+                    std::int64_t source_stride, std::int64_t size, std::size_t element_bytes,
+                    const void* next);
+
 }  // namespace infini::ops::cpu

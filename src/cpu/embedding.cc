@@ -7,6 +7,7 @@
 #include "cpu/element_runs.h"
 #include "cpu/kernel.h"
 #include "cpu/parallel.h"
+#include "cpu/streaming_stores.h"
 #include "ops/limit_row_norms.h"
 
 namespace infini::ops::cpu::baseline {
@@ -28,14 +29,22 @@ bool GatherRows(const Context& /*context*/, const Embedding::Args& args) {
   const StridedSpace<2> tokens({&indices, &out}, indices.ndim());
   const auto bytes = static_cast<std::int64_t>(out.element_size());
   const std::int64_t width = Dim(weight, 1);
-  ParallelFor(tokens.count, GrainFor(width), [&](std::int64_t begin, std::int64_t end) {
+  const auto row_of = [&](std::int64_t token) {
+    const std::int64_t row = LoadIndex(indices.data(), indices.dtype(), tokens[token][0]);
+    return DataAs<char>(weight) + row * weight.stride(0) * bytes;
+  };
+  const bool streams = tokens.count * width * bytes >= kLeastStreamedBytes;
+  ParallelForBalanced(tokens.count, GrainFor(width), [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t token = begin; token < end; ++token) {
-      const Offsets<2> offsets = tokens[token];
-      const std::int64_t row = LoadIndex(indices.data(), indices.dtype(), offsets[0]);
-      CopyElements(DataAs<char>(out) + offsets[1] * bytes, out.stride(-1),
-                   DataAs<char>(weight) + row * weight.stride(0) * bytes, weight.stride(1), width,
-                   bytes);
+      char* const target = DataAs<char>(out) + tokens[token][1] * bytes;
+      if (streams) {
+        StreamElements(target, out.stride(-1), row_of(token), weight.stride(1), width, bytes,
+                       row_of(std::min(token + 1, end - 1)));
+      } else {
+        CopyElements(target, out.stride(-1), row_of(token), weight.stride(1), width, bytes);
+      }
     }
+    if (streams) FinishStreaming();
   });
   return true;
 }

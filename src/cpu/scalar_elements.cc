@@ -2,6 +2,7 @@
 
 #include "cpu/element_runs.h"
 #include "cpu/kernel.h"
+#include "cpu/streaming_stores.h"
 #include "ops/any_element.h"
 #include "ops/element_functions.h"
 
@@ -52,7 +53,11 @@ bool ConvertScalars(const Context& /*context*/, const ConvertElements::Args& arg
     const std::int64_t out_stride = run.strides[kOutElement];
     const std::int64_t input_stride = run.strides[kInputElement];
     if (from == to) {
-      return CopyElements(out, out_stride, input, input_stride, run.size, args.out.element_size());
+      const std::size_t bytes = args.out.element_size();
+      if (!run.streams) return CopyElements(out, out_stride, input, input_stride, run.size, bytes);
+      StreamElements(out, out_stride, input, input_stride, run.size, bytes,
+                     static_cast<const char*>(input) + kReadAheadBytes);
+      return FinishStreaming();
     }
     for (std::int64_t i = 0; i < run.size; ++i) {
       StoreElement(out, to, i * out_stride, LoadElement(input, from, i * input_stride));

@@ -18,6 +18,9 @@ inline constexpr std::int64_t kLineBytes = 64;
 // of 16 or 32 MiB makes `add` 1.4 times as fast on a Xeon with AMX.
 inline constexpr std::int64_t kLeastStreamedBytes = std::int64_t{8} << 20;
 
+// How far ahead to prefetch a contiguous input meanwhile.
+inline constexpr std::int64_t kReadAheadBytes = 2048;
+
 // These are always inlined, so each CPU level has its own.
 
 /// Copies `kBytes`, a power of two, to a multiple of that. Whole lines should be written in turn.

@@ -19,6 +19,7 @@ class SideWriter {
         heads_(Dim(side.cache, 2)),
         chunks_(Dim(side.cache, 3)),
         chunk_size_(Dim(side.cache, 4)),
+        token_stride_(source_.strides[Dim(side.source, 1) > 1 ? 1 : 0]),
         format_(format),
         streams_(streams) {
     if (side.scale) scales_ = RankedView<const float, 1>(*side.scale);
@@ -43,13 +44,9 @@ class SideWriter {
   void WriteChunk(Stored* target, const T* source, [[maybe_unused]] std::int64_t head) const {
     const std::int64_t target_stride = cache_.strides[4], source_stride = source_.strides[3];
     if constexpr (std::is_same_v<T, Stored>) {
-      const std::int64_t bytes = chunk_size_ * std::int64_t{sizeof(T)};
-      if (streams_ && target_stride == 1 && source_stride == 1 && bytes % kLineBytes == 0 &&
-          BytesToLine(target) == 0) {
-        for (std::int64_t i = 0; i < chunk_size_; i += kLineBytes / sizeof(T)) {
-          __builtin_prefetch(source + source_.strides[0] + i, 0, 2);  // The next token's.
-          StreamBytes<kLineBytes>(target + i, source + i);
-        }
+      if (streams_) {
+        StreamElements(target, target_stride, source, source_stride, chunk_size_, sizeof(T),
+                       source + token_stride_);
       } else {
         CopyElements(target, target_stride, source, source_stride, chunk_size_, sizeof(T));
       }
@@ -65,7 +62,7 @@ class SideWriter {
   RankedView<const T, 4> source_;
   RankedView<Stored, 5> cache_;
   RankedView<const float, 1> scales_;
-  std::int64_t heads_, chunks_, chunk_size_;
+  std::int64_t heads_, chunks_, chunk_size_, token_stride_;
   DataType format_;
   bool streams_;
 };

@@ -224,6 +224,17 @@ def test_cat_errors(target, tensors, dim, error, pattern):
     target.refuses(error, f"cat: {pattern}", ops.cat, inputs, dim, out)
 
 
+def test_copies_that_the_cpu_writes_past_its_caches(target):
+    wide, narrow = torch.randn(2048, 1021), torch.randn(2048, 5)
+    expected = torch.cat([wide, narrow], 1)
+    joined, copied, gathered = (target.output(expected.shape, torch.float32) for _ in range(3))
+    target.run(ops.cat, [target.input(wide), target.input(narrow)], 1, joined)
+    target.run(ops.copy, joined, False, copied)
+    ids = torch.randperm(2048)
+    target.run(ops.embedding, copied, target.input(ids), gathered)
+    assert_same_bits(gathered, expected[ids])
+
+
 def test_other_errors(target):
     x, out = target.input(torch.ones(3)), target.output((2, 4), torch.float32)
     target.refuses(

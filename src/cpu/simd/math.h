@@ -37,13 +37,15 @@ INFINI_OPS_SIMD_INLINE Vector Exp(Vector x) {
   return Select(x < kLowest, Vector{}, twice_exp_r * half_scale);
 }
 
-/// `2^x`, in half the steps of `Exp` on AVX-512, where tiny results are denormal rather than 0.
+/// `2^x`, in half the steps of `Exp` on AVX-512. Tiny results are 0 here too: letting them
+/// underflow is 15 times slower on a Xeon.
 INFINI_OPS_SIMD_INLINE Vector Exp2(Vector x) {
 #if defined(__AVX512F__)
   const Vector fraction = _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEG_INF);
   const Vector mantissa = Polynomial(fraction, 0.00186713103F, 0.00901702829F, 0.0557999146F,
                                      0.24016445F, 0.693151312F, 1.0F);
-  return _mm512_maskz_scalef_ps(0xffff, mantissa, x);
+  const __mmask16 is_normal = _mm512_cmp_ps_mask(x, Broadcast(-125.0F), _CMP_NLT_UQ);
+  return _mm512_maskz_scalef_ps(is_normal, mantissa, x);
 #else
   return Exp(x * 0.693147181F);
 #endif
