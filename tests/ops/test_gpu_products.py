@@ -7,11 +7,12 @@ import torch
 
 from infini import ops
 from infini.ops import _core
-from tests.support import assert_same_bits, cases
+from tests.support import assert_close, assert_same_bits, cases
+from tests.support.products import assert_product
 
 pytestmark = pytest.mark.cuda
 
-BF16, FP32 = torch.bfloat16, torch.float32
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
 def integers(*shape, dtype=BF16):
@@ -28,16 +29,22 @@ def exact_linear(input, weight, bias=0):
     [
         (1, 128, BF16, "Dot", "Skinny", "Streaming"),
         (16, 128, BF16, "Dot", "Skinny", "Streaming"),
-        (17, 128, BF16, "Dot", "CublasLt", "Streaming"),
-        (64, 128, BF16, "Tiled", "CublasLt", "Streaming"),
+        (17, 128, BF16, "Dot", "Split", "Streaming"),
+        (64, 128, BF16, "Tiled", "Split", "Streaming"),
         (65, 128, BF16, "Tiled", "CublasLt", "CublasLt"),
-        (64, 1536, BF16, "Tiled", "CublasLt", "Streaming"),
-        (64, 1600, BF16, "Tiled", "CublasLt", "CublasLt"),
-        (16, 136, BF16, "Dot", "Skinny", "Skinny"),
+        (64, 1536, BF16, "Tiled", "Split", "Streaming"),
+        (64, 1600, BF16, "Tiled", "Split", "Streaming"),
+        (17, 136, BF16, "Dot", "Split", "Streaming"),
+        (17, 56, BF16, "Dot", "Split", "Split"),
+        (5, 131, BF16, "Dot", "Split", "Split"),
+        (65, 2048, FP16, "Tiled", "CublasLt", "CublasLt"),
+        (65, 2056, FP16, "Tiled", "CublasLt", "Tall"),
+        (16, 56, BF16, "Dot", "Skinny", "Skinny"),
         (4, 131, BF16, "Dot", "Dot", "Dot"),
         (4, 128, FP32, "Dot", "Dot", "Dot"),
-        (5, 128, FP32, "Dot", "CublasLt", "CublasLt"),
-        (33, 128, FP32, "Tiled", "CublasLt", "CublasLt"),
+        (5, 128, FP32, "Dot", "Split", "Split"),
+        (64, 128, FP32, "Tiled", "Split", "Split"),
+        (65, 128, FP32, "Tiled", "CublasLt", "CublasLt"),
     ],
 )
 def test_the_kernel_that_runs(target, m, k, dtype, portable, sm80, sm90):
@@ -50,8 +57,23 @@ def test_the_kernel_that_runs(target, m, k, dtype, portable, sm80, sm90):
 
 
 # From one short tile to several tiles per block, with ragged last ones.
-@cases("n, k", [(8, 16384), (900, 4864), (4608, 3584), (8450, 704), (17000, 192), (50257, 320)])
-@cases("m", [1, 8, 9, 16, 24, 33, 64])
+@pytest.mark.slow
+@cases(
+    "n, k",
+    [
+        (8, 16384),
+        (208, 6216),
+        (900, 4864),
+        (1008, 1624),
+        (4608, 3584),
+        (8450, 704),
+        (12016, 456),
+        (24016, 200),
+        (17000, 192),
+        (50257, 320),
+    ],
+)
+@cases("m", [1, 8, 9, 16, 24, 33, 64, 65, 257, 2200])
 def test_every_division_of_the_work(m, n, k):
     input, weight, bias = integers(m, k), integers(n, k), integers(n)
     out = torch.full((m, n), torch.nan, dtype=BF16, device="cuda")
@@ -63,6 +85,62 @@ def test_every_division_of_the_work(m, n, k):
     ops.linear_silu_and_mul(input, weight[: 2 * half], bias[: 2 * half], fused)
     ops.silu_and_mul(out[:, : 2 * half], unfused)
     assert torch.equal(fused, unfused)
+
+
+# From one part to many, with a short last one.
+@pytest.mark.slow
+@cases("n, k", [(127, 8200), (129, 1001), (5000, 777), (34000, 136)])
+@cases("m, dtype", [(5, FP32), (17, BF16), (32, FP32), (33, FP16), (64, FP32), (64, BF16)])
+def test_split_sums(target, m, n, k, dtype):
+    input, weight, bias = (integers(*shape, dtype=dtype) for shape in ((m, k), (n, k), (n,)))
+    out = target.output((m, n), dtype)
+    target.run(ops.linear, input, weight, bias, out)
+    assert_same_bits(out, exact_linear(input, weight, bias))
+
+
+# Several tiles to a block, two bands of rows and two panels of columns.
+@pytest.mark.slow
+@cases(
+    "m, n, k",
+    [
+        (64, 9000, 28672),
+        (65, 8, 2056),
+        (129, 1001, 3000),
+        (500, 3584, 18944),
+        (700, 4600, 4104),
+        (2100, 8200, 5000),
+    ],
+)
+def test_long_fp16_sums_do_not_drift(target, m, n, k):
+    """In one accumulator, tensor cores miss this bound in a few results near zero."""
+    input, weight, bias = (
+        torch.randn(shape, dtype=FP16, device="cuda") for shape in ((m, k), (n, k), (n,))
+    )
+    out = target.output((m, n), FP16)
+    target.run(ops.linear, input, weight, bias, out)
+    assert_product(out, input, weight.T, bias)
+
+
+@pytest.mark.slow
+@cases("b_is_row_major", [False, True])
+@cases("batch, b_batch, m", [(1, 1, 70), (3, 3, 130), (3, 1, 9)])
+@cases("n", [40, *range(4000, 33000, 4200)])
+def test_long_fp16_sums_in_gemm(target, batch, b_batch, m, n, b_is_row_major):
+    """These take every width of tile."""
+    a, b = integers(batch, m, 2056, dtype=FP16), integers(b_batch, n, 2056, dtype=FP16).mT
+    b = (b.contiguous() if b_is_row_major else b).expand(batch, -1, -1)
+    c = integers(batch, m, n, dtype=FP16)
+    expected = 0.5 * (a.double() @ b.double()) - 2 * c.double()
+    target.run(ops.gemm, a, b, 0.5, -2.0, 0, 0, c)
+    assert_same_bits(c, expected.half())
+
+
+def test_infinity_survives_a_long_fp16_sum(target):
+    input, weight = integers(130, 8192, dtype=FP16), integers(72, 8192, dtype=FP16)
+    input[3, 0], input[100, 5000], weight[7, 9] = torch.inf, -torch.inf, torch.nan
+    out = target.output((130, 72), FP16)
+    target.run(ops.linear, input, weight, None, out)
+    assert_close(out, input.double() @ weight.double().T)
 
 
 @cases("m", [1, 16, 64, 200])

@@ -23,6 +23,9 @@ SIZES = [
     (9, 9000, 40),
     (530, 560, 600),
     (900, 20, 72),
+    # Sums that a GPU shares between blocks, or takes in stretches.
+    (40, 24, 3080),
+    (130, 40, 2120),
     (0, 8, 8),
     (3, 0, 8),
     (2, 3, 0),

@@ -12,6 +12,7 @@ CASES = [
     *(((m, 192), 100, "contiguous") for m in (8, 9, 16, 17, 33, 64, 65)),
     *(((3, k), n, "contiguous") for n, k in ((1, 64), (7, 72), (33, 31), (9001, 64), (40, 8192))),
     *(((2, 3, 128), 24, layout) for layout in LAYOUTS),
+    ((130, 200), 40, "contiguous"),
     ((64,), 16, "contiguous"),
     ((0, 8), 4, "contiguous"),
     ((2, 8), 0, "contiguous"),

@@ -14,8 +14,6 @@
 namespace infini::ops::gpu {
 namespace {
 
-constexpr std::uint64_t kMaxWorkspaceBytes = 32 << 20;  // What NVIDIA advises for Hopper.
-
 // The copy that is already loaded, else the one from pip beside this package, else the system's.
 // pip's comes before the system's because a PyTorch imported later will share it.
 void* OpenLibrary() {

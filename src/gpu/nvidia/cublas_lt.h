@@ -27,6 +27,8 @@ struct LtProblem {
 // cache of its own; it shares nothing with other threads.
 class LtPlan {
  public:
+  static constexpr std::uint64_t kMaxWorkspaceBytes = 32 << 20;  // What NVIDIA advises for Hopper.
+
   // Nothing if the library is absent, or has no kernel for these strides.
   static std::optional<LtPlan> Make(const Context& context, const LtProblem& problem);
 

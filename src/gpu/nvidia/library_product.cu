@@ -1,10 +1,13 @@
 // The products that cuBLASLt serves: all but those of few rows, where its strides allow.
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
 
+#include "core/check.h"
 #include "gpu/launch.h"
 #include "gpu/nvidia/cublas_lt.h"
-#include "gpu/product/epilogue.cuh"
+#include "gpu/product/finish_sums.cuh"
 #include "gpu/product/layout.h"
 #include "gpu/scratch.h"
 
@@ -35,8 +38,52 @@ bool HasEpilogueBias(const MatrixProduct::Args& args) {
          IsAligned(args.out, args.m, args.n, args.dtype);
 }
 
+// Leaves `a @ b` of an fp16 product in the fp32 `sums`, a stretch of the depth at a time. The error
+// of a stretch grows as its length to the power 1.5, hence the root.
+bool SumInStretches(const Context& context, const MatrixProduct::Args& args, const MatrixView& sums,
+                    void* workspace) {
+  static constexpr float kOne = 1, kZero = 0;
+  const double count = std::ceil(std::sqrt(static_cast<double>(args.k) / kLongestTruncatedSum));
+  const auto length = RoundUp<std::int64_t>(CeilDiv(args.k, static_cast<std::int64_t>(count)), 64);
+  for (std::int64_t first = 0; first < args.k; first += length) {
+    MatrixView a = args.a, b = args.b;
+    a.data = a.At<Half>(0, 0, first);
+    b.data = b.At<Half>(0, first, 0);
+    auto plan = LtPlan::Make(context, {CUDA_R_16F, CUDA_R_32F, args.batch, args.m, args.n,
+                                       std::min(length, args.k - first), a, b, sums, nullptr, &kOne,
+                                       first == 0 ? &kZero : &kOne});
+    if (!plan || !plan->Run(context, workspace)) return false;
+  }
+  return true;
+}
+
+// Takes the columns in panels, which bounds the memory for their sums.
+bool ProductOfLongSums(const Context& context, const MatrixProduct::Args& args) {
+  constexpr std::int64_t kPanelSums = 16 << 20, kLeastColumns = 256;
+  const std::int64_t rows = args.batch * args.m;
+  const std::int64_t columns =
+      std::min(RoundUp(CeilDiv(kPanelSums, rows), kLeastColumns), RoundUp<std::int64_t>(args.n, 4));
+  const Scratch sums_memory(context, rows * columns * sizeof(float));
+  const Scratch workspace(context, LtPlan::kMaxWorkspaceBytes);
+  const MatrixView sums{sums_memory.data(), args.m * columns, columns, 1};
+  for (std::int64_t first = 0; first < args.n; first += columns) {
+    MatrixProduct::Args panel = args;
+    panel.n = std::min(columns, args.n - first);
+    for (MatrixView* view : {&panel.b, &panel.addend, &panel.out}) {
+      if (view->data != nullptr) view->data = view->At<Half>(0, 0, first);
+    }
+    if (!SumInStretches(context, panel, sums, workspace.data())) {
+      if (first == 0) return false;
+      Fail(Error::Kind::kBackend, "cuBLASLt refused the columns from ", first, " on");
+    }
+    FinishSums<Half, float, 8>(context, panel, args.batch, {sums});
+  }
+  return true;
+}
+
 bool CublasLtProduct(const Context& context, const MatrixProduct::Args& args) {
-  if (IsLinear(args) && args.m <= kDotRows) return false;
+  if (HasFewRows(args)) return false;
+  if (HasLongHalfSums(args)) return ProductOfLongSums(context, args);
   const bool has_bias = HasEpilogueBias(args);
   const float beta = has_bias ? 0 : args.beta;
   const cudaDataType type = CudaType(args.dtype);
@@ -55,32 +102,6 @@ bool CublasLtProduct(const Context& context, const MatrixProduct::Args& args) {
   return plan->Run(context, workspace.data());
 }
 
-constexpr int kScaleThreads = 256;
-constexpr int kScaleColumns = 4 * kScaleThreads;
-
-// A block owns `kScaleColumns` of one row at a time.
-template <typename T>
-__global__ void ScaleSumsKernel(const ScaledInt8Product::Args args, const MatrixView sums,
-                                std::int64_t pieces_per_row) {
-  AllowNextKernel();
-  WaitForPreviousKernel();
-  for (std::int64_t piece = blockIdx.x; piece < args.m * pieces_per_row; piece += gridDim.x) {
-    const std::int64_t row = piece / pieces_per_row;
-    const std::int64_t first = piece % pieces_per_row * kScaleColumns + threadIdx.x;
-    std::int32_t held[kScaleColumns / kScaleThreads];
-#pragma unroll
-    for (int i = 0; i < kScaleColumns / kScaleThreads; ++i) {
-      const std::int64_t column = first + i * kScaleThreads;
-      held[i] = column < args.n ? *sums.At<const std::int32_t>(0, row, column) : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < kScaleColumns / kScaleThreads; ++i) {
-      const std::int64_t column = first + i * kScaleThreads;
-      if (column < args.n) StoreSum<T>(args, 0, row, column, held[i]);
-    }
-  }
-}
-
 // cuBLASLt gives the exact int32 sums, and a second kernel scales them.
 bool CublasLtInt8Product(const Context& context, const ScaledInt8Product::Args& args) {
   static constexpr std::int32_t kOne = 1, kZero = 0;
@@ -92,10 +113,9 @@ bool CublasLtInt8Product(const Context& context, const ScaledInt8Product::Args& 
   problem.out.data = sums.data = sums_memory.data();
   auto plan = LtPlan::Make(context, problem);
   if (!plan || !plan->Run(context, Scratch(context, plan->workspace_bytes()).data())) return false;
-  const auto pieces_per_row = CeilDiv<std::int64_t>(args.n, kScaleColumns);
-  Launch(context,
-         args.dtype == DataType::kFloat16 ? ScaleSumsKernel<Half> : ScaleSumsKernel<BFloat16>,
-         {GridFor(args.m * pieces_per_row), kScaleThreads}, args, sums, pieces_per_row);
+  args.dtype == DataType::kFloat16
+      ? FinishSums<Half, std::int32_t, 8>(context, args, 1, {sums})
+      : FinishSums<BFloat16, std::int32_t, 8>(context, args, 1, {sums});
   return true;
 }
 

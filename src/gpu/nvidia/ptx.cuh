@@ -59,13 +59,6 @@ __device__ __forceinline__ void LdMatrixTrans(uint32_t (&matrices)[4], uint32_t 
                : "memory");
 }
 
-/// Transposes one 8 x 8 matrix held as `LdMatrix` leaves it.
-__device__ __forceinline__ uint32_t MovMatrixTrans(uint32_t matrix) {
-  uint32_t transposed;
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(matrix));
-  return transposed;
-}
-
 /// `d[16 x 8] += a[16 x 16] * b[16 x 8]`. With `g = lane / 4` and `c = 2 * (lane % 4)`, a lane has
 ///   `a`: the pairs at (g, c), (g + 8, c), (g, c + 8), (g + 8, c + 8);
 ///   `b0`, `b1`: column `g`, rows `c, c + 1` and `c + 8, c + 9`;

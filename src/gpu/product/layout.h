@@ -1,6 +1,6 @@
 #pragma once
 
-// The layouts that the kernels for few rows share out among themselves.
+// The layouts and sizes that the product kernels share out among themselves.
 
 #include <cstdint>
 
@@ -24,5 +24,20 @@ inline bool IsVectorLinear(const MatrixProduct::Args& args) {
 
 // The rows that the portable kernel for few rows serves with one reading of the weights.
 inline constexpr int kDotRows = 4;
+
+// Up to this many rows, a product is bound by reading its weights.
+inline constexpr int kFewRows = 64;
+
+inline bool HasFewRows(const MatrixProduct::Args& args) {
+  return IsLinear(args) && args.m <= kFewRows;
+}
+
+// Tensor cores truncate every partial sum, so their error grows faster than that of rounding. Past
+// this many terms in one accumulator it can show in an fp16 result near zero.
+inline constexpr int kLongestTruncatedSum = 2048;
+
+inline bool HasLongHalfSums(const MatrixProduct::Args& args) {
+  return args.dtype == DataType::kFloat16 && args.k > kLongestTruncatedSum;
+}
 
 }  // namespace infini::ops::gpu

@@ -72,12 +72,8 @@ __device__ __forceinline__ uint32_t ClusterCount() {
   return count;
 }
 
-/// A barrier, with release and acquire, among all threads of the cluster.
-__device__ __forceinline__ void ClusterSync() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
-/// As `ClusterSync`, but orders no access to memory except `FenceMbarrierInit`.
+/// A barrier among all threads of the cluster. It orders no access to memory except
+/// `FenceMbarrierInit`.
 __device__ __forceinline__ void ClusterSyncRelaxed() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
@@ -113,12 +109,6 @@ class Mbarrier {
                  : "memory");
   }
 
-  /// Arrives once this thread's earlier `cp.async` copies have landed.
-  __device__ __forceinline__ void ArriveAfterCpAsync() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
-                 : "memory");
-  }
-
   /// Waits for the end of the phase of this parity. On a fresh barrier parity 1 passes at once.
   __device__ __forceinline__ void Wait(uint32_t parity) {
     asm volatile(
@@ -150,15 +140,6 @@ __device__ __forceinline__ void PrefetchTensorMap(const CUtensorMap& map) {
 
 /// Copies the box at the coordinates (innermost first) to `shared`, counting its bytes on `full`.
 /// What lies outside the tensor arrives as zeros.
-__device__ __forceinline__ void TmaLoad(uint32_t shared, const CUtensorMap& map, Mbarrier& full,
-                                        int x, int y) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4}], [%2];" ::"r"(shared),
-      "l"(&map), "r"(full.address()), "r"(x), "r"(y)
-      : "memory");
-}
-
 __device__ __forceinline__ void TmaLoad(uint32_t shared, const CUtensorMap& map, Mbarrier& full,
                                         int x, int y, int z, int w) {
   asm volatile(
@@ -203,11 +184,10 @@ __device__ __forceinline__ void TmaLoadMulticast(uint32_t shared, const CUtensor
 
 /// Copies `shared` to the box at the coordinates, leaving out what lies outside the tensor.
 __device__ __forceinline__ void TmaStore(const CUtensorMap& map, uint32_t shared, int x, int y,
-                                         int z, int w) {
+                                         int z) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(
-          &map),
-      "r"(shared), "r"(x), "r"(y), "r"(z), "r"(w)
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
+      "r"(shared), "r"(x), "r"(y), "r"(z)
       : "memory");
 }
 
@@ -215,9 +195,10 @@ __device__ __forceinline__ void TmaStoreCommit() {
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-/// Waits until this thread's committed stores have read their shared memory.
+/// Waits until at most `kPending` of this thread's committed stores still read shared memory.
+template <int kPending>
 __device__ __forceinline__ void TmaStoreWaitRead() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
 /// The inverse of `LdMatrix`.

@@ -24,15 +24,17 @@ struct StreamingPlan {
   int panels;      // In a gated product two: the gate's rows and the up's.
   int panel_rows;  // A multiple of 8.
   int tiles;
-  int blocks;
+  int clusters;
+  int cluster_size;  // Its blocks share the sum of one tile. Above 1, no cluster has a second.
   int step_slabs;
-  int steps;
+  int steps;  // Of each block, but the last ones of a cluster may have fewer.
   int stages;
   int prefetched_steps;  // What goes to L2 while the previous kernel still runs.
   int closing_steps;     // The next kernel may move in when this many remain to be asked for.
 };
 
-inline StreamingPlan PlanStreaming(int m, int rows, int slabs, bool is_gated, int multiprocessors) {
+inline StreamingPlan PlanClusters(int m, int rows, int all_slabs, bool is_gated, int most_clusters,
+                                  int cluster_size) {
   // Over half of a multiprocessor's shared memory. If two blocks fit, the next product's crowd
   // onto the multiprocessors that come free first, which costs 5 to 10%.
   constexpr int kRingBytes = 148 << 10;
@@ -42,17 +44,19 @@ inline StreamingPlan PlanStreaming(int m, int rows, int slabs, bool is_gated, in
   constexpr int kPrefetchedBytes = 64 << 10;
   constexpr int kClosingBytes = 64 << 10;
 
+  const int slabs = CeilDiv(all_slabs, cluster_size);
   StreamingPlan plan{};
+  plan.cluster_size = cluster_size;
   plan.tokens = m <= 8 ? 8 : m <= 16 ? 16 : m <= 32 ? 32 : 64;
 
   // Tiles of equal height that give every block the same number of them.
-  const int share = CeilDiv(rows, multiprocessors);
+  const int share = CeilDiv(rows, most_clusters);
   const int rounds = CeilDiv(share, 2 * StreamingPlan::kMaxPanelRows);
   plan.panels = is_gated || share > StreamingPlan::kMaxPanelRows ? 2 : 1;
   plan.panel_rows = RoundUp(CeilDiv(share, rounds * plan.panels), 8);
   plan.tiles = CeilDiv(rows, plan.panels * plan.panel_rows);
-  const int tiles_per_block = CeilDiv(plan.tiles, multiprocessors);
-  plan.blocks = CeilDiv(plan.tiles, tiles_per_block);
+  const int tiles_per_block = CeilDiv(plan.tiles, most_clusters);
+  plan.clusters = CeilDiv(plan.tiles, tiles_per_block);
 
   plan.step_slabs = 1;
   while (2 * plan.stage_bytes() <= kStageBytes && 4 * plan.step_slabs <= slabs) {
@@ -68,10 +72,17 @@ inline StreamingPlan PlanStreaming(int m, int rows, int slabs, bool is_gated, in
   return plan;
 }
 
-// Every block reads all of the input. Where that dwarfs its weights, cuBLASLt's split sums are up
-// to twice as fast, unless the sum is so short that launching takes most of the time.
-inline bool IsBoundByInput(const StreamingPlan& plan) {
-  return plan.tokens > 2 * plan.panels * plan.panel_rows && plan.steps * plan.step_slabs > 24;
+// Few weights leave a block mostly reading the input, or waiting on one product after another. The
+// sum is then split, unless it is so short that launching takes most of the time.
+inline StreamingPlan PlanStreaming(int m, int rows, int slabs, bool is_gated, int multiprocessors) {
+  constexpr int kLeastSlabs = 12;
+  const int share = CeilDiv(rows, multiprocessors);
+  if (share <= 8 && slabs >= 4 * kLeastSlabs) {
+    // The multiprocessors come in groups that clusters of 4 do not fill.
+    return PlanClusters(m, rows, slabs, is_gated, multiprocessors * 7 / 32, 4);
+  }
+  const int cluster_size = share <= (m > 32 ? 24 : 16) && slabs >= 2 * kLeastSlabs ? 2 : 1;
+  return PlanClusters(m, rows, slabs, is_gated, multiprocessors / cluster_size, cluster_size);
 }
 
 }  // namespace infini::ops::gpu

@@ -1,7 +1,7 @@
 // `linear` for up to 64 rows at the speed of memory. Weights take the 64-row side of `wgmma`, and
 // tokens its narrow side. One block per multiprocessor walks its tiles of weights: one thread
 // streams them, with the matching input, through a ring in shared memory, and a warpgroup
-// multiplies.
+// multiplies. With few weights, the blocks of a cluster share one tile's sum.
 //
 // Memory is kept busy between kernels as well: a block lets the next kernel move in shortly before
 // it ends, and begins by prefetching weights to L2 while the kernels before it finish.
@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "gpu/launch.h"
+#include "gpu/nvidia/sm90/cluster_team.cuh"
 #include "gpu/nvidia/sm90/ptx.cuh"
 #include "gpu/nvidia/sm90/streaming_plan.h"
 #include "gpu/nvidia/sm90/tensor_map.cuh"
@@ -27,16 +28,21 @@ constexpr int kConsumerWarps = 4;
 constexpr int kConsumerThreads = kConsumerWarps * 32;
 constexpr int kThreads = kConsumerThreads + 32;
 constexpr int kSwizzleBytes = 1024;
-constexpr int kMaxTokens = 64;
 
 // Both maps are [slab, row, 64 elements], so one copy brings all the slabs of a step.
-struct Problem {
+struct Maps {
   CUtensorMap weights;
   CUtensorMap input;
+};
+
+struct Problem {
+  Maps slabs;
+  Maps tail;  // The last `k % 64` terms, as one slab. They are a step after the cluster's last.
   MatrixProduct::Args args;
   Plan plan;
   bool is_gated;
-  int columns;  // Of `out`.
+  int columns;    // Of `out`.
+  int all_steps;  // Not counting the tail.
 
   __device__ int FirstRow(int tile, int panel) const {
     return is_gated ? tile * plan.panel_rows + panel * columns
@@ -44,7 +50,20 @@ struct Problem {
   }
 };
 
-__device__ __forceinline__ int FirstTile() { return static_cast<int>(blockIdx.x); }
+__device__ __forceinline__ int FirstTile() { return ClusterTeam::Index(); }
+
+// This block's part of every sum.
+struct Steps {
+  __device__ explicit Steps(const Problem& problem)
+      : first(ClusterTeam::Rank() * problem.plan.steps),
+        end(min(first + problem.plan.steps, problem.all_steps)),
+        has_tail(problem.args.k % kSlabColumns != 0 &&
+                 ClusterTeam::Rank() + 1 == problem.plan.cluster_size) {}
+
+  int first;
+  int end;
+  bool has_tail;
+};
 
 struct Barriers {
   Mbarrier full[Plan::kMaxStages];
@@ -66,30 +85,38 @@ struct Cursor {
 template <int kPanels>
 __device__ __forceinline__ void Produce(const Problem& problem, Barriers& barriers, Cursor cursor) {
   const Plan& plan = problem.plan;
-  for (int step = 0; step < plan.prefetched_steps; ++step) {
+  const Steps steps(problem);
+  for (int step = steps.first; step < steps.first + plan.prefetched_steps; ++step) {
     for (int panel = 0; panel < kPanels; ++panel) {
-      TmaPrefetch(problem.weights, 0, problem.FirstRow(FirstTile(), panel), step * plan.step_slabs);
+      TmaPrefetch(problem.slabs.weights, 0, problem.FirstRow(FirstTile(), panel),
+                  step * plan.step_slabs);
     }
   }
   // Between them the blocks prefetch the input too, or all would miss each part of it at once.
-  if (FirstTile() < plan.steps) TmaPrefetch(problem.input, 0, 0, FirstTile() * plan.step_slabs);
+  if (FirstTile() < plan.steps) {
+    TmaPrefetch(problem.slabs.input, 0, 0, (steps.first + FirstTile()) * plan.step_slabs);
+  }
   WaitForPreviousKernel();
 
-  for (int tile = FirstTile(); tile < plan.tiles; tile += plan.blocks) {
-    const bool is_last_tile = tile + plan.blocks >= plan.tiles;
-    for (int step = 0; step < plan.steps; ++step, cursor.Advance(plan)) {
-      if (is_last_tile && step + plan.closing_steps >= plan.steps) AllowNextKernel();
+  for (int tile = FirstTile(); tile < plan.tiles; tile += plan.clusters) {
+    const auto fetch = [&](const Maps& maps, int slab, int bytes) {
       barriers.empty[cursor.stage].Wait(cursor.lap ^ 1);
       Mbarrier& full = barriers.full[cursor.stage];
-      full.ArriveExpectTx(plan.stage_bytes());
-      const int slab = step * plan.step_slabs;
+      full.ArriveExpectTx(bytes);
       uint32_t address = cursor.address(plan);
       for (int panel = 0; panel < kPanels; ++panel, address += plan.panel_bytes()) {
-        TmaLoad(address, problem.weights, full, 0, problem.FirstRow(tile, panel), slab,
+        TmaLoad(address, maps.weights, full, 0, problem.FirstRow(tile, panel), slab,
                 CachePolicy::kEvictFirst);
       }
-      TmaLoad(address, problem.input, full, 0, 0, slab, CachePolicy::kEvictNormal);
+      TmaLoad(address, maps.input, full, 0, 0, slab, CachePolicy::kEvictNormal);
+      cursor.Advance(plan);
+    };
+    const bool is_last_tile = tile + plan.clusters >= plan.tiles;
+    for (int step = steps.first; step < steps.end; ++step) {
+      if (is_last_tile && step + plan.closing_steps >= steps.end) AllowNextKernel();
+      fetch(problem.slabs, step * plan.step_slabs, plan.stage_bytes());
     }
+    if (steps.has_tail) fetch(problem.tail, 0, plan.stage_bytes() / plan.step_slabs);
   }
 }
 
@@ -101,7 +128,15 @@ struct Sums {
     for (auto& panel : of) PinRegisters(panel);
   }
 
-  float of[kPanels][kTokens / 2] = {};
+  __device__ __forceinline__ void Add(const Sums& other) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; ++i) of[panel][i] += other.of[panel][i];
+    }
+  }
+
+  alignas(float4) float of[kPanels][kTokens / 2] = {};
 };
 
 // Where this thread's sum `i` of a panel belongs.
@@ -113,13 +148,14 @@ __device__ __forceinline__ int TokenOf(int i) {
 }
 
 // `wgmma` reads 64 rows however short the panel. The surplus only reaches sums that nobody stores.
+// A stage has sums of its own, which keeps them far below `kLongestTruncatedSum`.
 template <typename T, int kTokens, int kPanels>
-__device__ __forceinline__ void MultiplyStage(Sums<kTokens, kPanels>& sums, const Plan& plan,
-                                              uint32_t stage) {
+__device__ __forceinline__ Sums<kTokens, kPanels> MultiplyStage(const Plan& plan, uint32_t stage,
+                                                                int slabs_left) {
+  Sums<kTokens, kPanels> sums;
   uint64_t weights = WgmmaDescriptor(stage);
   uint64_t input = AdvanceDescriptor(weights, kPanels * plan.panel_bytes());
   sums.Pin();
-  int slabs_left = plan.step_slabs;
 #pragma unroll 1
   do {
     WgmmaFence();
@@ -137,6 +173,7 @@ __device__ __forceinline__ void MultiplyStage(Sums<kTokens, kPanels>& sums, cons
   } while (--slabs_left > 0);
   WgmmaWait<0>();
   sums.Pin();
+  return sums;
 }
 
 // Starting from the addend hides its loads behind the first weights. Places outside the problem
@@ -196,6 +233,37 @@ __device__ __forceinline__ void StoreTile(const Sums<kTokens, kPanels>& sums,
   }
 }
 
+// Each warp's rows are finished by one block of the cluster, which adds the parts in order.
+template <typename T, int kTokens, int kPanels>
+__device__ __forceinline__ void StoreSharedTile(Sums<kTokens, kPanels>& sums,
+                                                const Problem& problem) {
+  constexpr int kQuads = kTokens / 8;
+  auto* const own = DynamicSharedMemory<float4>() + threadIdx.x;
+  const auto quad_of = [](auto& sums, int i) -> float4& {
+    return reinterpret_cast<float4*>(sums.of[i / kQuads])[i % kQuads];
+  };
+  BarSync(1, kConsumerThreads);  // Every warp is done with the ring.
+#pragma unroll
+  for (int i = 0; i < kPanels * kQuads; ++i) own[i * kConsumerThreads] = quad_of(sums, i);
+  ClusterTeam::Sync();
+  const bool finishes = UniformWarpIndex() % problem.plan.cluster_size == ClusterTeam::Rank();
+  if (finishes) {
+    sums = {};
+#pragma unroll 2
+    for (int rank = 0; rank < problem.plan.cluster_size; ++rank) {
+      Sums<kTokens, kPanels> part;
+#pragma unroll
+      for (int i = 0; i < kPanels * kQuads; ++i) {
+        quad_of(part, i) = ClusterTeam::Read(rank, own[i * kConsumerThreads]);
+      }
+      sums.Add(part);
+    }
+    StoreTile<T>(sums, problem, FirstTile());
+  }
+  ClusterTeam::Arrive();
+  ClusterTeam::Wait();
+}
+
 template <typename T, int kTokens, int kPanels>
 __global__ void __launch_bounds__(kThreads)
     StreamingProductKernel(const __grid_constant__ Problem problem) {
@@ -209,8 +277,8 @@ __global__ void __launch_bounds__(kThreads)
     }
     FenceMbarrierInit();
   } else if (threadIdx.x == kConsumerThreads) {
-    PrefetchTensorMap(problem.weights);
-    PrefetchTensorMap(problem.input);
+    PrefetchTensorMap(problem.slabs.weights);
+    PrefetchTensorMap(problem.slabs.input);
   }
   __syncthreads();
 
@@ -220,53 +288,69 @@ __global__ void __launch_bounds__(kThreads)
     return;
   }
 
+  const Steps steps(problem);
+  const int count = max(steps.end - steps.first, 0);
   WaitForPreviousKernel();
-  for (int tile = FirstTile(); tile < plan.tiles; tile += plan.blocks) {
+  for (int tile = FirstTile(); tile < plan.tiles; tile += plan.clusters) {
     Sums<kTokens, kPanels> sums;
-    if (problem.args.addend.data != nullptr) StartFromAddend<T>(sums, problem, tile);
-    for (int step = 0; step < plan.steps; ++step, cursor.Advance(plan)) {
+    if (problem.args.addend.data != nullptr && steps.first == 0)
+      StartFromAddend<T>(sums, problem, tile);
+    for (int step = 0; step < count + steps.has_tail; ++step, cursor.Advance(plan)) {
       barriers.full[cursor.stage].Wait(cursor.lap);
-      MultiplyStage<T>(sums, plan, cursor.address(plan));
+      const auto of_stage = MultiplyStage<T, kTokens, kPanels>(plan, cursor.address(plan),
+                                                               step < count ? plan.step_slabs : 1);
       if (threadIdx.x % 32 == 0) barriers.empty[cursor.stage].Arrive();
+      sums.Add(of_stage);
     }
-    StoreTile<T>(sums, problem, tile);
+    plan.cluster_size == 1 ? StoreTile<T>(sums, problem, tile) : StoreSharedTile<T>(sums, problem);
   }
 }
 
 template <typename T, int kTokens = 8>
 auto KernelFor(const Plan& plan) {
-  if constexpr (kTokens < kMaxTokens) {
+  if constexpr (kTokens < kFewRows) {
     if (plan.tokens > kTokens) return KernelFor<T, 2 * kTokens>(plan);
   }
   return plan.panels == 1 ? StreamingProductKernel<T, kTokens, 1>
                           : StreamingProductKernel<T, kTokens, 2>;
 }
 
+// Describes `slabs` slabs of `terms` terms each, from term `first` on.
+bool Encode(Maps& maps, const Problem& problem, std::int64_t first, int terms,
+            const TensorMapAxis& slabs) {
+  const MatrixProduct::Args& args = problem.args;
+  return EncodeTensorMap(maps.weights, args.b.At<const uint16_t>(0, first, 0), terms,
+                         {{args.n, args.b.column_stride, problem.plan.panel_rows}, slabs}) &&
+         EncodeTensorMap(maps.input, args.a.At<const uint16_t>(0, 0, first), terms,
+                         {{args.m, args.a.row_stride, problem.plan.tokens}, slabs});
+}
+
 bool LaunchStreaming(const Context& context, const MatrixProduct::Args& args, bool is_gated) {
-  if (args.dtype == DataType::kFloat32 || args.m > kMaxTokens || !IsVectorLinear(args) ||
-      args.k % kSlabColumns != 0 || args.alpha != 1 || args.out.column_stride != 1 ||
+  if (args.dtype == DataType::kFloat32 || !HasFewRows(args) || !IsVectorLinear(args) ||
+      args.k < kSlabColumns || args.alpha != 1 || args.out.column_stride != 1 ||
       std::max(args.n, args.k) > INT32_MAX / 2) {
     return false;
   }
   const int n = static_cast<int>(args.n), slabs = static_cast<int>(args.k / kSlabColumns);
+  const auto tail = static_cast<int>(args.k % kSlabColumns);
   const Plan plan =
       PlanStreaming(static_cast<int>(args.m), n, slabs, is_gated, FactsOf(context).multiprocessors);
-  if (IsBoundByInput(plan)) return false;
-  Problem problem{{}, {}, args, plan, is_gated, is_gated ? n / 2 : n};
-  const TensorMapAxis slab_axis{slabs, kSlabColumns, plan.step_slabs};
-  if (!EncodeTensorMap(problem.weights, args.b.data, kSlabColumns,
-                       {{args.n, args.b.column_stride, plan.panel_rows}, slab_axis}) ||
-      !EncodeTensorMap(problem.input, args.a.data, kSlabColumns,
-                       {{args.m, args.a.row_stride, plan.tokens}, slab_axis})) {
+  Problem problem{
+      {}, {}, args, plan, is_gated, is_gated ? n / 2 : n, CeilDiv(slabs, plan.step_slabs)};
+  if (!Encode(problem.slabs, problem, 0, kSlabColumns, {slabs, kSlabColumns, plan.step_slabs}) ||
+      (tail > 0 && !Encode(problem.tail, problem, args.k - tail, tail, {1, 0, 1}))) {
     return false;
   }
   const int overread_rows =
       std::max(0, Plan::kMaxPanelRows - plan.panel_rows - plan.tokens * plan.step_slabs);
-  const std::size_t shared_bytes =
+  const int ring_bytes =
       kSwizzleBytes + plan.stages * plan.stage_bytes() + overread_rows * Plan::kSlabBytes;
+  const int sums_bytes = plan.panels * Plan::kMaxPanelRows * plan.tokens * sizeof(float);
   Launch(context,
          args.dtype == DataType::kFloat16 ? KernelFor<Half>(plan) : KernelFor<BFloat16>(plan),
-         {dim3(plan.blocks), kThreads, shared_bytes}, problem);
+         {dim3(plan.clusters * plan.cluster_size), kThreads,
+          static_cast<std::size_t>(std::max(ring_bytes, sums_bytes)), dim3(plan.cluster_size)},
+         problem);
   return true;
 }
 
