@@ -19,6 +19,7 @@
 #include "gpu/launch.h"
 #include "gpu/reduce.cuh"
 #include "gpu/scratch.h"
+#include "gpu/spoiled_rows.h"
 
 namespace infini::ops::gpu {
 namespace {
@@ -102,6 +103,8 @@ struct Plan {
   int64_t num_row_tiles;  // Of all sequences.
   int num_slices;
   int num_splits;
+  bool redoes_spoiled_rows;  // And no others.
+  NanAlarm* alarm;
 };
 
 // One block's share.
@@ -365,12 +368,41 @@ class RowTile {
   Quad outputs_[kThreadRows][kThreadQuads] = {};
 };
 
+// Whether this block's share of `out` holds a NaN. The whole block calls.
+__device__ bool IsSpoiled(const Attention::Args& args, const Item& item, int tile_rows) {
+  const int end_dim = Min(item.first_dim + kSliceDims, args.value_dim);
+  bool has_nan = false;
+  for (int r = static_cast<int>(threadIdx.x) / kSide; r < tile_rows; r += kSide) {
+    const Row row = RowOf(args, item, r);
+    if (!row.exists) break;
+    const int64_t offset =
+        args.out.Offset(item.sequence.index, item.sequence.first_query + row.query, row.head);
+#pragma unroll 8
+    for (int dim = item.first_dim + static_cast<int>(threadIdx.x) % kSide; dim < end_dim;
+         dim += kSide) {
+      const float value = LoadFloat(args.out.data, args.dtype, offset + dim * args.out.dim_stride);
+      has_nan |= value != value;
+    }
+  }
+  return __syncthreads_count(has_nan) != 0;
+}
+
+// The last block to get here has seen every other read the alarm.
+__device__ void Clear(NanAlarm& alarm) {
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  __threadfence();
+  if (atomicAdd(&alarm.blocks_done, 1) + 1 == gridDim.x) alarm = {};
+}
+
 template <int kThreadRows>
 __global__ void __launch_bounds__(kThreads, 2)
     AttentionKernel(Attention::Args args, Plan plan, SplitResults splits, IndexGuard guard) {
   constexpr int kRows = RowTile<kThreadRows>::kRows;
   __shared__ SharedTiles<kRows> shared;
+  if (plan.redoes_spoiled_rows) AllowNextKernel();
   WaitForPreviousKernel();
+  if (plan.alarm != nullptr && plan.alarm->is_raised == 0) return;
   for (int64_t number = blockIdx.x; number < plan.num_items; number += gridDim.x) {
     const Item item = FindItem(args, plan, number, kRows, guard);
     const Sequence& sequence = item.sequence;
@@ -381,20 +413,30 @@ __global__ void __launch_bounds__(kThreads, 2)
       splits.sequence(sequence.index) = {sequence, first_slot, plan.num_splits};
     }
     if (!RowOf(args, item, 0).exists) continue;
+    if (plan.redoes_spoiled_rows && !IsSpoiled(args, item, kRows)) continue;
     RowTile<kThreadRows> tile(args, item, shared);
     tile.Attend(KeysOf(args, plan, item, kRows), guard);
     tile.Finish(plan, splits);
   }
+  if (plan.alarm != nullptr) Clear(*plan.alarm);
 }
 
-Plan MakePlan(const Context& context, const Attention::Args& args, int tile_rows) {
-  constexpr int kBlocksToFillAnSm = 4;
+bool HasFewRows(const Attention::Args& args) {
+  return int64_t{args.max_queries} * args.group_size() <= 2 * kSide;
+}
+
+auto KernelFor(const Attention::Args& args) {
+  return HasFewRows(args) ? AttentionKernel<1> : AttentionKernel<4>;
+}
+
+// Splits the keys if that helps to make `room` items.
+Plan MakePlan(const Attention::Args& args, int64_t room) {
+  const int tile_rows = HasFewRows(args) ? RowTile<1>::kRows : RowTile<4>::kRows;
   const int64_t group = args.group_size();
   Plan plan{};
   plan.num_row_tiles = args.batch * CeilDiv<int64_t>(args.max_queries * group, tile_rows);
   plan.num_slices = CeilDiv(args.value_dim, kSliceDims);
   const int64_t columns = int64_t{args.num_kv_heads} * plan.num_slices;
-  const int64_t room = kBlocksToFillAnSm * FactsOf(context).multiprocessors;
   plan.num_splits = static_cast<int>(std::clamp<int64_t>(
       room / (plan.num_row_tiles * columns), 1, std::max(args.max_keys / (2 * kTileKeys), 1)));
   if (args.query_offsets && plan.num_splits == 1) {
@@ -405,8 +447,8 @@ Plan MakePlan(const Context& context, const Attention::Args& args, int tile_rows
 }
 
 bool GeneralAttention(const Context& context, const Attention::Args& args) {
-  const bool has_few_rows = int64_t{args.max_queries} * args.group_size() <= 2 * kSide;
-  const Plan plan = MakePlan(context, args, has_few_rows ? RowTile<1>::kRows : RowTile<4>::kRows);
+  constexpr int64_t kBlocksToFillAnSm = 4;
+  const Plan plan = MakePlan(args, kBlocksToFillAnSm * FactsOf(context).multiprocessors);
   SplitResults splits;
   if (plan.num_splits > 1) {
     const auto batch = static_cast<int>(args.batch);
@@ -414,8 +456,8 @@ bool GeneralAttention(const Context& context, const Attention::Args& args) {
   }
   const Scratch scratch(context, splits.size_bytes());
   splits.PlaceAt(scratch.data());
-  Launch(context, has_few_rows ? AttentionKernel<1> : AttentionKernel<4>,
-         {GridFor(plan.num_items), kThreads}, args, plan, splits, IndexGuard(context, nullptr));
+  Launch(context, KernelFor(args), {GridFor(plan.num_items), kThreads}, args, plan, splits,
+         IndexGuard(context, nullptr));
   if (plan.num_splits > 1) MergeSplits(context, args, splits);
   return true;
 }
@@ -423,4 +465,15 @@ bool GeneralAttention(const Context& context, const Attention::Args& args) {
 INFINI_OPS_GPU_KERNEL(Attention, GeneralAttention, Level::kPortable);
 
 }  // namespace
+
+void RedoSpoiledRows(const Context& context, const Attention::Args& args, NanAlarm* alarm) {
+  Plan plan = MakePlan(args, /*room=*/0);
+  plan.redoes_spoiled_rows = true;
+  plan.alarm = alarm;
+  // No more blocks than start at once, since they nearly always have nothing to do.
+  const int64_t blocks = Min<int64_t>(plan.num_items, 2 * FactsOf(context).multiprocessors);
+  Launch(context, KernelFor(args), {GridFor(blocks), kThreads}, args, plan, {},
+         IndexGuard(context, nullptr));
+}
+
 }  // namespace infini::ops::gpu

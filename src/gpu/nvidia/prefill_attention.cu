@@ -5,6 +5,8 @@
 #include "gpu/launch.h"
 #include "gpu/nvidia/prefill/accepts.h"
 #include "gpu/nvidia/prefill/kernel.cuh"
+#include "gpu/scratch.h"
+#include "gpu/spoiled_rows.h"
 
 namespace infini::ops::gpu::prefill {
 namespace {
@@ -35,9 +37,13 @@ bool LaunchMma(const Context& context, const Attention::Args& args) {
   if (args.query_offsets && args.batch > kLongBatch) {
     blocks = std::min(blocks, 4 * Shape::kBlocksPerSm * FactsOf(context).multiprocessors);
   }
-  Launch(context, MmaPrefillKernel<T, Shape, kPlain>,
-         {static_cast<unsigned>(blocks), 32 * Shape::kWarps, sizeof(MmaShared<T, Shape>)},
-         {args, *schedule, Temperature::Of(kPlain ? args.scale : 1), {context, "attention"}});
+  const ZeroedCounters counters(context, CanSpoilRows(args) ? NanAlarm::kCounters : 0);
+  auto* const alarm = reinterpret_cast<NanAlarm*>(counters.data());
+  Launch(
+      context, MmaPrefillKernel<T, Shape, kPlain>,
+      {static_cast<unsigned>(blocks), 32 * Shape::kWarps, sizeof(MmaShared<T, Shape>)},
+      {args, *schedule, Temperature::Of(kPlain ? args.scale : 1), {context, "attention"}, alarm});
+  if (alarm != nullptr) RedoSpoiledRows(context, args, alarm);
   return true;
 }
 

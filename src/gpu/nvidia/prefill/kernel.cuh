@@ -25,6 +25,7 @@ struct MmaParams {
   Schedule<Shape::kWarpQueries> schedule;
   Temperature temperature;
   IndexGuard guard;
+  NanAlarm* alarm;  // Null unless `CanSpoilRows`.
 };
 
 template <typename T, typename Shape>
@@ -88,7 +89,7 @@ class MmaTile {
 #pragma unroll
     for (int m = 0; m < kRowTiles; ++m) {
       FinishedRows<T>(args_, tile_, RowTile(m), softmax_[m], params_.temperature, value_scale)
-          .Store(args_, output_[m]);
+          .Store(args_, output_[m], params_.alarm);
     }
     CpAsyncWait<0>();
     __syncthreads();

@@ -7,6 +7,7 @@
 #include "gpu/nvidia/prefill/schedule.cuh"
 #include "gpu/nvidia/prefill/softmax.cuh"
 #include "gpu/nvidia/ptx.cuh"
+#include "gpu/spoiled_rows.h"
 #include "ops/attention.h"
 
 namespace infini::ops::gpu::prefill {
@@ -41,12 +42,18 @@ class FinishedRows {
 
   /// Neighbouring lanes trade pairs, so that each store fills whole 32-byte sectors.
   template <int kCount>
-  __device__ __forceinline__ void Store(const Attention::Args& args,
-                                        float (&output)[kCount]) const {
+  __device__ __forceinline__ void Store(const Attention::Args& args, float (&output)[kCount],
+                                        NanAlarm* alarm) const {
     // A row that saw no key is zeros, whatever its neighbours saw.
     if (__any_sync(kAllLanes, inverse_[0] == 0 || inverse_[1] == 0)) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) output[i] = inverse_[RowOf(i)] == 0 ? 0 : output[i];
+    }
+    if (alarm != nullptr) {
+      float totals[4] = {};
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) totals[i % 4] += output[i];
+      if (isnan((totals[0] + totals[1]) + (totals[2] + totals[3]))) alarm->is_raised = 1;
     }
     const bool odd = threadIdx.x % 2 != 0;
     const int column = LaneColumn() + (odd ? 6 : 0);

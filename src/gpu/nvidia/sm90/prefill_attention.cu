@@ -1,12 +1,12 @@
 // Chooses the shape of the Hopper prefill kernel, and launches it.
 
 #include <algorithm>
-#include <optional>
 
 #include "gpu/launch.h"
 #include "gpu/nvidia/prefill/accepts.h"
 #include "gpu/nvidia/sm90/prefill/kernel.cuh"
 #include "gpu/scratch.h"
+#include "gpu/spoiled_rows.h"
 
 namespace infini::ops::gpu::prefill {
 namespace {
@@ -51,14 +51,17 @@ bool LaunchHopper(const Context& context, const Attention::Args& args) {
 
   const int tiles = params.schedule.max_tiles();
   const int clusters = std::min(tiles, FactsOf(context).multiprocessors / cluster_size);
-  std::optional<ZeroedCounters> counters;
-  if (clusters < tiles) params.counters = counters.emplace(context, 2).data();
+  const bool draws_tiles = clusters < tiles, can_spoil = CanSpoilRows(args);
+  const ZeroedCounters counters(context, draws_tiles || can_spoil ? 2 + NanAlarm::kCounters : 0);
+  if (draws_tiles) params.counters = counters.data();
+  if (can_spoil) params.alarm = reinterpret_cast<NanAlarm*>(counters.data() + 2);
   Launch(context,
          args.dtype == DataType::kFloat16 ? HopperPrefillKernel<Half, Shape>
                                           : HopperPrefillKernel<BFloat16, Shape>,
          {static_cast<unsigned>(clusters * cluster_size), kHopperThreads<Shape>,
           sizeof(HopperShared<Shape>), static_cast<unsigned>(cluster_size)},
          params);
+  if (can_spoil) RedoSpoiledRows(context, args, params.alarm);
   return true;
 }
 

@@ -49,7 +49,8 @@ __global__ void __launch_bounds__(kHopperThreads<Shape>, 1)
   }
 }
 
-/// Fills in all of `params` but its guard and counters. False if TMA cannot fetch these tensors.
+/// Fills in all of `params` but its guard, counters and alarm. False if TMA cannot fetch these
+/// tensors.
 template <typename Shape>
 bool PlanHopper(const Attention::Args& args, int cluster_size, HopperParams& params) {
   constexpr int kSwizzleRows = 8;

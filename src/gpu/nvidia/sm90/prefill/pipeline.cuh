@@ -8,14 +8,14 @@
 #include "gpu/nvidia/prefill/schedule.cuh"
 #include "gpu/nvidia/prefill/softmax.cuh"
 #include "gpu/nvidia/sm90/ptx.cuh"
+#include "gpu/nvidia/sm90/ring.cuh"
 #include "gpu/nvidia/sm90/tensor_map.cuh"
+#include "gpu/spoiled_rows.h"
 #include "ops/attention.h"
 
 namespace infini::ops::gpu::prefill {
 
-inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWarpgroupQueries = 64;
-inline constexpr int kSlabRowBytes = 2 * kSlabColumns;
 
 struct HopperParams {
   IndexGuard guard;
@@ -24,47 +24,13 @@ struct HopperParams {
   Schedule<kWarpgroupQueries> schedule;
   Temperature temperature;
   uint32_t* counters;  // Tickets drawn and clusters done. Null if each cluster has one tile.
+  NanAlarm* alarm;     // Null unless `CanSpoilRows`.
   int cluster_size;    // 1, or 2 blocks that share a tile and each fetch half of its keys.
   int box_keys;        // The keys in one copy, which never crosses a page.
 };
 
-/// `kRows` rows of `kColumns` 16-bit elements as TMA lays them out: swizzled slabs, side by side.
-template <int kRows, int kColumns>
-struct alignas(1024) Slabs {
-  static_assert(kRows % 8 == 0 && kColumns % kSlabColumns == 0);
-  static constexpr int kCount = kColumns / kSlabColumns;
-  static constexpr int kSlabBytes = kRows * kSlabRowBytes;
-
-  /// The offset of `column` before the swizzle, which is what a `wgmma` descriptor takes.
-  __device__ static constexpr int ColumnOffset(int column) {
-    return column / kSlabColumns * kSlabBytes + column % kSlabColumns * 2;
-  }
-
-  uint4 rows[kCount][kRows][kSlabRowBytes / sizeof(uint4)];
-};
-
-/// A place in a ring of buffers, and the parity of the lap.
-template <int kSize>
-struct RingPosition {
-  __device__ __forceinline__ void Advance() {
-    if (++slot == kSize) {
-      slot = 0;
-      parity ^= 1;
-    }
-  }
-
-  int slot = 0;
-  uint32_t parity = 0;
-};
-
-template <int kSize>
-struct RingBarriers {
-  Mbarrier full[kSize];
-  Mbarrier empty[kSize];
-};
-
-/// Tiles are announced through a ring with no `empty` barriers. None are needed: a tile is drawn
-/// only as the keys of the one before run out, so no reader lags by more than the stages plus 3.
+/// Tiles are announced through a ring, with more slots than its readers can lag behind. Every
+/// thread that writes or reads a slot arrives itself, which is the only order that racecheck sees.
 inline constexpr int kTileSlots = 8;
 
 struct TileSlot {
@@ -73,6 +39,7 @@ struct TileSlot {
   bool valid;
   Mbarrier ticket_full;  // Used by the second block of a cluster.
   Mbarrier tile_full;
+  Mbarrier tile_empty;
 };
 
 template <typename Shape>
@@ -85,7 +52,8 @@ struct HopperShared {
   __device__ __forceinline__ void InitBarriers(int cluster_size) {
     for (TileSlot& slot : tiles) {
       slot.ticket_full.Init(1);
-      slot.tile_full.Init(1);
+      slot.tile_full.Init(32);
+      slot.tile_empty.Init(2 * 32 + Shape::kConsumers * kWarpgroupThreads);
     }
     tile_wanted.Init(1);
     v_landed.Init(1);

@@ -66,13 +66,15 @@ __device__ __forceinline__ void ProduceTiles(const HopperParams& params,
   int ticket = ClusterIndex();
   for (uint32_t count = 0;; ++count) {
     TileSlot& slot = shared.tiles[count % kTileSlots];
+    slot.tile_empty.Wait(count / kTileSlots % 2 ^ 1);
     const bool valid = params.schedule.Find(params.args, params.guard, ticket, cursor, slot.tile);
     __syncwarp();
     if (first_lane) {
       if (valid) slot.tile.keys.begin -= slot.tile.keys.begin % params.box_keys;
       slot.valid = valid;
-      slot.tile_full.Arrive();
     }
+    slot.tile_full.Arrive();
+    __syncwarp();
     if (!valid) break;
     FetchQueries(params, shared, slot.tile, count % 2);
     // Looking for a ticket past the last also checks the sequences not yet seen.
@@ -90,22 +92,25 @@ struct Boxes {
   int first_lane = 32;  // Has the first box not yet fetched.
 };
 
+/// With `marks`, the lane that next signals a full stage marks the tile if a page is bad.
 __device__ __forceinline__ Boxes LocateBoxes(const HopperParams& params, Tile& tile,
-                                             attention::KeyRange wanted, int first_key) {
+                                             attention::KeyRange wanted, int first_key,
+                                             bool marks) {
   const int key = first_key + threadIdx.x % 32 * params.box_keys;
   Boxes boxes;
   boxes.first_lane = 0;
+  bool is_bad = false;
   if (max(key, wanted.begin) < min(key + params.box_keys, wanted.end)) {
     const attention::KeyPlace place = params.args.Locate(tile.sequence, key);
     if (place.bad) {
       params.guard.Report(place.bad.name, place.bad.value, place.bad.limit);
-      tile.has_bad_page = true;
+      is_bad = true;
     } else {
       boxes.entry = static_cast<int>(place.entry);
       boxes.token = static_cast<int>(place.token);
     }
   }
-  __syncwarp();
+  if (__any_sync(kAllLanes, is_bad) && marks && ElectOne()) tile.has_bad_page = true;
   return boxes;
 }
 
@@ -165,7 +170,8 @@ __device__ __forceinline__ void ProduceBlocks(const HopperParams& params,
     do {
       // Reading the page table takes about as long as a step, so the lanes look several ahead.
       if (boxes.first_lane + block_boxes > 32) {
-        boxes = LocateBoxes(params, tile, {readable.begin, min(readable.end, end_key)}, key);
+        boxes =
+            LocateBoxes(params, tile, {readable.begin, min(readable.end, end_key)}, key, !kValues);
       }
       const int next_key = key + Shape::kBlockKeys;
       if (!kValues && next_key >= end_key && ElectOne()) shared.tile_wanted.Arrive();
@@ -190,6 +196,7 @@ __device__ __forceinline__ void ProduceBlocks(const HopperParams& params,
       stage.Advance();
       key = next_key;
     } while (key < end_key);
+    shared.tiles[position.slot].tile_empty.Arrive();
   }
 }
 
