@@ -49,7 +49,12 @@ __global__ void __launch_bounds__(kThreads, 4)
 
   AllowNextKernel();
   WaitForPreviousKernel();
-  const SplitSequence sequence = splits.sequence(blockIdx.y);
+  // Not reading what is known saves a trip to the L2.
+  attention::Sequence lone;
+  lone.num_queries = args.max_queries;
+  const SplitSequence sequence = args.batch == 1 && !args.query_offsets
+                                     ? SplitSequence(lone, 0, splits.num_slots())
+                                     : splits.sequence(blockIdx.y);
   const int num_parts =
       sequence.num_parts > 1 && query < sequence.num_queries ? sequence.num_parts : 0;
   PartialAttention own = PartialAttention::Empty();

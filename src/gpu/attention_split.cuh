@@ -137,9 +137,9 @@ class SplitResults {
   }
 
   int num_sequences() const { return num_sequences_; }
-  int num_slots() const { return num_slots_; }
+  INFINI_OPS_HOST_DEVICE int num_slots() const { return num_slots_; }
 
-  // The kernel that splits must write every one of these.
+  // The kernel that splits must write every one of these, and give a lone sequence every slot.
   __device__ SplitSequence& sequence(int64_t number) const { return sequences_[number]; }
 
   __device__ int RowOf(int slot, int query, int head) const {

@@ -28,23 +28,8 @@ struct Plan {
   Divisor page_size;
   bool has_only_lengths;  // No offsets, entry ids or left pads.
   bool has_extras;        // A soft cap, ALiBi or a mask.
+  bool guesses_keys;      // See decode_prefetch.cuh.
 };
-
-// Brings the start of the indices into the L2, from which a layer's weights have displaced them.
-__device__ __forceinline__ void PrefetchIndices(const Attention::Args& args, int item) {
-  constexpr int kLineIndices = 16;  // Half a line if they are int32.
-  const auto prefetch = [](const attention::Indices& indices, int64_t row, int64_t column) {
-    const int64_t offset = row * indices.row_stride + column * indices.column_stride;
-    Prefetch(static_cast<const char*>(indices.data) +
-             offset * (indices.dtype == DataType::kInt64 ? 8 : 4));
-  };
-  const attention::Indices& lengths = args.key_offsets ? args.key_offsets : args.key_lengths;
-  if (lengths && item * kLineIndices < args.batch) prefetch(lengths, item * kLineIndices, 0);
-  const int lines_per_row = CeilDiv(static_cast<int>(args.max_pages), kLineIndices);
-  if (lines_per_row > 0 && item / lines_per_row < args.batch) {
-    prefetch(args.block_table, item / lines_per_row, item % lines_per_row * kLineIndices);
-  }
-}
 
 // A worker's part of one sequence.
 struct Piece {
@@ -54,7 +39,20 @@ struct Piece {
   bool is_last;
 };
 
+// For `Pieces`, once the previous kernel has ended.
+struct CheckedSequences {
+  __device__ static attention::Sequence At(const Attention::Args& args, const Plan& plan,
+                                           int index) {
+    if (!plan.has_only_lengths) return args.Resolve(index);
+    // The same rules, with the tests for what is absent folded away.
+    Attention::Args plain = args;
+    plain.query_offsets = plain.key_offsets = plain.kv_entry_ids = plain.left_pads = {};
+    return plain.Resolve(index);
+  }
+};
+
 // The pieces of one worker. Every warp works them out for itself, with all its lanes.
+template <typename Sequences>
 class Pieces {
  public:
   __device__ Pieces(const Attention::Args& args, const Plan& plan, int worker)
@@ -65,11 +63,16 @@ class Pieces {
   __device__ bool Next(Piece& piece) {
 #pragma unroll 1
     while (index_ < batch_ && end_ < run_begin_ + run_size_) {
-      piece.sequence = Resolve(index_++);
+      piece.sequence = Sequences::At(args_, plan_, index_++);
       const attention::KeyRange visible = args_.VisibleKeys(piece.sequence);
       begin_ = end_;
       end_ += TilesFor(visible.end - visible.begin);
-      if (batch_ == 1) SetRun(end_);  // A lone sequence needs no scan.
+      if (batch_ == 1) {
+        // A lone sequence needs no scan. Every worker gets a piece, so the merge knows their
+        // number.
+        SetRun(end_);
+        end_ = run_size_ * static_cast<int>(plan_.num_workers.value());
+      }
       if (end_ <= run_begin_) continue;
 
       const int first_tile = attention::Max(run_begin_ - begin_, 0);
@@ -88,14 +91,6 @@ class Pieces {
   __device__ int last_worker() const { return (end_ - 1) / run_size_; }
 
  private:
-  __device__ attention::Sequence Resolve(int index) const {
-    if (!plan_.has_only_lengths) return args_.Resolve(index);
-    // The same rules, with the tests for what is absent folded away.
-    Attention::Args plain = args_;
-    plain.query_offsets = plain.key_offsets = plain.kv_entry_ids = plain.left_pads = {};
-    return plain.Resolve(index);
-  }
-
   __device__ void SetRun(int total_tiles) {
     run_size_ = static_cast<int>(plan_.num_workers.Quotient(total_tiles - 1)) + 1;
     run_begin_ = worker_ * run_size_;
@@ -108,7 +103,7 @@ class Pieces {
     int own = 0;
 #pragma unroll 1
     for (int i = lane * per_lane; i < attention::Min((lane + 1) * per_lane, batch_); ++i) {
-      const attention::KeyRange keys = args_.VisibleKeys(Resolve(i));
+      const attention::KeyRange keys = args_.VisibleKeys(Sequences::At(args_, plan_, i));
       own += TilesFor(keys.end - keys.begin);
     }
     SetRun(__reduce_add_sync(kAllLanes, own));
