@@ -1,3 +1,4 @@
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -75,7 +76,8 @@ def compare_gated(bench: Bench, rows: int, n: int, k: int) -> None:
         make_inputs,
         {OURS: fused, "unfused": unfused, "eager": eager},
         check,
-        bytes_moved=2 * n * k,
+        bytes_moved=2 * n * k if rows <= 64 else 0,
+        flops=2 * rows * n * k if rows > 64 else 0,
         ceiling="read",
     )
 
@@ -127,7 +129,14 @@ def run(bench: Bench) -> None:
         for rows in (1, 8, 16, 32, 64, 4096):
             for n, k in LLAMA + QWEN:
                 compare_linear(bench, rows, n, k, torch.bfloat16)
-    for rows in (1, 16):
+        # Narrow weights, then depths that are not whole slabs or whole vectors.
+        for rows, (n, k) in itertools.product((1, 64), ((1024, 4096), (4096, 4104), (4096, 4099))):
+            compare_linear(bench, rows, n, k, torch.bfloat16)
+        for rows in (8, 64):
+            compare_linear(bench, rows, *LLAMA[1], torch.float32)
+        for rows, (n, k) in itertools.product((512, 4096), LLAMA):
+            compare_linear(bench, rows, n, k, torch.float16)
+    for rows in (1, 16) if bench.device == "cpu" else (1, 16, 512, 4096):
         compare_gated(bench, rows, *((3072, 576) if bench.device == "cpu" else LLAMA[2]))
     for shape in ((1, 1, 4096, 4096), (1, 512, 2048, 2048), (32, 256, 256, 128)):
         compare_matmul(bench, *shape)
