@@ -58,14 +58,6 @@ struct StridedSpace {
     return offsets;
   }
 
-  // Whether every offset into `tensor` is a multiple of `elements`.
-  bool OffsetsAreMultiplesOf(int tensor, std::int64_t elements) const {
-    for (int dim = 0; dim < rank; ++dim) {
-      if (dimensions[dim].strides[tensor] % elements != 0) return false;
-    }
-    return true;
-  }
-
   std::int64_t count = 1;
   int rank = 1;
   Dimension outermost{1, {}};      // A copy, which a GPU reads without indexing by `rank`.

@@ -140,7 +140,6 @@ INFINI_OPS_SIMD_INLINE float ReduceSum(Vector v) { return Reduce<Plus>(v); }
 
 /// A NaN lane may or may not reach the result: test with `IsNan` where it matters.
 INFINI_OPS_SIMD_INLINE float ReduceMax(Vector v) { return Reduce<Max>(v); }
-INFINI_OPS_SIMD_INLINE float ReduceMin(Vector v) { return Reduce<Min>(v); }
 
 /// Calls `body(offset, count)` along `size` elements. `count` is the constant `kLanes` in all but
 /// the last call, so partial loads and stores in `body` compile to whole ones there.
