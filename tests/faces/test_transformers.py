@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 import transformers
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from infini.ops.transformers import accelerate
 from tests.support.tiny_models import FAMILIES, random_prompt, tiny_model
@@ -266,3 +267,16 @@ def test_refuses_what_it_cannot_run():
         accelerate(gpt2)
     with pytest.raises(ValueError, match="float64"):
         accelerate(tiny_model("llama3").double())
+
+
+def test_a_tracer_sees_the_layers():
+    model = tiny_model("llama3")
+    accelerate(model)
+    layer, rope = model.model.layers[0], model.model.rotary_emb
+    first, second = torch.randn(2, 1, 5, model.config.hidden_size)
+
+    def run(x):
+        return layer(x, position_embeddings=rope(x, torch.arange(5)[None]))
+
+    with torch.no_grad():
+        torch.testing.assert_close(make_fx(run)(first)(second), run(second))

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.modules import module as torch_module
 
 from infini import ops
+from infini.ops._frameworks.torch import is_watched
 from infini.ops.transformers import _cache, _modules
 
 # By name, the `forward` that each module under a layer must have, and its number of parameters.
@@ -40,7 +41,7 @@ def _are_plain(modules: Mapping[str, Any]) -> bool:
 
 
 def _can_run_directly(layer: Any) -> bool:
-    if torch.compiler.is_compiling() or torch.is_grad_enabled():
+    if is_watched() or torch.is_grad_enabled():
         return False
     children = layer._modules
     attention = children["self_attn"]
