@@ -12,12 +12,12 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kLoadsInFlight = 4;
 constexpr int kMaxRows = 8 * kDotRows;
 
 template <typename T, int kSize>
 __global__ void __launch_bounds__(kThreads) DotProductKernel(const MatrixProduct::Args args) {
   using Vec = Vector<T, kSize>;
+  constexpr int kLoadsInFlight = kSize == 1 ? 16 : 4;
   constexpr int kWarpStep = kWarpSize * kSize;
   const int lane = static_cast<int>(threadIdx.x % kWarpSize);
   const std::int64_t first_row = blockIdx.x * kDotRows;

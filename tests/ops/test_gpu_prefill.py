@@ -78,6 +78,19 @@ def test_many_short_tiles_give_the_same_bits_every_time(gpu, dim, heads, page):
         assert torch.equal(out, first)
 
 
+def test_a_graph_keeps_a_hidden_nan_out_at_every_replay(gpu):
+    q, k, v = torch.randn(3, 40, 8, 130, 64, dtype=FP16, device="cuda")
+    out, graph = torch.empty_like(q), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        ops.scaled_dot_product_attention(q, k, v, None, 0.0, True, None, False, out)
+    for value in (math.nan, math.nan, 1.0, math.nan):
+        v[7, 3, 100] = value
+        graph.replay()
+        expected = torch.zeros_like(out, dtype=torch.bool)
+        expected[7, 3, 100:] = math.isnan(value)
+        assert torch.equal(out.isnan(), expected)
+
+
 def test_heads_that_take_turns_in_the_cache_are_all_served(gpu):
     """The hint makes two KV heads' keys fill the L2, so five go in three sections."""
     problem = Problem(((200, 200), (90, 300)), heads=(10, 5), causal=True)

@@ -81,7 +81,7 @@ inline StreamingPlan PlanStreaming(int m, int rows, int slabs, bool is_gated, in
     // The multiprocessors come in groups that clusters of 4 do not fill.
     return PlanClusters(m, rows, slabs, is_gated, multiprocessors * 7 / 32, 4);
   }
-  const int cluster_size = share <= (m > 32 ? 24 : 16) && slabs >= 2 * kLeastSlabs ? 2 : 1;
+  const int cluster_size = share <= (m > 32 ? 32 : 16) && slabs >= 2 * kLeastSlabs ? 2 : 1;
   return PlanClusters(m, rows, slabs, is_gated, multiprocessors / cluster_size, cluster_size);
 }
 

@@ -35,7 +35,7 @@ class Consumer {
 
     bool accumulate = false;
     while (true) {
-      TileSlot& previous = *slot_;
+      const Tile& previous = *tile_;
       const Strip previous_rows = rows_;
       key_ += kBlockKeys;
       const bool new_tile = key_ >= end_key_;
@@ -62,6 +62,7 @@ class Consumer {
       AwaitOutput();
       if (new_tile) {
         finished.Store(params_.args, output_, params_.alarm);
+        shared_.ReleaseTile((next_tile_.slot + kTileSlots - 2) % kTileSlots);
       } else if (moved) {
         softmax_.Rescale(output_);
       }
@@ -97,16 +98,15 @@ class Consumer {
 
   __device__ __forceinline__ bool StartTile() {
     if (!shared_.AwaitTile(next_tile_)) return false;
-    slot_ = &shared_.tiles[next_tile_.slot];
+    tile_ = &shared_.tiles[next_tile_.slot].tile;
     shared_.q_ring.full[group_].Wait(next_tile_.slot % 2);
     next_tile_.Advance();
     if constexpr (Shape::kQueriesInRegisters) LoadQueries();
-    key_ = Uniform(slot_->tile.keys.begin);
-    end_key_ = Uniform(slot_->tile.keys.end);
-    rows_ = params_.schedule.StripOf(slot_->tile, ClusterRank() * Shape::kConsumers + group_);
+    key_ = Uniform(tile_->keys.begin);
+    end_key_ = Uniform(tile_->keys.end);
+    rows_ = params_.schedule.StripOf(*tile_, ClusterRank() * Shape::kConsumers + group_);
     rows_.first_query += first_row_;
-    common_ =
-        CommonKeys(params_.args, slot_->tile.sequence, rows_.first_query, rows_.first_query + 15);
+    common_ = CommonKeys(params_.args, tile_->sequence, rows_.first_query, rows_.first_query + 15);
     common_ = {Uniform(common_.begin), Uniform(common_.end)};
     return true;
   }
@@ -149,7 +149,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ bool Weigh() {
-    HideInvisible(scores_, params_.args, slot_->tile.sequence, rows_.first_query, key_, common_);
+    HideInvisible(scores_, params_.args, tile_->sequence, rows_.first_query, key_, common_);
     const bool moved = softmax_.Prepare(scores_, params_.temperature);
     softmax_.Weigh(scores_, params_.temperature);
     PinRegisters(scores_);
@@ -183,9 +183,8 @@ class Consumer {
     v_stage_.Advance();
   }
 
-  __device__ __forceinline__ FinishedRows<T> Finish(TileSlot& slot, Strip rows) {
-    const FinishedRows<T> finished(params_.args, slot.tile, rows, softmax_, params_.temperature);
-    slot.tile_empty.Arrive();
+  __device__ __forceinline__ FinishedRows<T> Finish(const Tile& tile, Strip rows) {
+    const FinishedRows<T> finished(params_.args, tile, rows, softmax_, params_.temperature);
     softmax_ = {};
     return finished;
   }
@@ -198,7 +197,7 @@ class Consumer {
   RingPosition<kTileSlots> next_tile_;
   RingPosition<Shape::kStages> k_stage_, v_stage_;
 
-  TileSlot* slot_;
+  const Tile* tile_;
   Strip rows_;
   attention::KeyRange common_;
   int key_;

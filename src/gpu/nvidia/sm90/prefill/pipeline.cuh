@@ -29,9 +29,11 @@ struct HopperParams {
   int box_keys;        // The keys in one copy, which never crosses a page.
 };
 
-/// Tiles are announced through a ring, with more slots than its readers can lag behind. Every
-/// thread that writes or reads a slot arrives itself, which is the only order that racecheck sees.
-inline constexpr int kTileSlots = 8;
+/// Tiles are announced through a ring. Every thread that writes or reads a slot arrives itself,
+/// which is the only order that racecheck sees. To make that rare, slots are freed half a ring at a
+/// time, and a half is longer than any reader can lag behind.
+inline constexpr int kTileSlots = 16;
+inline constexpr int kHalfTileSlots = kTileSlots / 2;
 
 struct TileSlot {
   Tile tile;
@@ -39,12 +41,11 @@ struct TileSlot {
   bool valid;
   Mbarrier ticket_full;  // Used by the second block of a cluster.
   Mbarrier tile_full;
-  Mbarrier tile_empty;
 };
 
 template <typename Shape>
 struct HopperShared {
-  static_assert(Shape::kStages + 3 <= kTileSlots);
+  static_assert(Shape::kStages + 3 <= kHalfTileSlots);
   using Queries = Slabs<kWarpgroupQueries, Shape::kHeadDim>;
   using Keys = Slabs<Shape::kBlockKeys, Shape::kHeadDim>;
   using Values = Slabs<Shape::kBlockKeys, Shape::kValueDim>;
@@ -53,8 +54,8 @@ struct HopperShared {
     for (TileSlot& slot : tiles) {
       slot.ticket_full.Init(1);
       slot.tile_full.Init(32);
-      slot.tile_empty.Init(2 * 32 + Shape::kConsumers * kWarpgroupThreads);
     }
+    for (Mbarrier& empty : tiles_empty) empty.Init(2 * 32 + Shape::kConsumers * kWarpgroupThreads);
     tile_wanted.Init(1);
     v_landed.Init(1);
     for (int i = 0; i < Shape::kConsumers; ++i) {
@@ -77,12 +78,18 @@ struct HopperShared {
     return Uniform(slot.valid) != 0;
   }
 
+  /// This thread has read the tile in `slot` for the last time.
+  __device__ __forceinline__ void ReleaseTile(int slot) {
+    if (slot % kHalfTileSlots == kHalfTileSlots - 1) tiles_empty[slot / kHalfTileSlots].Arrive();
+  }
+
   Queries q[Shape::kConsumers];
   Keys k[Shape::kStages];
   Values v[Shape::kStages];
   RingBarriers<Shape::kConsumers> q_ring;
   RingBarriers<Shape::kStages> k_ring, v_ring;
   TileSlot tiles[kTileSlots];
+  Mbarrier tiles_empty[2];
   Mbarrier tile_wanted;
   Mbarrier v_landed;  // For a block of values that must be cleaned before it counts as full.
 };

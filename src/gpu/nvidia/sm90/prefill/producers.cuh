@@ -66,7 +66,9 @@ __device__ __forceinline__ void ProduceTiles(const HopperParams& params,
   int ticket = ClusterIndex();
   for (uint32_t count = 0;; ++count) {
     TileSlot& slot = shared.tiles[count % kTileSlots];
-    slot.tile_empty.Wait(count / kTileSlots % 2 ^ 1);
+    if (count % kHalfTileSlots == 0) {
+      shared.tiles_empty[count / kHalfTileSlots % 2].Wait(count / kTileSlots % 2 ^ 1);
+    }
     const bool valid = params.schedule.Find(params.args, params.guard, ticket, cursor, slot.tile);
     __syncwarp();
     if (first_lane) {
@@ -196,7 +198,7 @@ __device__ __forceinline__ void ProduceBlocks(const HopperParams& params,
       stage.Advance();
       key = next_key;
     } while (key < end_key);
-    shared.tiles[position.slot].tile_empty.Arrive();
+    shared.ReleaseTile(position.slot);
   }
 }
 
