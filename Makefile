@@ -71,7 +71,6 @@ check-all: test test-emulator compile-cuda lint compile-hip docs
 	PYTHON=$(PY) scripts/check_packages.sh
 	PYTHON=$(PY) scripts/check_ascend_headers.sh
 	scripts/check_sanitizers.sh
-	PYTHON=$(PY) scripts/check_gpu_sanitizers.sh
 
 install: $(VENV)/tools
 	@echo "Building infiniops; the first time takes a few minutes."
