@@ -96,6 +96,23 @@ def test_compiles_as_one_graph(backend, device):
     torch.testing.assert_close(compiled(ids, use_cache=False).logits, expected, rtol=0, atol=1e-3)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["llama-biased", "qwen3"])
+@torch.no_grad()
+def test_a_compiled_step_fills_a_static_cache(family, backend, device):
+    model = tiny_model(family, num_hidden_layers=1).to(device)
+    ids = padded_batch(device)["input_ids"][:, :8]
+    expected = model(ids).logits
+    accelerate(model)
+    cache = transformers.StaticCache(config=model.config, max_cache_len=16)
+    model(ids[:, :5], past_key_values=cache)
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    for position in range(5, 8):
+        logits = compiled(ids[:, position, None].clone(), past_key_values=cache).logits
+        torch.testing.assert_close(logits[:, 0], expected[:, position], rtol=0, atol=1e-3)
+
+
 def test_reports_and_undoes():
     model, other, batch = tiny_model("qwen3"), tiny_model("qwen3"), padded_batch("cpu")
     stock = operators_run(model, batch)
