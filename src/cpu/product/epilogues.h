@@ -9,6 +9,9 @@
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
+// GCC takes these for too large, and a call for each vector costs 6% at a depth of 576.
+#define INFINI_OPS_INLINE_LAMBDA __attribute__((always_inline))
+
 /// `alpha * sums + beta * addend` for `count` outputs, from `offset` columns into `row`.
 template <typename T>
 INFINI_OPS_SIMD_INLINE Vector ScaleAndAdd(const MatrixProduct::Args& args, const RowOfSums& row,
@@ -26,7 +29,7 @@ void RunMatrixProduct(const Method& method, const MatrixProduct::Args& shared) {
                      const MatrixProduct::Args args = shared;  // A copy that stores cannot alias.
                      T* out = args.out.At<T>(row.batch, row.row, row.column);
                      const int64_t stride = args.out.column_stride;
-                     ForEachVector(row.count, [&](int64_t j, int count) {
+                     ForEachVector(row.count, [&](int64_t j, int count) INFINI_OPS_INLINE_LAMBDA {
                        StoreStrided(out + j * stride, stride,
                                     ScaleAndAdd<T>(args, row, row.sums + j, j, count), count);
                      });
@@ -41,7 +44,7 @@ void RunGatedProduct(const Method& method, const MatrixProduct::Args& shared) {
         const MatrixProduct::Args args = shared;  // A copy that stores cannot alias.
         T* out = args.out.At<T>(row.batch, row.row, row.column);
         const int64_t stride = args.out.column_stride;
-        ForEachVector(row.count, [&](int64_t j, int count) {
+        ForEachVector(row.count, [&](int64_t j, int count) INFINI_OPS_INLINE_LAMBDA {
           const float* sums = row.sums + j;
           const Vector gate = RoundTo<T>(ScaleAndAdd<T>(args, row, sums, j, count));
           const Vector up =
@@ -54,7 +57,7 @@ void RunGatedProduct(const Method& method, const MatrixProduct::Args& shared) {
 template <typename T>
 void WriteScaledInt8Row(const ScaledInt8Product::Args args, const RowOfSums row) {
   const float scale_a = *args.scale_a.At<float>(0, row.row, 0);
-  ForEachVector(row.count, [&](int64_t j, int count) {
+  ForEachVector(row.count, [&](int64_t j, int count) INFINI_OPS_INLINE_LAMBDA {
     const int64_t column = row.column + j;
     const auto sums = BitCast<IntVector>(LoadPartial(row.sums + j, count));
     const Vector scale_b =
@@ -73,5 +76,7 @@ inline void RunScaledInt8Product(const Method& method, const ScaledInt8Product::
   RunProduct<int8_t, 1>(method, {1, args.m, args.n, args.k}, args.a, args.b,
                         [&](const RowOfSums& row) { write(args, row); });
 }
+
+#undef INFINI_OPS_INLINE_LAMBDA
 
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL
