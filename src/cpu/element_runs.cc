@@ -89,16 +89,16 @@ void StreamElements(void* target, std::int64_t target_stride, const void* source
                     std::int64_t source_stride, std::int64_t size, std::size_t element_bytes,
                     const void* next) {
   const std::int64_t bytes = size * static_cast<std::int64_t>(element_bytes);
-  if (target_stride != 1 || source_stride != 1 || bytes < 4 * kLineBytes) {
+  if (target_stride != 1 || source_stride != 1 || bytes < 4 * kCacheLineBytes) {
     return CopyElements(target, target_stride, source, source_stride, size, element_bytes);
   }
   auto* const to = static_cast<char*>(target);
   const auto* const from = static_cast<const char*>(source);
   std::int64_t done = BytesToLine(to);
   if (done > 0) std::memcpy(to, from, done);
-  for (; done + kLineBytes <= bytes; done += kLineBytes) {
+  for (; done + kCacheLineBytes <= bytes; done += kCacheLineBytes) {
     __builtin_prefetch(static_cast<const char*>(next) + done, 0, 2);
-    StreamBytes<kLineBytes>(to + done, from + done);
+    StreamBytes<kCacheLineBytes>(to + done, from + done);
   }
   if (done < bytes) std::memcpy(to + done, from + done, bytes - done);
 }

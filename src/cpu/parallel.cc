@@ -44,7 +44,6 @@ bool in_forked_child = [] {
 // Rapids.
 [[gnu::always_inline]] inline void PrefetchCaptures(const void* body) {
   constexpr int kFrameBytes = 1536;
-  constexpr int kCacheLineBytes = 64;
   for (int offset = 0; offset < kFrameBytes; offset += kCacheLineBytes) {
     __builtin_prefetch(static_cast<const char*>(body) + offset);
   }

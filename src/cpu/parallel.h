@@ -10,6 +10,8 @@
 
 namespace infini::ops::cpu {
 
+inline constexpr int64_t kCacheLineBytes = 64;
+
 /// The most threads that a call from this thread would use.
 int MaxThreads();
 

@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "cpu/parallel.h"
+
 #if defined(__AVX2__)
 #include <immintrin.h>
 #elif defined(__SSE2__)
@@ -11,8 +13,6 @@
 #endif
 
 namespace infini::ops::cpu {
-
-inline constexpr std::int64_t kLineBytes = 64;
 
 // An output of this size would leave the cores' own caches before anything read it. Streaming one
 // of 16 or 32 MiB makes `add` 1.4 times as fast on a Xeon with AMX.
@@ -59,7 +59,7 @@ template <int kBytes>
 
 /// The bytes from `address` to the next boundary of a line, or 0 if it is on one.
 [[gnu::always_inline]] inline std::int64_t BytesToLine(const void* address) {
-  return static_cast<std::int64_t>(-reinterpret_cast<std::uintptr_t>(address) % kLineBytes);
+  return static_cast<std::int64_t>(-reinterpret_cast<std::uintptr_t>(address) % kCacheLineBytes);
 }
 
 }  // namespace infini::ops::cpu

@@ -24,7 +24,7 @@ template <typename T>
 template <int kInputs, typename In, typename Out, typename Function>
 [[gnu::noinline]] int64_t StreamLines(Out* out, const In* input, const In* other, int64_t size,
                                       const Function function) {
-  constexpr int64_t kPerLine = kLineBytes / sizeof(Out);
+  constexpr int64_t kPerLine = kCacheLineBytes / sizeof(Out);
   constexpr int64_t kAhead = kReadAheadBytes / sizeof(In);
   const int64_t head = BytesToLine(out) / int64_t{sizeof(Out)};
   for (int64_t i = 0; i < head; i += kLanes) {

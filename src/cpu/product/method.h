@@ -10,7 +10,6 @@
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
-inline constexpr int64_t kCacheLineBytes = 64;
 inline constexpr int64_t kNoLimit = int64_t{1} << 40;
 
 /// Some rows of `a`, or some columns of `b`: `count` lines that each run along the depth `k`.
