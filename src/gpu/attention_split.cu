@@ -68,9 +68,10 @@ __global__ void __launch_bounds__(kThreads, 4)
       const int at = splits.RowOf(sequence.first_slot + part, query, head);
       parts[i] = {splits.weight(at), splits.quads(at)[quad]};
     }
+    // A weight of zero would not do for the repeats: it would turn an infinite value into NaN.
 #pragma unroll
     for (int i = 1; i < kInFlight; ++i) {
-      if (first + i * kReaders >= num_parts) parts[i].weight.max = -INFINITY;
+      if (first + i * kReaders >= num_parts) parts[i] = PartialAttention::Empty();
     }
     parts[kInFlight] = own;
     own = PartialAttention::Merge(parts);
