@@ -20,7 +20,8 @@ constexpr std::string_view kLevelNames[] = {"baseline", "avx2", "avx512", "amx",
                                             "portable", "sm80", "sm90"};
 
 const Platform* platforms[kPlatformCount];
-std::atomic<std::optional<Level>> forced_levels[kPlatformCount];
+// An atomic `optional` would need libatomic with Clang.
+std::atomic<int> forced_levels[kPlatformCount];  // One more than the level, or 0 for none.
 AtomicList<void (*)()> caches;
 
 std::size_t IndexOf(Type type) {
@@ -120,8 +121,9 @@ Level ActiveLevel(const Platform& platform, Device device) {
   static const LevelRequest kSettings[] = {RequestIn("INFINI_OPS_CPU_ISA"),
                                            RequestIn("INFINI_OPS_GPU_LEVEL")};
   const Span<Level> levels = platform.Levels(device.index());
-  if (const auto forced = forced_levels[IndexOf(device.type())].load(std::memory_order_relaxed)) {
-    return Grant({"level", LevelName(*forced), forced}, device, levels);
+  if (const int forced = forced_levels[IndexOf(device.type())].load(std::memory_order_relaxed)) {
+    const auto level = static_cast<Level>(forced - 1);
+    return Grant({"level", LevelName(level), level}, device, levels);
   }
   const LevelRequest& setting = kSettings[device.type() == Type::kCpu ? 0 : 1];
   return setting.name.empty() ? levels[levels.size() - 1] : Grant(setting, device, levels);
@@ -132,7 +134,7 @@ void ForceLevel(Device device, std::optional<std::string_view> name) {
   if (name) {
     level = Grant(RequestNamed("level", *name), device, PlatformOf(device).Levels(device.index()));
   }
-  forced_levels[IndexOf(device.type())] = level;
+  forced_levels[IndexOf(device.type())] = level ? static_cast<int>(*level) + 1 : 0;
 }
 
 DeviceGuard::DeviceGuard(Device device)
