@@ -92,8 +92,12 @@ def test_compiles_as_one_graph(backend, device):
     ids = padded_batch(device)["input_ids"]
     expected = model(ids).logits
     accelerate(model)
+    torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend=backend)
-    torch.testing.assert_close(compiled(ids, use_cache=False).logits, expected, rtol=0, atol=1e-3)
+    # The second shape compiles again, with symbolic sizes.
+    for batch, length in [(3, 30), (2, 17), (3, 5)]:
+        logits = compiled(ids[:batch, :length].clone(), use_cache=False).logits
+        torch.testing.assert_close(logits, expected[:batch, :length], rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -111,6 +115,24 @@ def test_a_compiled_step_fills_a_static_cache(family, backend, device):
     for position in range(5, 8):
         logits = compiled(ids[:, position, None].clone(), past_key_values=cache).logits
         torch.testing.assert_close(logits[:, 0], expected[:, position], rtol=0, atol=1e-3)
+
+
+@torch.no_grad()
+def test_a_compiled_layer_is_direct_calls_unless_a_module_has_a_hook():
+    model, ids = tiny_model("llama3"), padded_batch("cpu")["input_ids"]
+    hook_output(model.model.layers[1].mlp)
+    expected = model(ids).logits
+    accelerate(model)
+    calls = []
+
+    def record(graph, _):
+        calls.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    logits = torch.compile(model, fullgraph=True, backend=record)(ids, use_cache=False).logits
+    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-3)
+    assert [call for call in calls if "silu" in call] == ["infini.silu_and_mul", "infini.silu"]
 
 
 def test_reports_and_undoes():

@@ -109,7 +109,7 @@ def _check(model: PreTrainedModel) -> None:
     if not ops.Linear.active_implementation_indices(model.device.type):
         raise ValueError(f"accelerate: model is on {model.device}, where this build has no kernels")
     for module in model.modules():
-        if getattr(vars(module).get("forward"), "__func__", None) in _FORWARDS.values():
+        if _modules.forward_of(module) in _FORWARDS.values():
             raise ValueError("accelerate: model is already accelerated")
 
 

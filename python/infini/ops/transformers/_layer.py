@@ -1,5 +1,6 @@
 """A whole decoder layer as a dozen direct calls, for when nothing would notice that its modules
-are not called. Eager decode is bound by Python, and modules cost more of it than operators do."""
+are not called. Eager decode is bound by Python, and modules cost more of it than operators do. A
+compiled step gains too: the residuals join the products, and more of the launches overlap."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_module
 
-from infini import ops
+import infini.ops
 from infini.ops._frameworks.torch import is_watched
 from infini.ops.transformers import _cache, _modules
 
@@ -31,8 +32,12 @@ _EXPECTED: dict[str, tuple[Callable[..., Any], int]] = {
 def _are_plain(modules: Mapping[str, Any]) -> bool:
     """Whether these run our code alone. Hooks, adapters and parametrizations come at any time."""
     for name, module in modules.items():
-        if name in _EXPECTED and (
-            (getattr(module.forward, "__func__", None), len(module._parameters)) != _EXPECTED[name]
+        if name not in _EXPECTED:
+            continue
+        forward, parameters = _EXPECTED[name]
+        if (
+            _modules.forward_of(module) is not forward
+            or len(module._parameters) != parameters
             or module._forward_hooks
             or module._forward_pre_hooks
         ):
@@ -41,7 +46,7 @@ def _are_plain(modules: Mapping[str, Any]) -> bool:
 
 
 def _can_run_directly(layer: Any) -> bool:
-    if is_watched() or torch.is_grad_enabled():
+    if torch.is_grad_enabled():
         return False
     children = layer._modules
     attention = children["self_attn"]
@@ -55,16 +60,16 @@ def _can_run_directly(layer: Any) -> bool:
     )
 
 
-def _norm(module: Any, input: Tensor, out: Tensor) -> None:
+def _norm(ops: Any, module: Any, input: Tensor, out: Tensor) -> None:
     ops.rms_norm(input, module._parameters["weight"], module.variance_epsilon, out)
 
 
-def _project(module: Any, input: Tensor, out: Tensor) -> None:
+def _project(ops: Any, module: Any, input: Tensor, out: Tensor) -> None:
     parameters = module._parameters
     ops.linear(input, parameters["weight"], parameters["bias"], out)
 
 
-def _project_and_add(module: Any, input: Tensor, residual: Tensor, out: Tensor) -> None:
+def _project_and_add(ops: Any, module: Any, input: Tensor, residual: Tensor, out: Tensor) -> None:
     parameters = module._parameters
     bias = parameters["bias"]
     ops.linear(input, parameters["weight"], residual if bias is None else bias, out)
@@ -78,6 +83,7 @@ def _width(module: Any) -> int:
 
 
 def _attend(
+    ops: Any,
     attention: Any,
     input: Tensor,
     rope: tuple[Tensor, Tensor],
@@ -90,19 +96,20 @@ def _attend(
     batch, length, _ = input.shape
     width, kv_width = _width(children["q_proj"]), _width(children["k_proj"])
     query, out = input.new_empty(batch, length, width), input.new_empty(batch, length, width)
-    growing = _cache.growable_layer(cache, attention.layer_idx)
+    # A tracer could not follow the views into a buffer that outlives its graph.
+    growing = _cache.growable_layer(cache, attention.layer_idx) if ops is infini.ops else None
     if growing is None:
         key, value = (input.new_empty(batch, length, kv_width) for _ in "kv")
     else:
         key, value = _cache.grow(growing, input, kv_width // dim, dim)
 
-    _project(children["q_proj"], input, query)
-    _project(children["k_proj"], input, key)
-    _project(children["v_proj"], input, value)
+    _project(ops, children["q_proj"], input, query)
+    _project(ops, children["k_proj"], input, key)
+    _project(ops, children["v_proj"], input, value)
     if "q_norm" in children:
         for name, heads in (("q_norm", query), ("k_norm", key)):
             by_head = heads.view(batch, length, -1, dim)
-            _norm(children[name], by_head, by_head)
+            _norm(ops, children[name], by_head, by_head)
     table, rows = rope
     ops.rotary_embedding(rows, query, key, dim, table, True)
 
@@ -128,14 +135,14 @@ def _attend(
     return out
 
 
-def _gate(projections: Mapping[str, Any], input: Tensor) -> Tensor:
+def _gate(ops: Any, projections: Mapping[str, Any], input: Tensor) -> Tensor:
     """A gated MLP up to its down projection."""
     batch, length, _ = input.shape
     width = _width(projections["gate_proj"])
     both, out = input.new_empty(batch, length, 2 * width), input.new_empty(batch, length, width)
     gate, up = both.chunk(2, -1)
-    _project(projections["gate_proj"], input, gate)
-    _project(projections["up_proj"], input, up)
+    _project(ops, projections["gate_proj"], input, gate)
+    _project(ops, projections["up_proj"], input, up)
     ops.silu_and_mul(both, out)
     return out
 
@@ -143,12 +150,14 @@ def _gate(projections: Mapping[str, Any], input: Tensor) -> Tensor:
 def layer_forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
     if args or not _can_run_directly(self):
         return type(self).forward(self, hidden_states, *args, **kwargs)
+    ops = torch.ops.infini if is_watched() else infini.ops
     children = self._modules
     attention, projections = children["self_attn"], children["mlp"]._modules
     out, residual = torch.empty_like(hidden_states), torch.empty_like(hidden_states)
 
-    _norm(children["input_layernorm"], hidden_states, out)
+    _norm(ops, children["input_layernorm"], hidden_states, out)
     attended = _attend(
+        ops,
         attention,
         out,
         kwargs["position_embeddings"],
@@ -156,7 +165,7 @@ def layer_forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -
         kwargs.get("past_key_values"),
         kwargs.get("is_causal"),
     )
-    _project_and_add(attention._modules["o_proj"], attended, hidden_states, residual)
-    _norm(children["post_attention_layernorm"], residual, out)
-    _project_and_add(projections["down_proj"], _gate(projections, out), residual, out)
+    _project_and_add(ops, attention._modules["o_proj"], attended, hidden_states, residual)
+    _norm(ops, children["post_attention_layernorm"], residual, out)
+    _project_and_add(ops, projections["down_proj"], _gate(ops, projections, out), residual, out)
     return out

@@ -1,6 +1,7 @@
 """What replaces the `forward` of single modules. Each calls its module's children, so hooks and
 adapters on them keep working, and each can be compiled."""
 
+from types import MethodType
 from typing import Any
 
 import torch
@@ -12,6 +13,13 @@ from infini.ops import functional
 from infini.ops._frameworks.torch import TORCH
 
 ATTENTION_NAME = "infini"
+
+
+def forward_of(module: nn.Module) -> object:
+    """The function behind `module.forward`."""
+    forward = module.forward
+    # Under `torch.compile`, `getattr` with a default does not find `__func__`.
+    return forward.__func__ if isinstance(forward, MethodType) else forward
 
 
 def needs_causal_flag(
@@ -73,6 +81,10 @@ def rope_table_forward(self: Any, x: Tensor, position_ids: Tensor) -> tuple[Tens
     batch, length, head_dim = cos.shape
     table = torch.cat([cos[..., : head_dim // 2], sin[..., : head_dim // 2]], dim=-1)
     rows = torch.arange(batch * length, device=x.device).view(batch, length)
+    if torch.compiler.is_compiling():
+        # Inductor would count again in every layer, in a kernel that our launches cannot overlap.
+        counted, rows = rows, torch.empty_like(rows)
+        TORCH.run("copy", counted, False, rows)
     return table.view(-1, head_dim), rows.expand(x.shape[0], length)
 
 
