@@ -148,7 +148,7 @@ __device__ Item FindItem(const Attention::Args& args, const Plan& plan, int64_t 
   item.sequence = args.Resolve(index);
   item.first_row = (tile >= first_tile ? tile - first_tile : plan.num_row_tiles) * tile_rows;
   // By number, since the search may pass over a sequence whose offsets are out of order.
-  if (threadIdx.x == 0 && tile < args.batch) Report(guard, args.Resolve(tile).bad);
+  if (threadIdx.x == 0 && tile < args.batch) guard.Report(args.Resolve(tile).bad);
   return item;
 }
 
@@ -197,8 +197,7 @@ __device__ float Score(const Attention::Args& args, const Sequence& sequence, co
   return bias == -INFINITY ? -INFINITY : scaled + bias;
 }
 
-// A thread's part of a row tile. It has rows `y + 16 * r`, keys `x + 16 * c` and quads `x + 16 *
-// c`.
+// A thread's part of a row tile: rows `y + 16 * r`, and keys and quads `x + 16 * c`.
 template <int kThreadRows>
 class RowTile {
  public:
@@ -260,7 +259,7 @@ class RowTile {
     if (key < kTileKeys) {
       attention::KeyPlace place;
       if (key < num_keys) place = args_.Locate(item_.sequence, first_key + key);
-      Report(guard, place.bad);
+      guard.Report(place.bad);
       if (place.bad) atomicOr(&shared_.has_bad_page, 1);
       const bool exists = key < num_keys && !place.bad;
       const int head = item_.kv_head;
@@ -457,7 +456,7 @@ bool GeneralAttention(const Context& context, const Attention::Args& args) {
   const Scratch scratch(context, splits.size_bytes());
   splits.PlaceAt(scratch.data());
   Launch(context, KernelFor(args), {GridFor(plan.num_items), kThreads}, args, plan, splits,
-         IndexGuard(context, nullptr));
+         IndexGuard(context));
   if (plan.num_splits > 1) MergeSplits(context, args, splits);
   return true;
 }
@@ -473,7 +472,7 @@ void RedoSpoiledRows(const Context& context, const Attention::Args& args, NanAla
   // No more blocks than start at once, since they nearly always have nothing to do.
   const int64_t blocks = Min<int64_t>(plan.num_items, 2 * FactsOf(context).multiprocessors);
   Launch(context, KernelFor(args), {GridFor(blocks), kThreads}, args, plan, {},
-         IndexGuard(context, nullptr));
+         IndexGuard(context));
 }
 
 }  // namespace infini::ops::gpu

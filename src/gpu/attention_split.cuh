@@ -9,15 +9,10 @@
 
 #include "core/float_formats.h"
 #include "gpu/fast_math.cuh"
-#include "gpu/index_guard.h"
 #include "gpu/launch.h"
 #include "ops/attention.h"
 
 namespace infini::ops::gpu {
-
-__device__ __forceinline__ void Report(const IndexGuard& guard, const attention::BadIndex& bad) {
-  if (bad) guard.Report(bad.name, bad.value, bad.limit);
-}
 
 // Four adjacent elements of an output row.
 struct alignas(16) Quad {
@@ -46,7 +41,6 @@ struct alignas(8) SoftmaxWeight {
 // `exp(score - max)`, where `max` is -inf until a key has been seen. The difference comes first:
 // a score near the largest float, from a mask, would overflow in units of log2.
 __device__ __forceinline__ float Relative(float score, float max) {
-  constexpr float kLog2E = 1.4426950408889634F;
   return FastExp2((score - (max == -INFINITY ? 0.0F : max)) * kLog2E);
 }
 

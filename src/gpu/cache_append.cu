@@ -5,7 +5,6 @@
 
 #include <cstdint>
 
-#include "gpu/attention_split.cuh"
 #include "gpu/index_guard.h"
 #include "gpu/launch.h"
 #include "gpu/scratch.h"
@@ -26,7 +25,7 @@ __global__ void __launch_bounds__(kRowThreads* kBlockRows)
   for (int64_t row = int64_t{blockIdx.x} * kBlockRows + threadIdx.x / kRowThreads;
        row < args.attention.batch * rows; row += int64_t{gridDim.x} * kBlockRows) {
     const attention::Sequence sequence = args.attention.Resolve(row / rows);
-    Report(guard, args.DoRow<T>(sequence, row % rows, turned, first_dim, kRowThreads));
+    guard.Report(args.DoRow<T>(sequence, row % rows, turned, first_dim, kRowThreads));
   }
 }
 
@@ -44,7 +43,7 @@ bool AppendAndAttend(const Context& context, const CacheAppend::Args& args) {
   const int64_t blocks = CeilDiv<int64_t>(attention.batch * args.rows_per_sequence(), kBlockRows);
   DispatchFloat(attention.dtype, [&](auto zero) {
     Launch(context, CacheAppendKernel<decltype(zero)>, {GridFor(blocks), kRowThreads * kBlockRows},
-           args, attention.q, IndexGuard(context, nullptr));
+           args, attention.q, IndexGuard(context));
   });
   if (attention.HasOutput()) Run<Attention>(context, attention);
   return true;

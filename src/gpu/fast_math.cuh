@@ -7,6 +7,8 @@
 
 namespace infini::ops::gpu {
 
+inline constexpr float kLog2E = 1.44269504F;
+
 // `exp2f`, except that a denormal result may be 0, which saves three instructions.
 __device__ __forceinline__ float FastExp2(float x) {
 #ifdef INFINI_OPS_PTX
@@ -15,6 +17,12 @@ __device__ __forceinline__ float FastExp2(float x) {
 #else
   return exp2f(x);
 #endif
+}
+
+// Its error stays far below a 16-bit float's last place, and at that width the exact form would be
+// slower than the memory.
+__device__ __forceinline__ float FastSigmoid(float x) {
+  return __fdividef(1.0F, 1.0F + __expf(-x));
 }
 
 }  // namespace infini::ops::gpu

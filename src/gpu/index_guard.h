@@ -4,6 +4,7 @@
 
 #include "core/bad_index.h"
 #include "gpu/device.h"
+#include "ops/attention.h"
 
 namespace infini::ops::gpu {
 
@@ -13,8 +14,8 @@ BadIndexRecord* RecordOf(int device_index);
 // kernel skips or zero-fills what is out of range, and `CheckErrors` reports it later.
 class IndexGuard {
  public:
-  // `argument` must be a string literal.
-  IndexGuard(const Context& context, const char* argument);
+  // `argument` must be a string literal. Attention needs none.
+  explicit IndexGuard(const Context& context, const char* argument = nullptr);
 
   // Whether `0 <= index < limit`.
   __device__ bool Check(std::int64_t index, std::int64_t limit) const {
@@ -27,7 +28,12 @@ class IndexGuard {
     Report(argument_, index, limit);
   }
 
-  // For a kernel with many index arguments. `argument` must have come from the host.
+  // For attention, whose many index arguments name themselves. It does nothing unless `bad` is set.
+  __device__ void Report(const attention::BadIndex& bad) const {
+    if (bad) Report(bad.name, bad.value, bad.limit);
+  }
+
+ private:
   __device__ void Report(const char* argument, std::int64_t index, std::int64_t limit) const {
     if (atomicCAS(&record_->is_set, 0, 1) != 0) return;
     record_->op = op_;
@@ -36,7 +42,6 @@ class IndexGuard {
     record_->limit = limit;
   }
 
- private:
   BadIndexRecord* record_;
   const char* op_;
   const char* argument_;

@@ -1,16 +1,15 @@
 #include "gpu/map_elements.cuh"
 
+#include "gpu/fast_math.cuh"
 #include "ops/element_functions.h"
 
 namespace infini::ops::gpu {
 namespace {
 
-// The hardware's approximations. Their error stays far below a 16-bit float's last place, and at
-// that width the exact forms would be slower than the memory.
-struct FastSigmoid {
+struct NarrowSigmoid {
   static constexpr int kInputs = 1;
   __device__ __forceinline__ float operator()(float x, float /*unused*/) const {
-    return __fdividef(1.0F, 1.0F + __expf(-x));
+    return FastSigmoid(x);
   }
 };
 
@@ -21,10 +20,10 @@ bool MapElementsByThread(const Context& context, const MapElements::Args& args) 
   };
   switch (args.out.dtype()) {
     case DataType::kFloat16:
-      element::DispatchOnFloats<Half, float, FastSigmoid>(args, map);
+      element::DispatchOnFloats<Half, float, NarrowSigmoid>(args, map);
       break;
     case DataType::kBFloat16:
-      element::DispatchOnFloats<BFloat16, float, FastSigmoid>(args, map);
+      element::DispatchOnFloats<BFloat16, float, NarrowSigmoid>(args, map);
       break;
     case DataType::kFloat32:
       element::DispatchOnFloats<float, float>(args, map);

@@ -4,16 +4,22 @@
 
 namespace infini::ops::gpu {
 
-// The sum of `value` over the lanes before this one. The whole warp calls.
+// The sum of `value` over this lane and those before it. The whole warp calls.
 template <typename T>
-__device__ __forceinline__ T WarpExclusiveSum(T value) {
+__device__ __forceinline__ T WarpInclusiveSum(T value) {
   T through = value;
 #pragma unroll
   for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
     const T earlier = __shfl_up_sync(kAllLanes, through, distance);
     if (threadIdx.x % kWarpSize >= distance) through += earlier;
   }
-  return through - value;
+  return through;
+}
+
+// The same without this lane.
+template <typename T>
+__device__ __forceinline__ T WarpExclusiveSum(T value) {
+  return WarpInclusiveSum(value) - value;
 }
 
 // The same over a block. It costs one barrier, and using `storage` again takes another.

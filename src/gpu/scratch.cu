@@ -42,10 +42,9 @@ Scratch::~Scratch() {
   if (is_pooled_) FreeInStreamOrder(data_, stream_);
 }
 
-ZeroedCounters::ZeroedCounters(const Context& context, std::size_t count)
+ZeroedCounters::ZeroedCounters(const Context& context, std::size_t bytes)
     : stream_(StreamOf(context)) {
-  if (count == 0) return;
-  const std::size_t bytes = count * sizeof(unsigned);
+  if (bytes == 0) return;
   data_ = CaptureArena(context, ArenaUse::kCounters, bytes);
   if (data_ != nullptr) return;
   data_ = AllocateInStreamOrder(context, bytes);

@@ -30,16 +30,20 @@ class Scratch {
   bool is_pooled_ = false;
 };
 
-// Counters that are zero when a kernel starts. The kernel must set them back to zero before it
-// ends: a captured graph then needs no node to clear them, which would break launch overlap.
+// Counters that are zero when a call's kernels start, and that they must set back to zero: a
+// captured graph then needs no node to clear them, which would break launch overlap. A call takes
+// all of its counters in one object.
 class ZeroedCounters {
  public:
-  ZeroedCounters(const Context& context, std::size_t count);
+  ZeroedCounters(const Context& context, std::size_t bytes);
   ~ZeroedCounters();
   ZeroedCounters(const ZeroedCounters&) = delete;
   ZeroedCounters& operator=(const ZeroedCounters&) = delete;
 
-  unsigned* data() const { return static_cast<unsigned*>(data_); }
+  template <typename T>
+  T* data() const {
+    return static_cast<T*>(data_);
+  }
 
  private:
   cudaStream_t stream_;

@@ -8,6 +8,13 @@
 
 namespace infini::ops::gpu {
 
+// Powers of two let blocks be reused, and keep all the outgrown ones under twice the largest.
+inline std::size_t BlockSize(std::size_t bytes) {
+  std::size_t size = 1 << 16;
+  while (size < bytes) size *= 2;
+  return size;
+}
+
 void* AllocateInStreamOrder(const Context& context, std::size_t bytes);
 void FreeInStreamOrder(void* data, cudaStream_t stream) noexcept;
 

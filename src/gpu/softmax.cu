@@ -16,7 +16,7 @@ void LaunchWithinWarps(const Context& context, const RowSoftmax::Args& args) {
 }
 
 bool SoftmaxInRegisters(const Context& context, const RowSoftmax::Args& args) {
-  if (args.dtype == DataType::kFloat64 || args.width > kMaxBlockThreads * kWideShare) return false;
+  if (args.dtype == DataType::kFloat64 || args.width > kWidestBlockRow) return false;
   const int width = static_cast<int>(args.width);
   if (width <= kWarpSize * kNarrowShare) {
     LaunchWithinWarps<kNarrowShare>(context, args);
@@ -52,7 +52,8 @@ __device__ Real ReduceRow(Real value, Real identity, Combine combine) {
   }
 }
 
-// A block reads `kRows` neighbouring rows three times, the later ones from cache.
+// For fp64, and for scattered columns. A block reads `kRows` neighbouring rows three times, the
+// later ones from cache.
 template <typename T, int kRows>
 __global__ void __launch_bounds__(kMaxBlockThreads)
     SoftmaxInPassesKernel(const RowSoftmax::Args args) {
@@ -100,27 +101,31 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   }
 }
 
-template <int kRows>
-bool SoftmaxInPasses(const Context& context, const RowSoftmax::Args& args) {
+template <typename T, int kRows>
+void LaunchPasses(const Context& context, const RowSoftmax::Args& args) {
   constexpr std::int64_t kColumnsPerThread = 8;
-  const auto kernel = args.dtype == DataType::kFloat64
-                          ? SoftmaxInPassesKernel<double, kRows>
-                          : DispatchFloat(args.dtype, [](auto x) {
-                              return SoftmaxInPassesKernel<decltype(x), kRows>;
-                            });
   const auto wanted =
       RoundUp<std::int64_t>(CeilDiv(args.width, kColumnsPerThread) * kRows, kWarpSize);
   const auto threads = static_cast<unsigned>(wanted < kMaxBlockThreads ? wanted : kMaxBlockThreads);
-  Launch(context, kernel, {GridFor(CeilDiv<std::int64_t>(args.rows.count, kRows)), threads}, args);
-  return true;
+  Launch(context, SoftmaxInPassesKernel<T, kRows>,
+         {GridFor(CeilDiv<std::int64_t>(args.rows.count, kRows)), threads}, args);
 }
 
 bool SoftmaxAcrossRows(const Context& context, const RowSoftmax::Args& args) {
-  return args.HasScatteredColumns() && SoftmaxInPasses<32>(context, args);
+  if (!args.HasScatteredColumns()) return false;
+  const auto launch = [&](auto x) { LaunchPasses<decltype(x), 32>(context, args); };
+  args.dtype == DataType::kFloat64 ? launch(0.0) : DispatchFloat(args.dtype, launch);
+  return true;
+}
+
+bool SoftmaxOfDoubles(const Context& context, const RowSoftmax::Args& args) {
+  if (args.dtype != DataType::kFloat64) return false;
+  LaunchPasses<double, 1>(context, args);
+  return true;
 }
 
 INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxAcrossRows, Level::kPortable, 2);
-INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxInPasses<1>, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxOfDoubles, Level::kPortable);
 
 }  // namespace
 }  // namespace infini::ops::gpu

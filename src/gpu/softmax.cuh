@@ -19,7 +19,8 @@ namespace infini::ops::gpu {
 inline constexpr int kNarrowShare = 16;
 inline constexpr int kMiddleShare = 24;
 inline constexpr int kWideShare = 32;
-inline constexpr float kLog2E = 1.44269504F;
+
+inline constexpr int kWidestBlockRow = kMaxBlockThreads * kWideShare;
 
 // A thread's share of a row: vectors that start `step` columns apart. Columns count from its first.
 template <typename T, int kSize, int kValues>
@@ -120,6 +121,11 @@ class RowShare {
 
 // A maximum, and the sum of the exponentials that were taken against it.
 struct alignas(8) SoftmaxTerms {
+  // The sum, had they been taken against `larger`.
+  __device__ __forceinline__ float SumAgainst(float larger, float log2_factor) const {
+    return sum * FastExp2((maximum - (larger == -HUGE_VALF ? 0.0F : larger)) * log2_factor);
+  }
+
   float maximum;
   float sum;
 };
@@ -128,9 +134,7 @@ struct alignas(8) SoftmaxTerms {
 template <int kLanes>
 __device__ __forceinline__ SoftmaxTerms Merge(SoftmaxTerms own, float log2_factor) {
   const float maximum = WarpReduce<kLanes>(own.maximum, Max{});
-  const float origin = maximum == -HUGE_VALF ? 0.0F : maximum;
-  return {maximum,
-          WarpReduce<kLanes>(own.sum * FastExp2((own.maximum - origin) * log2_factor), Sum{})};
+  return {maximum, WarpReduce<kLanes>(own.SumAgainst(maximum, log2_factor), Sum{})};
 }
 
 // What turns a warp's exponentials into probabilities. The whole team calls, and later `Wait`s.

@@ -20,8 +20,6 @@ inline bool CanSpoilRows(const Attention::Args& args) {
 
 // In `ZeroedCounters`. It saves searching a large output.
 struct NanAlarm {
-  static constexpr int kCounters = 2;
-
   unsigned is_raised;
   unsigned blocks_done;
 };

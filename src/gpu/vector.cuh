@@ -21,6 +21,24 @@ using Word = std::conditional_t<
                        std::conditional_t<kBytes == 4, std::uint32_t,
                                           std::conditional_t<kBytes == 2, std::uint16_t, char>>>>;
 
+// Rounds two floats to a 16-bit `T`, `low` into the low half. Conversions run at a quarter of the
+// arithmetic rate, so two in one instruction matter.
+template <typename T>
+__device__ __forceinline__ std::uint32_t PackPair(float low, float high) {
+#ifdef INFINI_OPS_PTX
+  std::uint32_t pair;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    static_assert(std::is_same_v<T, BFloat16>);
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+#else
+  return FromFloat<T>(low).bits | std::uint32_t{FromFloat<T>(high).bits} << 16;
+#endif
+}
+
 // `kSize` neighbouring elements in registers. Addresses must be aligned to the whole vector.
 template <typename T, int kSize>
 struct Vector {
@@ -64,7 +82,7 @@ struct Vector {
     if constexpr (sizeof(T) == 2 && kSize % 2 == 0) {
       std::uint32_t pairs[kSize / 2];
 #pragma unroll
-      for (int i = 0; i < kSize / 2; ++i) pairs[i] = NarrowPair(floats[2 * i], floats[2 * i + 1]);
+      for (int i = 0; i < kSize / 2; ++i) pairs[i] = PackPair<T>(floats[2 * i], floats[2 * i + 1]);
       elements = BitCast<Elements>(pairs);
     } else {
 #pragma unroll
@@ -98,21 +116,6 @@ struct Vector {
   struct Pairs {
     std::uint32_t at[(kSize + 1) / 2];
   };
-
-  // Conversions run at a quarter of the arithmetic rate, so two in one instruction matter.
-  __device__ __forceinline__ static std::uint32_t NarrowPair(float low, float high) {
-#ifdef INFINI_OPS_PTX
-    std::uint32_t pair;
-    if constexpr (std::is_same_v<T, Half>) {
-      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    } else {
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    }
-    return pair;
-#else
-    return FromFloat<T>(low).bits | std::uint32_t{FromFloat<T>(high).bits} << 16;
-#endif
-  }
 };
 
 }  // namespace infini::ops::gpu

@@ -225,8 +225,17 @@ def test_a_row_with_its_own_seed_is_sampled_as_if_alone(target):
 
 @pytest.mark.cuda
 @cases("dtype", [torch.float32, torch.bfloat16])
-@cases("size", [128256, 262144])
-@cases("k, batch", [(50, 30), (50, 66), (50, 140), (None, 64), (None, 400), (2000, 60)])
+@cases(
+    "k, batch, size",
+    [
+        *(
+            (k, batch, size)
+            for k, batch in [(50, 30), (50, 66), (50, 140), (None, 64), (None, 400), (2000, 60)]
+            for size in (128256, 262144)
+        ),
+        *((k, 20, size) for k in (50, None) for size in (2**19, 2**20 + 5)),
+    ],
+)
 def test_every_launch_shape_agrees_on_a_busy_device(k, batch, size, dtype):
     logits = torch.randn(batch, size, dtype=dtype, device="cuda")
     filters = k and torch.tensor([k]), torch.tensor([0.9])

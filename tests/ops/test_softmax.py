@@ -18,6 +18,9 @@ CASES = [
     ((2, 50257), "contiguous"),
     ((1, 262144), "contiguous"),
     ((1, 262145), "contiguous"),
+    # Wider rows go in stretches of 32 values a lane, of which a block merges 256 at a time.
+    ((3, 263168), "odd"),
+    ((2, 270000), "strided"),
     ((40,), "strided"),
     ((0, 16), "contiguous"),
     ((4, 0), "contiguous"),
@@ -69,7 +72,7 @@ def test_scaled_logits_may_overflow_fp32(target):
 
 
 @cases("dtype", [torch.float32, torch.float16])
-@cases("width", [3, 2000, 40000])
+@cases("width", [3, 2000, 40000, 270000])
 def test_only_rows_without_a_softmax_give_nan(target, width, dtype):
     x = torch.full((5, width), -math.inf, dtype=dtype)
     x[1:, -1] = -60000
@@ -95,6 +98,15 @@ def test_causal_softmax(target, shape, layout, dtype):
     x = torch.randn(shape).to(dtype).masked_fill(hidden, math.nan)
     out = target.output(shape, dtype, layout)
     target.run(ops.causal_softmax_infinilm, target.input(x, layout), out)
+    assert_softmax(out, x.double(), hidden=hidden)
+
+
+def test_a_causal_mask_hides_whole_stretches_of_wide_rows(target):
+    queries, keys = 12, 2**18 + 4
+    hidden = causal_mask(queries, keys)
+    x = torch.randn(queries, keys).masked_fill(hidden, math.nan)
+    out = target.inout(x)
+    target.run(ops.causal_softmax_infinilm, out, out)
     assert_softmax(out, x.double(), hidden=hidden)
 
 
@@ -148,7 +160,7 @@ def test_the_other_names_give_the_same(target):
     assert_softmax(outs[2], scores, hidden=causal_mask(3, 7))
 
 
-@cases("rows, width", [(300, 96), (300, 576), (300, 1001), (12, 40000)])
+@cases("rows, width", [(300, 96), (300, 576), (300, 1001), (12, 40000), (12, 270000)])
 def test_a_row_does_not_depend_on_the_batch(target, rows, width):
     # Three rows in four start off a vector's boundary.
     x = target.input(torch.randn(rows, width), "odd")

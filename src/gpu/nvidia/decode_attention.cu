@@ -15,6 +15,7 @@
 #include "gpu/attention_split.cuh"
 #include "gpu/index_guard.h"
 #include "gpu/launch.h"
+#include "gpu/nvidia/attention_layout.h"
 #include "gpu/nvidia/decode_loader.cuh"
 #include "gpu/nvidia/decode_prefetch.cuh"
 #include "gpu/nvidia/decode_rows.cuh"
@@ -34,7 +35,6 @@ using attention::Sequence;
 
 constexpr int kMaxQueries = 16;
 constexpr int kMaxRows = 64;
-constexpr int kMaxDim = 256;
 constexpr int kRingBytes = 16 * 1024;
 constexpr int kMaxBlockWarps = 8;
 
@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kMaxBlockWarps* kWarpSize)
       }
     }
     if (!is_clerk || !piece.is_first) continue;
-    Report(guard, sequence.bad);
+    guard.Report(sequence.bad);
     if (gridDim.y == 1) continue;
     splits.sequence(number()) = {sequence, worker + number(), pieces.last_worker() - worker + 1};
   }
@@ -178,7 +178,7 @@ bool Decode(const Context& context, const Attention::Args& args) {
   Launch(context, DecodeKernel<S>,
          {dim3(num_columns / warps.per_block, num_workers), dim3(kWarpSize, warps.per_block),
           warps.per_block * sizeof(typename S::Ring)},
-         args, plan, splits, IndexGuard(context, nullptr));
+         args, plan, splits, IndexGuard(context));
   if (num_workers > 1) MergeSplits(context, args, splits);
   if (CanSpoilRows(args)) RedoSpoiledRows(context, args, nullptr);
   return true;
@@ -202,15 +202,6 @@ bool DecodeAttention(const Context& context, const Attention::Args& args) {
 
 INFINI_OPS_GPU_KERNEL(Attention, DecodeAttention, Level::kSm80);
 
-// Whether every row is made of whole, aligned runs of `bytes`.
-bool HasRowsOf(int bytes, const attention::Operand& operand, DataType dtype, int num_dims) {
-  const auto run_dims = static_cast<int64_t>(bytes / kDataTypeToSize.at(dtype));
-  const int64_t steps =
-      operand.entry_stride | operand.token_stride | operand.head_stride | num_dims;
-  return operand.dim_stride == 1 && num_dims <= kMaxDim && steps % run_dims == 0 &&
-         reinterpret_cast<uintptr_t>(operand.data) % bytes == 0;
-}
-
 // Whether `TileLoader` can count the chunks of a cache in 32 bits, which is up to 32 GiB.
 bool IsLoadable(const Attention::Args& args, const attention::Operand& cache, int num_dims) {
   const int64_t span = std::abs(cache.entry_stride) * (args.kv_entries - 1) +
@@ -228,11 +219,10 @@ bool DecodeAccepts(const Attention::Args& args) {
   const bool has_few_rows =
       args.max_queries == 1 || (args.max_queries <= kMaxQueries &&
                                 int64_t{args.max_queries} * args.group_size() <= kMaxRows);
-  const bool takes_mask = args.mask.data == nullptr || args.mask_dtype == DataType::kBool ||
-                          args.mask_dtype == DataType::kFloat32 || args.mask_dtype == args.dtype;
   // Tiles are numbered in an `int`, whatever the lengths turn out to be.
   const bool has_few_tiles = args.batch <= (1 << 30) / TilesFor(static_cast<int>(args.capacity()));
-  return has_few_rows && takes_mask && has_few_tiles && args.dtype != DataType::kFloat32 &&
+  return has_few_rows && HasUsualMaskType(args) && has_few_tiles &&
+         args.dtype != DataType::kFloat32 &&
          HasRowsOf(kChunkBytes, args.q, args.dtype, args.head_dim) &&
          HasRowsOf(sizeof(uint32_t), args.out, args.dtype, args.value_dim) &&
          IsLoadable(args, args.k, args.head_dim) && IsLoadable(args, args.v, args.value_dim);

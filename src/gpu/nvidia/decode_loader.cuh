@@ -4,7 +4,6 @@
 
 #include <cstdint>
 
-#include "gpu/attention_split.cuh"
 #include "gpu/index_guard.h"
 #include "gpu/nvidia/decode_schedule.cuh"
 #include "gpu/nvidia/ptx.cuh"
@@ -94,7 +93,7 @@ class TileLoader {
     const int64_t entry = args_.block_table ? args_.block_table.Widen(entry_) : entry_;
     if (position_ >= end_) return kNoRow;
     if (args_.block_table && args_.CheckPage(entry)) {
-      Report(guard, args_.CheckPage(entry));
+      guard.Report(args_.CheckPage(entry));
       has_bad_page_ = true;
       return kNoRow;
     }

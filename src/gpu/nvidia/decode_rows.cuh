@@ -2,15 +2,15 @@
 
 // The arithmetic of the decode kernel: one warp, 16 query rows, 16 keys at a time.
 
-#include <cuda_fp8.h>
-
 #include <cmath>
 #include <cstdint>
 #include <type_traits>
 
 #include "gpu/attention_split.cuh"
 #include "gpu/nvidia/decode_loader.cuh"
+#include "gpu/nvidia/float8.cuh"
 #include "gpu/nvidia/ptx.cuh"
+#include "gpu/vector.cuh"
 #include "ops/attention.h"
 
 namespace infini::ops::gpu::decode {
@@ -38,21 +38,6 @@ struct Column {
   int heads[2];
 };
 
-// Two elements of K or V, in the low bits of `bits`, as a pair of `T`. It is exact.
-template <typename T, typename Stored>
-__device__ __forceinline__ uint32_t WidenPair(uint32_t bits) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    const uint32_t halves = WidenPair<Half, Stored>(bits);
-    return PackPair<T>(ToFloat(Half{static_cast<uint16_t>(halves)}),
-                       ToFloat(Half{static_cast<uint16_t>(halves >> 16)}));
-  } else if constexpr (std::is_same_v<Stored, Float8E5M2>) {
-    return __byte_perm(bits, 0, 0x1404);
-  } else {
-    const auto pair = static_cast<__nv_fp8x2_storage_t>(bits);
-    return BitCast<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
-  }
-}
-
 // The running softmax of a column in one sequence. Rows past the last query repeat that query.
 template <typename T, int kElementBytes, int kDim>
 class QueryRows {
@@ -75,13 +60,14 @@ class QueryRows {
 
   // Adds the tile in `stage`, which starts at `first_key`.
   __device__ void Attend(char* stage, int first_key, bool has_extras) {
-    const bool is_e5m2 = kIsFp8 && args_.kv_dtype == DataType::kFloat8E5M2;
+    constexpr DataType kE5M2 = DataType::kFloat8E5M2, kE4M3 = DataType::kFloat8E4M3;
+    const bool is_e5m2 = kIsFp8 && args_.kv_dtype == kE5M2;
     Scores scores;
-    is_e5m2 ? MultiplyByKeys<Float8E5M2>(stage, scores) : MultiplyByKeys<Float8E4M3>(stage, scores);
+    is_e5m2 ? MultiplyByKeys<kE5M2>(stage, scores) : MultiplyByKeys<kE4M3>(stage, scores);
     if (has_extras) AddExtras(stage, first_key, scores);
     uint32_t p[4];
     UpdateSoftmax(scores, first_key, p);
-    is_e5m2 ? MultiplyByValues<Float8E5M2>(stage, p) : MultiplyByValues<Float8E4M3>(stage, p);
+    is_e5m2 ? MultiplyByValues<kE5M2>(stage, p) : MultiplyByValues<kE4M3>(stage, p);
   }
 
   // Ends the walk. The whole warp calls.
@@ -178,7 +164,7 @@ class QueryRows {
     }
   }
 
-  template <typename Fp8>
+  template <DataType kFormat>
   __device__ void MultiplyByKeys(const char* stage, Scores& scores) const {
     Scores sums[2] = {};  // Two chains of dependent products, each half as long.
 #pragma unroll
@@ -193,7 +179,8 @@ class QueryRows {
           const auto& q = q_[i * kStepsPerChunk + step];
           float* sum = &sums[step % 2][4 * group];
           if constexpr (kIsFp8) {
-            Mma<T>(sum, q, WidenPair<T, Fp8>(words[step]), WidenPair<T, Fp8>(words[step] >> 16));
+            Mma<T>(sum, q, WidenFloat8Pair<T>(words[step], kFormat),
+                   WidenFloat8Pair<T>(words[step] >> 16, kFormat));
           } else {
             Mma<T>(sum, q, words[2 * step], words[2 * step + 1]);
           }
@@ -292,7 +279,7 @@ class QueryRows {
     for (int i = 0; i < kDim / 2; ++i) outputs_[i / 4][i % 4] *= rescales[i / 2 % 2];
   }
 
-  template <typename Fp8>
+  template <DataType kFormat>
   __device__ void MultiplyByValues(const char* stage, const uint32_t (&p)[4]) {
     const uint32_t lane = threadIdx.x;
 #pragma unroll
@@ -307,7 +294,7 @@ class QueryRows {
           // The transpose moved pairs of bytes. Sort them into an even and an odd dimension.
           const uint32_t low = __byte_perm(v[2 * i], 0, 0x3120);
           const uint32_t high = __byte_perm(v[2 * i + 1], 0, 0x3120);
-          const auto widen = WidenPair<Weight, Fp8>;
+          const auto widen = [](uint32_t bits) { return WidenFloat8Pair<Weight>(bits, kFormat); };
           Mma<Weight>(outputs_[2 * chunk], p, widen(low), widen(high));
           Mma<Weight>(outputs_[2 * chunk + 1], p, widen(low >> 16), widen(high >> 16));
         } else {

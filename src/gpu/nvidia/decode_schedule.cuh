@@ -9,6 +9,7 @@
 
 #include "core/strided.h"
 #include "gpu/items.cuh"
+#include "gpu/scan.cuh"
 #include "ops/attention.h"
 
 namespace infini::ops::gpu::decode {
@@ -68,8 +69,7 @@ class Pieces {
       begin_ = end_;
       end_ += TilesFor(visible.end - visible.begin);
       if (batch_ == 1) {
-        // A lone sequence needs no scan. Every worker gets a piece, so the merge knows their
-        // number.
+        // A lone sequence needs no scan. Every worker gets a piece, as the merge assumes.
         SetRun(end_);
         end_ = run_size_ * static_cast<int>(plan_.num_workers.value());
       }
@@ -107,13 +107,7 @@ class Pieces {
       own += TilesFor(keys.end - keys.begin);
     }
     SetRun(__reduce_add_sync(kAllLanes, own));
-    int end = own;
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int before = __shfl_up_sync(kAllLanes, end, distance);
-      if (lane >= distance) end += before;
-    }
-    const bool is_before = end <= run_begin_;
+    const bool is_before = WarpInclusiveSum(own) <= run_begin_;
     index_ = __popc(__ballot_sync(kAllLanes, is_before)) * per_lane;
     end_ = __reduce_add_sync(kAllLanes, is_before ? own : 0);
   }

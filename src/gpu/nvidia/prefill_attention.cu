@@ -37,12 +37,11 @@ bool LaunchMma(const Context& context, const Attention::Args& args) {
   if (args.query_offsets && args.batch > kLongBatch) {
     blocks = std::min(blocks, 4 * Shape::kBlocksPerSm * FactsOf(context).multiprocessors);
   }
-  const ZeroedCounters counters(context, CanSpoilRows(args) ? NanAlarm::kCounters : 0);
-  auto* const alarm = reinterpret_cast<NanAlarm*>(counters.data());
-  Launch(
-      context, MmaPrefillKernel<T, Shape, kPlain>,
-      {static_cast<unsigned>(blocks), 32 * Shape::kWarps, sizeof(MmaShared<T, Shape>)},
-      {args, *schedule, Temperature::Of(kPlain ? args.scale : 1), {context, "attention"}, alarm});
+  const ZeroedCounters counters(context, CanSpoilRows(args) ? sizeof(NanAlarm) : 0);
+  auto* const alarm = counters.data<NanAlarm>();
+  Launch(context, MmaPrefillKernel<T, Shape, kPlain>,
+         {static_cast<unsigned>(blocks), 32 * Shape::kWarps, sizeof(MmaShared<T, Shape>)},
+         {args, *schedule, Temperature::Of(kPlain ? args.scale : 1), IndexGuard(context), alarm});
   if (alarm != nullptr) RedoSpoiledRows(context, args, alarm);
   return true;
 }
@@ -64,7 +63,8 @@ bool LaunchMmaForDim(const Context& context, const Attention::Args& args) {
 }
 
 bool MmaPrefillAttention(const Context& context, const Attention::Args& args) {
-  if (!Accepts(args) || !CanApplyMask(args)) return false;
+  const bool has_strided_mask = args.mask.data != nullptr && args.mask.dim_stride != 1;
+  if (!Accepts(args) || !HasUsualMaskType(args) || has_strided_mask) return false;
   return args.dtype == DataType::kFloat16 ? LaunchMmaForDim<Half>(context, args)
                                           : LaunchMmaForDim<BFloat16>(context, args);
 }

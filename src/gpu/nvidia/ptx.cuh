@@ -13,19 +13,19 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-/// Starts a copy of 16 aligned bytes from global to shared memory.
+// Starts a copy of 16 aligned bytes from global to shared memory.
 __device__ __forceinline__ void CpAsync16(uint32_t shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
 }
 
-/// As above when `valid`; otherwise writes zeros and reads nothing.
+// As above when `valid`; otherwise writes zeros and reads nothing.
 __device__ __forceinline__ void CpAsync16(uint32_t shared, const void* global, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
                "r"(valid ? 16 : 0)
                : "memory");
 }
 
-/// The same for 8 aligned bytes.
+// The same for 8 aligned bytes.
 __device__ __forceinline__ void CpAsync8(uint32_t shared, const void* global, bool valid) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared), "l"(global),
                "r"(valid ? 8 : 0)
@@ -36,14 +36,14 @@ __device__ __forceinline__ void CpAsyncCommit() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-/// Waits until at most `kPending` of this thread's committed groups are in flight.
+// Waits until at most `kPending` of this thread's committed groups are in flight.
 template <int kPending>
 __device__ __forceinline__ void CpAsyncWait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-/// Loads four 8 x 8 matrices of 16-bit elements. Lane `8 * m + r` names row `r` of matrix `m`;
-/// lane `l` receives row `l / 4`, columns `2 * (l % 4)` and the next, of each.
+// Loads four 8 x 8 matrices of 16-bit elements. Lane `8 * m + r` names row `r` of matrix `m`;
+// lane `l` receives row `l / 4`, columns `2 * (l % 4)` and the next, of each.
 __device__ __forceinline__ void LdMatrix(uint32_t (&matrices)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
@@ -51,7 +51,7 @@ __device__ __forceinline__ void LdMatrix(uint32_t (&matrices)[4], uint32_t row) 
                : "memory");
 }
 
-/// As `LdMatrix`, with each matrix transposed.
+// As `LdMatrix`, with each matrix transposed.
 __device__ __forceinline__ void LdMatrixTrans(uint32_t (&matrices)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
@@ -59,10 +59,10 @@ __device__ __forceinline__ void LdMatrixTrans(uint32_t (&matrices)[4], uint32_t 
                : "memory");
 }
 
-/// `d[16 x 8] += a[16 x 16] * b[16 x 8]`. With `g = lane / 4` and `c = 2 * (lane % 4)`, a lane has
-///   `a`: the pairs at (g, c), (g + 8, c), (g, c + 8), (g + 8, c + 8);
-///   `b0`, `b1`: column `g`, rows `c, c + 1` and `c + 8, c + 9`;
-///   `d`: (g, c), (g, c + 1), (g + 8, c), (g + 8, c + 1).
+// `d[16 x 8] += a[16 x 16] * b[16 x 8]`. With `g = lane / 4` and `c = 2 * (lane % 4)`, a lane has
+//   `a`: the pairs at (g, c), (g + 8, c), (g, c + 8), (g + 8, c + 8);
+//   `b0`, `b1`: column `g`, rows `c, c + 1` and `c + 8, c + 9`;
+//   `d`: (g, c), (g, c + 1), (g + 8, c), (g + 8, c + 1).
 template <typename T>
 __device__ __forceinline__ void Mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #define INFINI_OPS_MMA(type)                                                 \
@@ -77,26 +77,6 @@ __device__ __forceinline__ void Mma(float* d, const uint32_t (&a)[4], uint32_t b
     INFINI_OPS_MMA("bf16");
   }
 #undef INFINI_OPS_MMA
-}
-
-/// Rounds two floats to `T`, `low` into the low half.
-template <typename T>
-__device__ __forceinline__ uint32_t PackPair(float low, float high) {
-  uint32_t pair;
-  if constexpr (std::is_same_v<T, Half>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    static_assert(std::is_same_v<T, BFloat16>);
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
-}
-
-/// `2^x` to 2 ulp; subnormal results are zero.
-__device__ __forceinline__ float Ex2(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
 }
 
 }  // namespace infini::ops::gpu

@@ -113,9 +113,7 @@ void* CaptureArena(const Context& context, ArenaUse use, std::size_t bytes) {
     Fail(Error::Kind::kBackend, "the stream's capture has been invalidated");
   }
 
-  // Powers of two keep the blocks that a growing capture leaves behind under twice the largest.
-  std::size_t size = 1 << 16;
-  while (size < bytes) size *= 2;
+  const std::size_t size = BlockSize(bytes);
   Memory& memory = TheMemory();
   const std::lock_guard<std::mutex> lock(memory.mutex);
   ArenaBlock* free_block = nullptr;

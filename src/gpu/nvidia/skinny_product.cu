@@ -1,6 +1,6 @@
 // `linear` for up to 16 rows with `mma.sync`. Weights take the instruction's 16-row side and tokens
-// its 8-wide side. A block owns 16 weight rows; its warps share the sum, and add
-// their parts in a fixed order.
+// its 8-wide side. A block owns 16 weight rows; its warps share the sum, and add their parts in a
+// fixed order.
 //
 // The order of a sum is free, so a lane loads 16 contiguous bytes of weights and of input straight
 // into its fragments, and nothing passes through shared memory.

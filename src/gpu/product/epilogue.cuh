@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "gpu/device.h"
+#include "gpu/fast_math.cuh"
 #include "ops/matrix_product.h"
 
 namespace infini::ops::gpu {
@@ -37,7 +37,7 @@ __device__ __forceinline__ void StoreSum(const ScaledInt8Product::Args& args, st
 template <typename T>
 __device__ __forceinline__ T SiluTimes(T gate, T up) {
   const float x = ToFloat(gate);
-  return FromFloat<T>(x * __fdividef(1.0F, 1.0F + __expf(-x)) * ToFloat(up));
+  return FromFloat<T>(x * FastSigmoid(x) * ToFloat(up));
 }
 
 }  // namespace infini::ops::gpu

@@ -1,19 +1,14 @@
 #pragma once
 
-#include <cstdint>
-
+#include "gpu/nvidia/attention_layout.h"
 #include "gpu/nvidia/decode_attention.h"
 #include "ops/attention.h"
 
 namespace infini::ops::gpu::prefill {
 
-inline constexpr int kMaxDim = 256;
-
 // Whether rows of `dim` elements can be moved 8 at a time.
 inline bool HasChunkedRows(const attention::Operand& operand, DataType dtype, int dim) {
-  const int64_t steps = operand.entry_stride | operand.token_stride | operand.head_stride | dim;
-  return operand.dim_stride == 1 && dim > 0 && dim <= kMaxDim && steps % 8 == 0 &&
-         reinterpret_cast<uintptr_t>(operand.data) % (8 * kDataTypeToSize.at(dtype)) == 0;
+  return dim > 0 && HasRowsOf(8 * kDataTypeToSize.at(dtype), operand, dtype, dim);
 }
 
 // What both prefill kernels ask of a call.

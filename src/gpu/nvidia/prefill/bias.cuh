@@ -10,7 +10,7 @@
 
 namespace infini::ops::gpu::prefill {
 
-/// Turns products into scores in natural units.
+// Turns products into scores in natural units.
 template <int kCount>
 __device__ __forceinline__ void ApplyBias(float (&scores)[kCount], const Attention::Args& args,
                                           const Tile& tile, Strip rows, int first_key) {

@@ -44,7 +44,7 @@ struct MmaShared {
   bool has_tile;
 };
 
-/// Without `kPlain` it takes everything that `IsPlain` rules out.
+// Without `kPlain` it takes everything that `IsPlain` rules out.
 template <typename T, typename Shape, bool kPlain>
 class MmaTile {
  public:
@@ -111,7 +111,7 @@ class MmaTile {
     return !kPlain && args_.kv_dtype != args_.dtype;
   }
 
-  /// One thread finds each key of the block, so that pages cost the copies nothing.
+  // One thread finds each key of the block, so that pages cost the copies nothing.
   __device__ __forceinline__ void Locate(int first_key, int parity) {
     if (threadIdx.x >= kBlockKeys) return;
     const int key = first_key + threadIdx.x;
@@ -120,7 +120,7 @@ class MmaTile {
     if (key < tile_.keys.end) {
       const attention::KeyPlace place = args_.Locate(tile_.sequence, key);
       if (place.bad) {
-        params_.guard.Report(place.bad.name, place.bad.value, place.bad.limit);
+        params_.guard.Report(place.bad);
         shared_.tile.has_bad_page = true;
       } else {
         const auto row_in = [&](const attention::Operand& cache) {
@@ -152,7 +152,7 @@ class MmaTile {
                : BlockCopier(rows).template Start<2>(dim, source);
   }
 
-  /// Also shows that every warp is done with the other block.
+  // Also shows that every warp is done with the other block.
   __device__ __forceinline__ void AwaitBlock(Row* rows) const {
     CpAsyncWait<0>();
     if (IsFloat8()) BlockCopier(rows).Widen(args_.kv_dtype);

@@ -13,13 +13,7 @@
 
 namespace infini::ops::gpu::prefill {
 
-inline bool CanApplyMask(const Attention::Args& args) {
-  const bool known_dtype = args.mask_dtype == DataType::kBool ||
-                           args.mask_dtype == DataType::kFloat32 || args.mask_dtype == args.dtype;
-  return args.mask.data == nullptr || (known_dtype && args.mask.dim_stride == 1);
-}
-
-/// Queries past the end, whose scores go unused, read the last one's mask.
+// Queries past the end, whose scores go unused, read the last one's mask.
 template <typename Element, int kCount>
 __device__ __forceinline__ void ApplyMaskOf(float (&scores)[kCount], const Attention::Args& args,
                                             const attention::Sequence& sequence, Strip rows,
@@ -56,11 +50,11 @@ __device__ __forceinline__ void ApplyMask(float (&scores)[kCount], const Attenti
   }
 }
 
-/// What a mask does to a block of scores. Most blocks of most masks are not mixed.
+// What a mask does to a block of scores. Most blocks of most masks are not mixed.
 enum class MaskEffect { kNone, kHidesAll, kMixed };
 
-/// `Bits` is as wide as an element. Lanes read along the rows, which costs an eighth of reading in
-/// the accumulators' layout.
+// `Bits` is as wide as an element. Lanes read along the rows, which costs an eighth of reading in
+// the accumulators' layout.
 template <int kQueries, int kKeys, typename Bits>
 __device__ __forceinline__ MaskEffect SurveyMaskOf(const Attention::Args& args,
                                                    const attention::Sequence& sequence, Strip rows,
@@ -101,8 +95,8 @@ __device__ __forceinline__ MaskEffect SurveyMask(const Attention::Args& args,
   return survey(uint16_t{0}, FromFloat<T>(-INFINITY).bits);
 }
 
-/// Which of a lane's columns any of the warp's queries sees. The values of the others are left out
-/// of the product: padding may hold NaN, which a weight of 0 does not hide.
+// Which of a lane's columns any of the warp's queries sees. The values of the others are left out
+// of the product: padding may hold NaN, which a weight of 0 does not hide.
 class SeenColumns {
  public:
   static SeenColumns __device__ All() { return SeenColumns(~0U); }
@@ -126,7 +120,7 @@ class SeenColumns {
     return SeenColumns(bits);
   }
 
-  /// The bits to keep of the lane's pair of values among the 8 keys from `key` on.
+  // The bits to keep of the lane's pair of values among the 8 keys from `key` on.
   __device__ __forceinline__ uint32_t PairMask(int key) const {
     const uint32_t pair = bits_ >> key / 4;
     return ((pair & 1) != 0 ? 0xffffU : 0) | ((pair & 2) != 0 ? 0xffff0000U : 0);

@@ -6,20 +6,20 @@
 
 #include "gpu/nvidia/prefill/schedule.cuh"
 #include "gpu/nvidia/prefill/softmax.cuh"
-#include "gpu/nvidia/ptx.cuh"
 #include "gpu/spoiled_rows.h"
+#include "gpu/vector.cuh"
 #include "ops/attention.h"
 
 namespace infini::ops::gpu::prefill {
 
-/// The end of 16 queries. It is taken apart from `Store` so that the softmax can start on the next
-/// tile while the last product of this one is in flight.
+// The end of 16 queries. It is taken apart from `Store` so that the softmax can start on the next
+// tile while the last product of this one is in flight.
 template <typename T>
 class FinishedRows {
  public:
   FinishedRows() = default;
 
-  /// Writes the log-sum-exp, if it is wanted.
+  // Writes the log-sum-exp, if it is wanted.
   __device__ __forceinline__ FinishedRows(const Attention::Args& args, const Tile& tile, Strip rows,
                                           const RunningSoftmax& softmax, Temperature temperature,
                                           float value_scale = 1) {
@@ -40,7 +40,7 @@ class FinishedRows {
     }
   }
 
-  /// Neighbouring lanes trade pairs, so that each store fills whole 32-byte sectors.
+  // Neighbouring lanes trade pairs, so that each store fills whole 32-byte sectors.
   template <int kCount>
   __device__ __forceinline__ void Store(const Attention::Args& args, float (&output)[kCount],
                                         NanAlarm* alarm) const {

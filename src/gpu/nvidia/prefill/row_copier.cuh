@@ -2,40 +2,25 @@
 
 // Copies scattered rows into shared memory with `cp.async`, 8 elements at a time.
 
-#include <cuda_fp8.h>
-
 #include <cstdint>
-#include <type_traits>
 
-#include "core/float_formats.h"
+#include "gpu/nvidia/float8.cuh"
 #include "gpu/nvidia/ptx.cuh"
 
 namespace infini::ops::gpu::prefill {
 
-/// 16 bytes of padding put the 8 rows of an `ldmatrix` in different banks.
+// 16 bytes of padding put the 8 rows of an `ldmatrix` in different banks.
 template <typename T, int kDim>
 using PaddedRow = T[kDim + 8];
 
-/// Exact, since both 16-bit formats hold every fp8 number.
-template <typename T>
-__device__ __forceinline__ uint32_t WidenFloat8Pair(uint32_t bytes, DataType format) {
-  const auto pair = static_cast<__nv_fp8x2_storage_t>(bytes);
-  const uint32_t halves = format == DataType::kFloat8E4M3
-                              ? BitCast<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3))
-                              : __byte_perm(bytes, 0, 0x1404);
-  if constexpr (std::is_same_v<T, Half>) return halves;
-  return PackPair<T>(ToFloat(Half{static_cast<uint16_t>(halves)}),
-                     ToFloat(Half{static_cast<uint16_t>(halves >> 16)}));
-}
-
-/// The share of one of `kThreads` threads in filling `kRows` rows.
+// The share of one of `kThreads` threads in filling `kRows` rows.
 template <typename T, int kDim, int kRows, int kThreads>
 class RowCopier {
  public:
   __device__ explicit RowCopier(PaddedRow<T, kDim>* rows) : rows_(rows) {}
 
-  /// Starts copying `dim` elements from each `source(row)`; the rest, and null rows, become zeros.
-  /// Elements of one byte need `Widen` once they have landed.
+  // Starts copying `dim` elements from each `source(row)`; the rest, and null rows, become zeros.
+  // Elements of one byte need `Widen` once they have landed.
   template <int kElementBytes, typename Source>
   __device__ __forceinline__ void Start(int dim, Source source) const {
     const char* sources[kPasses];
@@ -56,7 +41,7 @@ class RowCopier {
     CpAsyncCommit();
   }
 
-  /// Widens in place the fp8 elements that this thread copied.
+  // Widens in place the fp8 elements that this thread copied.
   __device__ __forceinline__ void Widen(DataType format) const {
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass) {

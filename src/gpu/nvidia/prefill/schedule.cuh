@@ -14,33 +14,34 @@
 #include <optional>
 
 #include "gpu/index_guard.h"
+#include "gpu/scan.cuh"
 #include "ops/attention.h"
 
 namespace infini::ops::gpu::prefill {
 
 struct Strip {
   int head;
-  int first_query;  ///< May lie past the end of the sequence.
+  int first_query;  // May lie past the end of the sequence.
 };
 
 struct Tile {
   attention::Sequence sequence;
-  attention::KeyRange keys;  ///< Those that any query of the tile sees.
+  attention::KeyRange keys;  // Those that any query of the tile sees.
   int kv_head;
   int first_strip;
-  bool has_bad_page;  ///< Set on the way; its rows then end as zeros.
+  bool has_bad_page;  // Set on the way; its rows then end as zeros.
 };
 
-/// Where the search through a ragged batch stands. Tickets only grow, so it never turns back.
+// Where the search through a ragged batch stands. Tickets only grow, so it never turns back.
 struct Cursor {
   int64_t sequence = 0;
-  int64_t ticket = 0;  ///< That sequence's first.
+  int64_t ticket = 0;  // That sequence's first.
 };
 
 template <int kStripQueries>
 class Schedule {
  public:
-  /// Nothing if the tickets would not fit an `int`.
+  // Nothing if the tickets would not fit an `int`.
   static std::optional<Schedule> Plan(const Attention::Args& args, int strips_per_tile) {
     // A third of an H100's L2, whose two halves each keep their own copy.
     constexpr int64_t kSectionBytes = 16 << 20;
@@ -63,10 +64,10 @@ class Schedule {
     return schedule;
   }
 
-  /// Exact for a dense batch.
+  // Exact for a dense batch.
   __host__ __device__ int max_tiles() const { return max_tiles_; }
 
-  /// Called by a whole warp, of which one lane writes `tile`. False past the last ticket.
+  // Called by a whole warp, of which one lane writes `tile`. False past the last ticket.
   __device__ __forceinline__ bool Find(const Attention::Args& args, const IndexGuard& guard,
                                        int ticket, Cursor& cursor, Tile& tile) const {
     const int lane = threadIdx.x % 32;
@@ -87,7 +88,7 @@ class Schedule {
       }
       const int tiles = TilesPerStream(sequence.num_queries);
       const int64_t tickets = int64_t{tiles} * args.num_kv_heads;
-      const int64_t end = cursor.ticket + RunningSum(tickets, lane);
+      const int64_t end = cursor.ticket + WarpInclusiveSum(tickets);
       if (ticket < end && ticket >= end - tickets) {
         const Place place =
             PlaceOf(static_cast<int>(ticket - (end - tickets)), args.num_kv_heads, tiles);
@@ -115,17 +116,8 @@ class Schedule {
                                                                 const IndexGuard& guard,
                                                                 int64_t index) {
     const attention::Sequence sequence = args.Resolve(index);
-    if (sequence.bad) guard.Report(sequence.bad.name, sequence.bad.value, sequence.bad.limit);
+    guard.Report(sequence.bad);
     return sequence;
-  }
-
-  __device__ __forceinline__ static int64_t RunningSum(int64_t value, int lane) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int64_t below = __shfl_up_sync(kAllLanes, value, distance);
-      if (lane >= distance) value += below;
-    }
-    return value;
   }
 
   __device__ __forceinline__ int TilesPerStream(int queries) const {
@@ -133,7 +125,7 @@ class Schedule {
     return (strips + strips_per_tile_ - 1) / strips_per_tile_;
   }
 
-  /// Counts from the end, so that the section which is not full comes first.
+  // Counts from the end, so that the section which is not full comes first.
   __device__ __forceinline__ Place PlaceOf(int ticket, unsigned streams, unsigned tiles) const {
     const unsigned from_end = streams * tiles - 1 - ticket;
     const unsigned first_stream = from_end / tiles / section_streams_ * section_streams_;

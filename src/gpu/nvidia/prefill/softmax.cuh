@@ -7,32 +7,31 @@
 #include <cmath>
 #include <cstdint>
 
-#include "gpu/device.h"
-#include "gpu/nvidia/ptx.cuh"
+#include "gpu/fast_math.cuh"
+#include "gpu/vector.cuh"
 #include "ops/attention.h"
 
 namespace infini::ops::gpu::prefill {
 
-inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kLn2 = 0.6931471805599453F;
 
-/// Which of the lane's two rows holds accumulator `i`.
+// Which of the lane's two rows holds accumulator `i`.
 __device__ constexpr int RowOf(int i) { return i / 2 % 2; }
 
-/// The column of accumulator `i`, counted from `LaneColumn`.
+// The column of accumulator `i`, counted from `LaneColumn`.
 __device__ constexpr int ColumnOf(int i) { return i / 4 * 8 + i % 2; }
 
 __device__ __forceinline__ int LaneRow(int row) { return threadIdx.x % 32 / 4 + 8 * row; }
 __device__ __forceinline__ int LaneColumn() { return threadIdx.x % 4 * 2; }
 
-/// The keys that all of the queries `first` to `last` see. May be reversed.
+// The keys that all of the queries `first` to `last` see. May be reversed.
 __device__ __forceinline__ attention::KeyRange CommonKeys(const Attention::Args& args,
                                                           const attention::Sequence& sequence,
                                                           int first, int last) {
   return {args.VisibleKeys(sequence, last).begin, args.VisibleKeys(sequence, first).end};
 }
 
-/// Sets to -inf the scores outside each query's window. `common` spares most blocks the work.
+// Sets to -inf the scores outside each query's window. `common` spares most blocks the work.
 template <int kCount>
 __device__ __forceinline__ void HideInvisible(float (&scores)[kCount], const Attention::Args& args,
                                               const attention::Sequence& sequence, int first_query,
@@ -57,10 +56,10 @@ __device__ __forceinline__ void HideInvisible(float (&scores)[kCount], const Att
   }
 }
 
-/// A positive factor on the scores, folded into the exponential.
+// A positive factor on the scores, folded into the exponential.
 struct Temperature {
-  /// A row keeps its reference score until another passes it by this power of two, which spares
-  /// most blocks the search for a maximum and the rescaling of the output.
+  // A row keeps its reference score until another passes it by this power of two, which spares
+  // most blocks the search for a maximum and the rescaling of the output.
   static constexpr float kSlackLog2 = 3.0F;
 
   static Temperature Of(float scale) { return {scale * kLog2E, kSlackLog2 / (scale * kLog2E)}; }
@@ -71,7 +70,7 @@ struct Temperature {
 
 class RunningSoftmax {
  public:
-  /// Goes before `Weigh`. If true, `Rescale` must precede the weights' product with the values.
+  // Goes before `Weigh`. If true, `Rescale` must precede the weights' product with the values.
   template <int kCount>
   __device__ __forceinline__ bool Prepare(float (&scores)[kCount], Temperature temperature) {
     const bool moved = __any_sync(kAllLanes, ReachesLimit(scores));
@@ -79,12 +78,12 @@ class RunningSoftmax {
     return moved;
   }
 
-  /// Turns scores into weights. Summing them anywhere but between the exponentials costs 5-10%.
+  // Turns scores into weights. Summing them anywhere but between the exponentials costs 5-10%.
   template <int kCount>
   __device__ __forceinline__ void Weigh(float (&scores)[kCount], Temperature temperature) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      scores[i] = Ex2(fmaf(scores[i], temperature.to_log2, offset_[RowOf(i)]));
+      scores[i] = FastExp2(fmaf(scores[i], temperature.to_log2, offset_[RowOf(i)]));
       sum_[RowOf(i)] += scores[i];
     }
   }
@@ -95,7 +94,7 @@ class RunningSoftmax {
     for (int i = 0; i < kCount; ++i) output[i] *= correction_[RowOf(i)];
   }
 
-  /// The sum of a row's weights, over its four lanes.
+  // The sum of a row's weights, over its four lanes.
   __device__ __forceinline__ float Total(int row) const {
     const float pair = sum_[row] + __shfl_xor_sync(kAllLanes, sum_[row], 1);
     return pair + __shfl_xor_sync(kAllLanes, pair, 2);
@@ -106,11 +105,11 @@ class RunningSoftmax {
   }
 
  private:
-  /// Past this, rounding `offset_` would show in the weights.
+  // Past this, rounding `offset_` would show in the weights.
   static constexpr float kMaxOffset = 1024.0F;
   static constexpr int kAlwaysReached = INT_MIN;
 
-  /// Against a positive limit floats compare as integers, which have a three-way maximum.
+  // Against a positive limit floats compare as integers, which have a three-way maximum.
   template <int kCount>
   __device__ __forceinline__ bool ReachesLimit(const float (&scores)[kCount]) const {
     int top[2] = {INT_MIN, INT_MIN};
@@ -122,7 +121,7 @@ class RunningSoftmax {
     return top[0] >= limit_bits_[0] || top[1] >= limit_bits_[1];
   }
 
-  /// Leaves alone a row within its slack, so that no row's result depends on another's.
+  // Leaves alone a row within its slack, so that no row's result depends on another's.
   template <int kCount>
   __device__ __forceinline__ void MoveReference(float (&scores)[kCount], Temperature temperature) {
     float top[2] = {-INFINITY, -INFINITY};
@@ -135,7 +134,7 @@ class RunningSoftmax {
       top[row] = fmaxf(top[row], __shfl_xor_sync(kAllLanes, top[row], 2));
       correction_[row] = 1;
       if (top[row] > reference_[row] + temperature.slack) {
-        correction_[row] = Ex2((reference_[row] - top[row]) * temperature.to_log2);
+        correction_[row] = FastExp2((reference_[row] - top[row]) * temperature.to_log2);
         reference_[row] = top[row];
       }
       sum_[row] *= correction_[row];
@@ -159,7 +158,7 @@ class RunningSoftmax {
   int limit_bits_[2] = {kAlwaysReached, kAlwaysReached};
 };
 
-/// Rounds the weights of 16 keys into the left operand of their product with the values.
+// Rounds the weights of 16 keys into the left operand of their product with the values.
 template <typename T>
 __device__ __forceinline__ void PackWeights(uint32_t (&fragment)[4], const float* weights) {
 #pragma unroll

@@ -40,21 +40,26 @@ struct Shape256 {
   static constexpr bool kQueriesInRegisters = false;
 };
 
+struct Counters {
+  TicketCounters tickets;
+  NanAlarm alarm;
+};
+
 template <typename Shape>
 bool LaunchHopper(const Context& context, const Attention::Args& args) {
   static_assert(sizeof(HopperShared<Shape>) <= 227 * 1024);
   // Two blocks halve each other's copies, which pages need. Without grouped heads they also double
   // the positions in a tile, and with them the masked part of a causal one.
   const int cluster_size = args.group_size() > 1 || args.block_table ? 2 : 1;
-  HopperParams params{{context, "attention"}};
+  HopperParams params{IndexGuard(context)};
   if (!PlanHopper<Shape>(args, cluster_size, params)) return false;
 
   const int tiles = params.schedule.max_tiles();
   const int clusters = std::min(tiles, FactsOf(context).multiprocessors / cluster_size);
   const bool draws_tiles = clusters < tiles, can_spoil = CanSpoilRows(args);
-  const ZeroedCounters counters(context, draws_tiles || can_spoil ? 2 + NanAlarm::kCounters : 0);
-  if (draws_tiles) params.counters = counters.data();
-  if (can_spoil) params.alarm = reinterpret_cast<NanAlarm*>(counters.data() + 2);
+  const ZeroedCounters counters(context, draws_tiles || can_spoil ? sizeof(Counters) : 0);
+  if (draws_tiles) params.tickets = &counters.data<Counters>()->tickets;
+  if (can_spoil) params.alarm = &counters.data<Counters>()->alarm;
   Launch(context,
          args.dtype == DataType::kFloat16 ? HopperPrefillKernel<Half, Shape>
                                           : HopperPrefillKernel<BFloat16, Shape>,

@@ -10,14 +10,14 @@
 
 namespace infini::ops::gpu {
 
-/// Tells the compiler that `value` is the same across the warp. What derives from it then stays in
-/// uniform registers, and a branch on it does not serialize `wgmma`.
+// Tells the compiler that `value` is the same across the warp. What derives from it then stays in
+// uniform registers, and a branch on it does not serialize `wgmma`.
 __device__ __forceinline__ int Uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
 
-/// The warp's index in a one-dimensional block.
+// The warp's index in a one-dimensional block.
 __device__ __forceinline__ int UniformWarpIndex() { return Uniform(threadIdx.x / 32); }
 
-/// True in one lane of a converged warp.
+// True in one lane of a converged warp.
 __device__ __forceinline__ bool ElectOne() {
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
@@ -35,7 +35,7 @@ __device__ __forceinline__ void SetMaxNRegDec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-/// Waits until `threads` have reached named barrier `id`, 1 to 15 (0 is `__syncthreads`).
+// Waits until `threads` have reached named barrier `id`, 1 to 15 (0 is `__syncthreads`).
 __device__ __forceinline__ void BarSync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
@@ -44,12 +44,12 @@ __device__ __forceinline__ void BarArrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-/// Orders ordinary accesses to shared memory with those of TMA and `wgmma`.
+// Orders ordinary accesses to shared memory with those of TMA and `wgmma`.
 __device__ __forceinline__ void FenceProxyAsync() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/// Publishes `Mbarrier::Init` to the cluster; a block or cluster barrier must follow.
+// Publishes `Mbarrier::Init` to the cluster; a block or cluster barrier must follow.
 __device__ __forceinline__ void FenceMbarrierInit() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
@@ -72,20 +72,20 @@ __device__ __forceinline__ uint32_t ClusterCount() {
   return count;
 }
 
-/// A barrier among all threads of the cluster. It orders no access to memory except
-/// `FenceMbarrierInit`.
+// A barrier among all threads of the cluster. It orders no access to memory except
+// `FenceMbarrierInit`.
 __device__ __forceinline__ void ClusterSyncRelaxed() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-/// The address of this block's `shared` in block `rank` of the cluster.
+// The address of this block's `shared` in block `rank` of the cluster.
 __device__ __forceinline__ uint32_t MapToBlock(uint32_t shared, uint32_t rank) {
   uint32_t mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(shared), "r"(rank));
   return mapped;
 }
 
-/// A barrier in shared memory. A phase ends when its arrivals and expected bytes have all come.
+// A barrier in shared memory. A phase ends when its arrivals and expected bytes have all come.
 class Mbarrier {
  public:
   __device__ __forceinline__ void Init(int arrivals) {
@@ -97,7 +97,7 @@ class Mbarrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  /// Arrives at this barrier's twin in block `rank` of the cluster.
+  // Arrives at this barrier's twin in block `rank` of the cluster.
   __device__ __forceinline__ void ArriveInBlock(uint32_t rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(MapToBlock(address(), rank))
                  : "memory");
@@ -109,7 +109,7 @@ class Mbarrier {
                  : "memory");
   }
 
-  /// Waits for the end of the phase of this parity. On a fresh barrier parity 1 passes at once.
+  // Waits for the end of the phase of this parity. On a fresh barrier parity 1 passes at once.
   __device__ __forceinline__ void Wait(uint32_t parity) {
     asm volatile(
         "{ .reg .pred done;\n"
@@ -125,7 +125,7 @@ class Mbarrier {
   uint64_t state_;
 };
 
-/// Writes `value` to the twin of `word` in block `rank`, counting its bytes on that block's `full`.
+// Writes `value` to the twin of `word` in block `rank`, counting its bytes on that block's `full`.
 __device__ __forceinline__ void StAsync(uint32_t& word, uint32_t value, Mbarrier& full,
                                         uint32_t rank) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(
@@ -138,8 +138,8 @@ __device__ __forceinline__ void PrefetchTensorMap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-/// Copies the box at the coordinates (innermost first) to `shared`, counting its bytes on `full`.
-/// What lies outside the tensor arrives as zeros.
+// Copies the box at the coordinates (innermost first) to `shared`, counting its bytes on `full`.
+// What lies outside the tensor arrives as zeros.
 __device__ __forceinline__ void TmaLoad(uint32_t shared, const CUtensorMap& map, Mbarrier& full,
                                         int x, int y, int z, int w) {
   asm volatile(
@@ -149,7 +149,7 @@ __device__ __forceinline__ void TmaLoad(uint32_t shared, const CUtensorMap& map,
       : "memory");
 }
 
-/// How long L2 keeps what a copy reads, encoded as `createpolicy` does.
+// How long L2 keeps what a copy reads, encoded as `createpolicy` does.
 enum class CachePolicy : uint64_t {
   kEvictNormal = 0x1000000000000000,
   kEvictFirst = 0x12f0000000000000,
@@ -164,14 +164,14 @@ __device__ __forceinline__ void TmaLoad(uint32_t shared, const CUtensorMap& map,
       : "memory");
 }
 
-/// Starts bringing the box at the coordinates into L2.
+// Starts bringing the box at the coordinates into L2.
 __device__ __forceinline__ void TmaPrefetch(const CUtensorMap& map, int x, int y, int z) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x),
                "r"(y), "r"(z)
                : "memory");
 }
 
-/// As `TmaLoad`, to the same address and barrier in each block whose bit is set in `blocks`.
+// As `TmaLoad`, to the same address and barrier in each block whose bit is set in `blocks`.
 __device__ __forceinline__ void TmaLoadMulticast(uint32_t shared, const CUtensorMap& map,
                                                  Mbarrier& full, uint16_t blocks, int x, int y,
                                                  int z, int w) {
@@ -182,7 +182,7 @@ __device__ __forceinline__ void TmaLoadMulticast(uint32_t shared, const CUtensor
       : "memory");
 }
 
-/// Copies `shared` to the box at the coordinates, leaving out what lies outside the tensor.
+// Copies `shared` to the box at the coordinates, leaving out what lies outside the tensor.
 __device__ __forceinline__ void TmaStore(const CUtensorMap& map, uint32_t shared, int x, int y,
                                          int z) {
   asm volatile(
@@ -195,13 +195,13 @@ __device__ __forceinline__ void TmaStoreCommit() {
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-/// Waits until at most `kPending` of this thread's committed stores still read shared memory.
+// Waits until at most `kPending` of this thread's committed stores still read shared memory.
 template <int kPending>
 __device__ __forceinline__ void TmaStoreWaitRead() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-/// The inverse of `LdMatrix`.
+// The inverse of `LdMatrix`.
 __device__ __forceinline__ void StMatrix(uint32_t row, const uint32_t (&matrices)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])

@@ -12,14 +12,14 @@ namespace infini::ops::gpu {
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kSlabRowBytes = 2 * kSlabColumns;
 
-/// `kRows` rows of `kColumns` 16-bit elements as TMA lays them out: swizzled slabs, side by side.
+// `kRows` rows of `kColumns` 16-bit elements as TMA lays them out: swizzled slabs, side by side.
 template <int kRows, int kColumns>
 struct alignas(1024) Slabs {
   static_assert(kRows % 8 == 0 && kColumns % kSlabColumns == 0);
   static constexpr int kCount = kColumns / kSlabColumns;
   static constexpr int kSlabBytes = kRows * kSlabRowBytes;
 
-  /// The offset of `column` before the swizzle, which is what a `wgmma` descriptor takes.
+  // The offset of `column` before the swizzle, which is what a `wgmma` descriptor takes.
   __device__ static constexpr int ColumnOffset(int column) {
     return column / kSlabColumns * kSlabBytes + column % kSlabColumns * 2;
   }
@@ -27,7 +27,7 @@ struct alignas(1024) Slabs {
   uint4 rows[kCount][kRows][kSlabRowBytes / sizeof(uint4)];
 };
 
-/// A place in a ring of buffers, and the parity of the lap.
+// A place in a ring of buffers, and the parity of the lap.
 template <int kSize>
 struct RingPosition {
   __device__ __forceinline__ void Advance() {

@@ -12,6 +12,7 @@
 #include "gpu/launch.h"
 #include "gpu/nvidia/sm90/cluster_team.cuh"
 #include "gpu/nvidia/sm90/ptx.cuh"
+#include "gpu/nvidia/sm90/ring.cuh"
 #include "gpu/nvidia/sm90/streaming_plan.h"
 #include "gpu/nvidia/sm90/tensor_map.cuh"
 #include "gpu/nvidia/sm90/wgmma.cuh"
@@ -65,10 +66,7 @@ struct Steps {
   bool has_tail;
 };
 
-struct Barriers {
-  Mbarrier full[Plan::kMaxStages];
-  Mbarrier empty[Plan::kMaxStages];
-};
+using Barriers = RingBarriers<Plan::kMaxStages>;
 
 // A place in the ring. A stage holds the panels, then the input, each slab after slab.
 struct Cursor {

@@ -8,16 +8,16 @@
 
 namespace infini::ops::gpu {
 
-/// A box is this many 16-bit elements wide: the 128 bytes that the swizzle spans.
+// A box is this many 16-bit elements wide: the 128 bytes that the swizzle spans.
 inline constexpr int kSlabColumns = 64;
 
 struct TensorMapAxis {
   int64_t size;
-  int64_t stride;  ///< In elements.
-  int box;         ///< The extent of one copy, at most 256.
+  int64_t stride;  // In elements.
+  int box;         // The extent of one copy, at most 256.
 };
 
-/// The driver's encoder, found through the runtime so that nothing links libcuda.
+// The driver's encoder, found through the runtime so that nothing links libcuda.
 inline PFN_cuTensorMapEncodeTiled_v12000 TensorMapEncoder() {
   static void* const encoder = [] {
     void* found = nullptr;
@@ -27,9 +27,9 @@ inline PFN_cuTensorMapEncodeTiled_v12000 TensorMapEncoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(encoder);
 }
 
-/// Describes to TMA a tensor of 16-bit elements: `columns` contiguous ones, then the `outer` axes,
-/// innermost first. Boxes are a slab or half a slab wide, and swizzled over that width. Returns
-/// false where TMA cannot address the tensor: empty, not aligned to 16 bytes, reversed or too big.
+// Describes to TMA a tensor of 16-bit elements: `columns` contiguous ones, then the `outer` axes,
+// innermost first. Boxes are a slab or half a slab wide, and swizzled over that width. Returns
+// false where TMA cannot address the tensor: empty, not aligned to 16 bytes, reversed or too big.
 template <int kOuter>
 bool EncodeTensorMap(CUtensorMap& map, const void* data, int64_t columns,
                      const TensorMapAxis (&outer)[kOuter], int box_columns = kSlabColumns) {

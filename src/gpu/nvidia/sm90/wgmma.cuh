@@ -10,9 +10,9 @@
 
 namespace infini::ops::gpu {
 
-/// Describes rows of 128 bytes with TMA's 128-byte swizzle, in a slab aligned to 1024 bytes.
-/// Where the sum runs along the rows, a step of 16 adds 32 bytes to `shared`. Where it runs across
-/// them (`kTransposeB`), a step adds 16 rows, and `slab_bytes` leads to the next 64 columns.
+// Describes rows of 128 bytes with TMA's 128-byte swizzle, in a slab aligned to 1024 bytes.
+// Where the sum runs along the rows, a step of 16 adds 32 bytes to `shared`. Where it runs across
+// them (`kTransposeB`), a step adds 16 rows, and `slab_bytes` leads to the next 64 columns.
 __device__ __forceinline__ uint64_t WgmmaDescriptor(uint32_t shared, uint32_t slab_bytes = 16) {
   constexpr uint64_t kEightRowsBytes = 1024;
   constexpr uint64_t kSwizzle128 = 1;
@@ -20,12 +20,12 @@ __device__ __forceinline__ uint64_t WgmmaDescriptor(uint32_t shared, uint32_t sl
   return low | (kEightRowsBytes >> 4) << 32 | kSwizzle128 << 62;
 }
 
-/// The descriptor of the matrix `bytes` further on.
+// The descriptor of the matrix `bytes` further on.
 __device__ __forceinline__ uint64_t AdvanceDescriptor(uint64_t descriptor, uint32_t bytes) {
   return (descriptor & 0xffffffff00000000) | (static_cast<uint32_t>(descriptor) + (bytes >> 4));
 }
 
-/// Orders earlier register accesses before the products that follow.
+// Orders earlier register accesses before the products that follow.
 __device__ __forceinline__ void WgmmaFence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
@@ -34,14 +34,14 @@ __device__ __forceinline__ void WgmmaCommit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-/// Waits until at most `kPending` committed groups are in flight.
+// Waits until at most `kPending` committed groups are in flight.
 template <int kPending>
 __device__ __forceinline__ void WgmmaWait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-/// Keeps the compiler from moving uses of `values` across this point: goes before `WgmmaFence`
-/// and after `WgmmaWait`.
+// Keeps the compiler from moving uses of `values` across this point: goes before `WgmmaFence`
+// and after `WgmmaWait`.
 template <int kCount>
 __device__ __forceinline__ void PinRegisters(float (&values)[kCount]) {
 #pragma unroll
@@ -50,7 +50,7 @@ __device__ __forceinline__ void PinRegisters(float (&values)[kCount]) {
 
 namespace detail {
 
-/// The left operand is either a descriptor or a fragment.
+// The left operand is either a descriptor or a fragment.
 struct WgmmaOperands {
   uint64_t a_descriptor;
   uint32_t a_fragment[4];
@@ -144,14 +144,14 @@ INFINI_OPS_DEFINE_WGMMA(256, "%135")
 
 }  // namespace detail
 
-/// Both operands in shared memory. N is twice the length of `d`; `b` is stored as N rows, or as 16
-/// rows with `kTransposeB`.
+// Both operands in shared memory. N is twice the length of `d`; `b` is stored as N rows, or as 16
+// rows with `kTransposeB`.
 template <typename T, bool kTransposeB = false, int kCount>
 __device__ __forceinline__ void Wgmma(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulate) {
   detail::Wgmma<T, false, kTransposeB>(d, {a, {}, b, accumulate});
 }
 
-/// `a` in registers, laid out as for `Mma`. They must stay unchanged until `WgmmaWait`.
+// `a` in registers, laid out as for `Mma`. They must stay unchanged until `WgmmaWait`.
 template <typename T, bool kTransposeB = false, int kCount>
 __device__ __forceinline__ void Wgmma(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b,
                                       bool accumulate) {

@@ -85,13 +85,13 @@ class Consumer {
     BarArrive(group_ + 1 == Shape::kConsumers ? 1 : 2 + group_, 2 * kWarpgroupThreads);
   }
 
-  /// A stage is refilled by every block of the cluster, so each must hear that it is free.
+  // A stage is refilled by every block of the cluster, so each must hear that it is free.
   __device__ __forceinline__ void Release(Mbarrier& empty) const {
     const int lane = threadIdx.x % 32;
     if (lane < params_.cluster_size) empty.ArriveInBlock(lane);
   }
 
-  /// Must follow a product with the queries: an arrival can overtake an `ldmatrix` still in flight.
+  // Must follow a product with the queries: an arrival can overtake an `ldmatrix` still in flight.
   __device__ __forceinline__ void ReleaseQueries() const {
     if (threadIdx.x % 32 == 0) shared_.q_ring.empty[group_].Arrive();
   }

@@ -49,8 +49,7 @@ __global__ void __launch_bounds__(kHopperThreads<Shape>, 1)
   }
 }
 
-/// Fills in all of `params` but its guard, counters and alarm. False if TMA cannot fetch these
-/// tensors.
+// Fills in all of `params` but its guard, tickets and alarm. False if TMA cannot fetch a tensor.
 template <typename Shape>
 bool PlanHopper(const Attention::Args& args, int cluster_size, HopperParams& params) {
   constexpr int kSwizzleRows = 8;

@@ -17,21 +17,26 @@ namespace infini::ops::gpu::prefill {
 
 inline constexpr int kWarpgroupQueries = 64;
 
+struct TicketCounters {
+  uint32_t drawn;
+  uint32_t clusters_done;
+};
+
 struct HopperParams {
   IndexGuard guard;
   CUtensorMap q_map, k_map, v_map;  // As `[entry, head, token, dim]`.
   Attention::Args args;
   Schedule<kWarpgroupQueries> schedule;
   Temperature temperature;
-  uint32_t* counters;  // Tickets drawn and clusters done. Null if each cluster has one tile.
-  NanAlarm* alarm;     // Null unless `CanSpoilRows`.
-  int cluster_size;    // 1, or 2 blocks that share a tile and each fetch half of its keys.
-  int box_keys;        // The keys in one copy, which never crosses a page.
+  TicketCounters* tickets;  // Null if each cluster has one tile.
+  NanAlarm* alarm;          // Null unless `CanSpoilRows`.
+  int cluster_size;         // 1, or 2 blocks that share a tile and each fetch half of its keys.
+  int box_keys;             // The keys in one copy, which never crosses a page.
 };
 
-/// Tiles are announced through a ring. Every thread that writes or reads a slot arrives itself,
-/// which is the only order that racecheck sees. To make that rare, slots are freed half a ring at a
-/// time, and a half is longer than any reader can lag behind.
+// Tiles are announced through a ring. Every thread that writes or reads a slot arrives itself,
+// which is the only order that racecheck sees. To make that rare, slots are freed half a ring at a
+// time, and a half is longer than any reader can lag behind.
 inline constexpr int kTileSlots = 16;
 inline constexpr int kHalfTileSlots = kTileSlots / 2;
 
@@ -71,14 +76,14 @@ struct HopperShared {
     FenceMbarrierInit();
   }
 
-  /// Waits for the tile at `position`. False after the last.
+  // Waits for the tile at `position`. False after the last.
   __device__ __forceinline__ bool AwaitTile(RingPosition<kTileSlots> position) {
     TileSlot& slot = tiles[position.slot];
     slot.tile_full.Wait(position.parity);
     return Uniform(slot.valid) != 0;
   }
 
-  /// This thread has read the tile in `slot` for the last time.
+  // This thread has read the tile in `slot` for the last time.
   __device__ __forceinline__ void ReleaseTile(int slot) {
     if (slot % kHalfTileSlots == kHalfTileSlots - 1) tiles_empty[slot / kHalfTileSlots].Arrive();
   }

@@ -10,7 +10,7 @@
 
 namespace infini::ops::gpu::prefill {
 
-/// The first block of a cluster draws the ticket and passes it to the second.
+// The first block of a cluster draws the ticket and passes it to the second.
 template <typename Shape>
 __device__ __forceinline__ int DrawTicket(const HopperParams& params, HopperShared<Shape>& shared,
                                           uint32_t count) {
@@ -24,16 +24,17 @@ __device__ __forceinline__ int DrawTicket(const HopperParams& params, HopperShar
   shared.tile_wanted.Wait(count % 2);
   uint32_t ticket = 0;
   if (first_lane) {
-    ticket = ClusterCount() + atomicAdd(&params.counters[0], 1);
+    ticket = ClusterCount() + atomicAdd(&params.tickets->drawn, 1);
     if (params.cluster_size > 1) StAsync(slot.ticket, ticket, slot.ticket_full, 1);
   }
   return __shfl_sync(kAllLanes, ticket, 0);
 }
 
-/// The last cluster to run out of tiles leaves the counters at zero for the next launch.
-__device__ __forceinline__ void ReturnCounters(uint32_t* counters) {
+// The last cluster to run out of tiles leaves the counters at zero for the next launch.
+__device__ __forceinline__ void ReturnCounters(TicketCounters& tickets) {
   __threadfence();
-  if (atomicInc(&counters[1], ClusterCount() - 1) == ClusterCount() - 1) counters[0] = 0;
+  if (atomicInc(&tickets.clusters_done, ClusterCount() - 1) == ClusterCount() - 1)
+    tickets.drawn = 0;
 }
 
 template <typename Shape>
@@ -80,21 +81,21 @@ __device__ __forceinline__ void ProduceTiles(const HopperParams& params,
     if (!valid) break;
     FetchQueries(params, shared, slot.tile, count % 2);
     // Looking for a ticket past the last also checks the sequences not yet seen.
-    ticket = params.counters == nullptr ? INT_MAX : DrawTicket(params, shared, count);
+    ticket = params.tickets == nullptr ? INT_MAX : DrawTicket(params, shared, count);
   }
-  if (params.counters != nullptr && first_lane && ClusterRank() == 0) {
-    ReturnCounters(params.counters);
+  if (params.tickets != nullptr && first_lane && ClusterRank() == 0) {
+    ReturnCounters(*params.tickets);
   }
 }
 
-/// Where 32 consecutive boxes of keys or values start in their tensor map, one to a lane.
+// Where 32 consecutive boxes of keys or values start in their tensor map, one to a lane.
 struct Boxes {
   int entry = -1;  // Outside the tensor, so it reads as zeros.
   int token = 0;
   int first_lane = 32;  // Has the first box not yet fetched.
 };
 
-/// With `marks`, the lane that next signals a full stage marks the tile if a page is bad.
+// With `marks`, the lane that next signals a full stage marks the tile if a page is bad.
 __device__ __forceinline__ Boxes LocateBoxes(const HopperParams& params, Tile& tile,
                                              attention::KeyRange wanted, int first_key,
                                              bool marks) {
@@ -105,7 +106,7 @@ __device__ __forceinline__ Boxes LocateBoxes(const HopperParams& params, Tile& t
   if (max(key, wanted.begin) < min(key + params.box_keys, wanted.end)) {
     const attention::KeyPlace place = params.args.Locate(tile.sequence, key);
     if (place.bad) {
-      params.guard.Report(place.bad.name, place.bad.value, place.bad.limit);
+      params.guard.Report(place.bad);
       is_bad = true;
     } else {
       boxes.entry = static_cast<int>(place.entry);
@@ -116,7 +117,7 @@ __device__ __forceinline__ Boxes LocateBoxes(const HopperParams& params, Tile& t
   return boxes;
 }
 
-/// With `multicast` each block of the cluster fetches every second box, for both.
+// With `multicast` each block of the cluster fetches every second box, for both.
 template <int kRows, int kColumns>
 __device__ __forceinline__ void FetchBlock(Slabs<kRows, kColumns>& block, const CUtensorMap& map,
                                            Mbarrier& full, Boxes boxes, int box_keys, int head,
@@ -140,7 +141,7 @@ __device__ __forceinline__ void FetchBlock(Slabs<kRows, kColumns>& block, const 
   }
 }
 
-/// Zeroes the rows outside `[begin, end)`: they may hold NaN, which a weight of 0 does not hide.
+// Zeroes the rows outside `[begin, end)`: they may hold NaN, which a weight of 0 does not hide.
 template <int kRows, int kColumns>
 __device__ __forceinline__ void KeepRows(Slabs<kRows, kColumns>& block, int begin, int end) {
   const int lane = threadIdx.x % 32;
@@ -154,8 +155,8 @@ __device__ __forceinline__ void KeepRows(Slabs<kRows, kColumns>& block, int begi
   __syncwarp();
 }
 
-/// Fetches the keys, or the values, of every tile. A tile that sees no key still has one block, all
-/// hidden, so that consumers need no special case.
+// Fetches the keys, or the values, of every tile. A tile that sees no key still has one block, all
+// hidden, so that consumers need no special case.
 template <bool kValues, typename Shape>
 __device__ __forceinline__ void ProduceBlocks(const HopperParams& params,
                                               HopperShared<Shape>& shared) {

@@ -9,6 +9,7 @@
 #include "gpu/nvidia/sm90/wgmma.cuh"
 #include "gpu/product/epilogue.cuh"
 #include "gpu/product/layout.h"
+#include "gpu/vector.cuh"
 
 namespace infini::ops::gpu::tall {
 
