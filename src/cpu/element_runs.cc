@@ -1,6 +1,7 @@
 #include "cpu/element_runs.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 
 #include "cpu/parallel.h"
@@ -13,6 +14,8 @@ namespace {
 constexpr std::int64_t kShareSize = 64;
 // A shorter run would not repay the fence after its streaming stores.
 constexpr std::int64_t kLeastStreamedRun = 1024;
+// The lines of a transposed input that one tile reads stay in the nearest caches.
+constexpr std::int64_t kTileRows = 256, kTileColumns = 64;
 
 template <std::size_t kBytes>
 void CopyStrided(char* target, std::int64_t target_stride, const char* source,
@@ -34,6 +37,34 @@ void CopyStrided(char* target, std::int64_t target_stride, const char* source,
   }
 }
 
+// Whether a long row of the output takes each element from a different line of an input, which the
+// next row then needs again.
+bool HasTransposedInput(const StridedSpace<3>& space) {
+  if (space.rank < 2 || space.dimensions[0].size <= kTileColumns) return false;
+  const auto is_transposed = [&](ElementOperand input) {
+    const std::int64_t to_next_row = std::abs(space.dimensions[1].strides[input]);
+    return to_next_row != 0 && to_next_row < std::abs(space.dimensions[0].strides[input]);
+  };
+  return is_transposed(kInputElement) || is_transposed(kOtherElement);
+}
+
+template <typename VisitRun>
+void VisitTiles(const StridedSpace<3>& space, std::int64_t cost, const VisitRun& visit_run) {
+  const std::int64_t width = space.dimensions[0].size, rows = space.count / width;
+  const std::int64_t tiles_down = CeilDiv(rows, kTileRows);
+  const auto visit_tiles = [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t tile = begin; tile < end; ++tile) {
+      const std::int64_t top = tile % tiles_down * kTileRows;
+      const std::int64_t left = tile / tiles_down * kTileColumns;
+      for (std::int64_t row = top; row < std::min(top + kTileRows, rows); ++row) {
+        visit_run(row * width + left, std::min(kTileColumns, width - left));
+      }
+    }
+  };
+  ParallelFor(tiles_down * CeilDiv(width, kTileColumns),
+              GrainFor(std::min(rows, kTileRows) * kTileColumns * cost), visit_tiles);
+}
+
 }  // namespace
 
 void VisitRuns(const Tensor& out, const Tensor& input, const Tensor& other, std::int64_t cost,
@@ -46,23 +77,26 @@ void VisitRuns(const Tensor& out, const Tensor& input, const Tensor& other, std:
   const bool streams = space.count * out_bytes >= kLeastStreamedBytes &&
                        out.data() != input.data() && out.data() != other.data() &&
                        BytesToLine(out.data()) % out_bytes == 0;
+  const auto visit_run = [&](std::int64_t position, std::int64_t size) {
+    ElementRun run;
+    run.size = size;
+    run.streams = streams && size >= kLeastStreamedRun;
+    const Offsets<3> offsets = space[position];
+    for (int t = 0; t < 3; ++t) {
+      const auto element_bytes = static_cast<std::int64_t>(tensors[t]->element_size());
+      run.starts[t] = static_cast<char*>(tensors[t]->data()) + offsets[t] * element_bytes;
+      run.strides[t] = row.strides[t];
+    }
+    visit(body, run);
+  };
+  if (HasTransposedInput(space)) return VisitTiles(space, cost, visit_run);
+
   const auto visit_shares = [&](std::int64_t first, std::int64_t last) {
     const std::int64_t end = std::min(last * kShareSize, space.count);
     std::int64_t position = first * kShareSize;
     std::int64_t left_in_row = position == 0 ? row.size : row.size - position % row.size;
-    while (position < end) {
-      ElementRun run;
-      run.size = std::min(left_in_row, end - position);
-      run.streams = streams && run.size >= kLeastStreamedRun;
-      const Offsets<3> offsets = space[position];
-      for (int t = 0; t < 3; ++t) {
-        const auto element_bytes = static_cast<std::int64_t>(tensors[t]->element_size());
-        run.starts[t] = static_cast<char*>(tensors[t]->data()) + offsets[t] * element_bytes;
-        run.strides[t] = row.strides[t];
-      }
-      visit(body, run);
-      position += run.size;
-      left_in_row = row.size;
+    for (; position < end; position += left_in_row, left_in_row = row.size) {
+      visit_run(position, std::min(left_in_row, end - position));
     }
   };
   // The smallest calls are all overhead, so they do not even ask about threads.

@@ -13,9 +13,9 @@ void Release(void* data);
 
 }  // namespace scratch_detail
 
-/// `count` uninitialized elements on a 64-byte boundary. Must be a local variable; other threads
-/// may use the memory while it lives. Each thread keeps an arena of 16 MiB, of which only the pages
-/// once used are resident, and what does not fit there comes from the heap.
+// `count` uninitialized elements on a 64-byte boundary. Must be a local variable; other threads
+// may use the memory while it lives. Each thread keeps an arena of 16 MiB, of which only the pages
+// once used are resident, and what does not fit there comes from the heap.
 template <typename T>
 class Scratch {
  public:

@@ -23,7 +23,7 @@ inline constexpr std::int64_t kReadAheadBytes = 2048;
 
 // These are always inlined, so each CPU level has its own.
 
-/// Copies `kBytes`, a power of two, to a multiple of that. Whole lines should be written in turn.
+// Copies `kBytes`, a power of two, to a multiple of that. Whole lines should be written in turn.
 template <int kBytes>
 [[gnu::always_inline]] inline void StreamBytes(void* target, const void* source) {
 #if defined(__AVX512F__)
@@ -50,14 +50,14 @@ template <int kBytes>
   __builtin_memcpy(target, source, kBytes);
 }
 
-/// Orders this thread's streamed lines before its later stores, such as the one that ends a task.
+// Orders this thread's streamed lines before its later stores, such as the one that ends a task.
 [[gnu::always_inline]] inline void FinishStreaming() {
 #if defined(__SSE2__)
   _mm_sfence();
 #endif
 }
 
-/// The bytes from `address` to the next boundary of a line, or 0 if it is on one.
+// The bytes from `address` to the next boundary of a line, or 0 if it is on one.
 [[gnu::always_inline]] inline std::int64_t BytesToLine(const void* address) {
   return static_cast<std::int64_t>(-reinterpret_cast<std::uintptr_t>(address) % kCacheLineBytes);
 }

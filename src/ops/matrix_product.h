@@ -11,7 +11,7 @@
 
 namespace infini::ops {
 
-/// A batch of matrices. Strides are in elements, and may be zero or negative.
+// A batch of matrices. Strides are in elements, and may be zero or negative.
 struct MatrixView {
   void* data = nullptr;
   int64_t batch_stride = 0;
@@ -24,17 +24,17 @@ struct MatrixView {
   }
 };
 
-/// `out = alpha * a @ b + beta * addend` for each matrix of a batch, summed in at least fp32 and
-/// rounded once.
-///
-/// A kernel may rely on the following:
-/// - `batch`, `m` and `n` are positive. `k` may be 0, and then `a` and `b` may be null.
-/// - `out` overlaps neither `a` nor `b`. `addend` is disjoint from `out`, or exactly `out`.
-/// - `addend.data` is null exactly when `beta` is 0. A bias, or a single row, has `row_stride` 0.
-/// - An `out` that is dense only along its columns, or has one column, arrives as the transposed
-/// problem.
-/// - The stride of a row or column dimension of size 1 is the one a dense `linear` would have:
-///   `a`, `addend` and `out` row-major, `b` column-major. With a `batch` of 1, `batch_stride` is 0.
+// `out = alpha * a @ b + beta * addend` for each matrix of a batch, summed in at least fp32 and
+// rounded once.
+//
+// A kernel may rely on the following:
+// - `batch`, `m` and `n` are positive. `k` may be 0, and then `a` and `b` may be null.
+// - `out` overlaps neither `a` nor `b`. `addend` is disjoint from `out`, or exactly `out`.
+// - `addend.data` is null exactly when `beta` is 0. A bias, or a single row, has `row_stride` 0.
+// - An `out` that is dense only along its columns, or has one column, arrives as the transposed
+// problem.
+// - The stride of a row or column dimension of size 1 is the one a dense `linear` would have:
+//   `a`, `addend` and `out` row-major, `b` column-major. With a `batch` of 1, `batch_stride` is 0.
 struct MatrixProduct {
   static constexpr std::string_view kName = "matrix_product";
 
@@ -53,12 +53,12 @@ struct MatrixProduct {
   };
 };
 
-/// The primitive behind `cutlass_scaled_mm`: `out = scale_a * scale_b * (a @ b) + bias`, with an
-/// exact integer product. `m` and `n` are positive, `k` may be 0, and `out` overlaps no input.
+// The primitive behind `cutlass_scaled_mm`: `out = scale_a * scale_b * (a @ b) + bias`, with an
+// exact integer product. `m` and `n` are positive, `k` may be 0, and `out` overlaps no input.
 struct ScaledInt8Product {
   static constexpr std::string_view kName = "scaled_int8_product";
 
-  /// The longest sum of products of two int8 that cannot overflow an int32.
+  // The longest sum of products of two int8 that cannot overflow an int32.
   static constexpr int64_t kMaxDepth = (int64_t{1} << 17) - 1;
 
   struct Args {

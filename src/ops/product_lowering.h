@@ -8,9 +8,9 @@
 
 namespace infini::ops {
 
-/// `out = alpha * a @ b + beta * addend`, on checked tensors of rank 2 or more. The leading
-/// dimensions of the factors broadcast to those of `out`, and `addend` broadcasts to `[..., a's
-/// rows, b's columns]`.
+// `out = alpha * a @ b + beta * addend`, on checked tensors of rank 2 or more. The leading
+// dimensions of the factors broadcast to those of `out`, and `addend` broadcasts to `[..., a's
+// rows, b's columns]`.
 struct TensorProduct {
   const Tensor& a;
   const Tensor& b;
@@ -22,11 +22,11 @@ struct TensorProduct {
 
 using ProductRunner = void (*)(const Context& context, const MatrixProduct::Args& args);
 
-/// Calls `run` as few times as the strides allow, never with a transposed problem. `n` is taken
-/// from `b`, so `out` may be narrower if `run` knows why.
+// Calls `run` as few times as the strides allow, never with a transposed problem. `n` is taken
+// from `b`, so `out` may be narrower if `run` knows why.
 void ForEachProduct(const Context& context, const TensorProduct& product, ProductRunner run);
 
-/// Runs the `MatrixProduct` kernels.
+// Runs the `MatrixProduct` kernels.
 void RunTensorProduct(const Context& context, const TensorProduct& product);
 
 }  // namespace infini::ops

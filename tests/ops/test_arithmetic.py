@@ -118,6 +118,15 @@ def test_offsets_beyond_32_bits(target):
     assert rows.tolist() == [[n * n] * 16 for n in range(5)]
 
 
+@cases("transposed", [0, 1])
+def test_one_input_is_transposed_and_the_other_is_the_output(target, transposed):
+    values = torch.randn(2, 300, 130)
+    inputs = [target.input(values[i], "transposed") for i in range(2)]
+    out = inputs[1 - transposed] = target.inout(values[1 - transposed])
+    target.run(ops.add, *inputs, 2, out)
+    assert_close(out, values[0].double() + 2 * values[1].double())
+
+
 @pytest.mark.slow
 def test_more_elements_than_32_bits_count(device):
     out = torch.zeros(2**16 + 1, 2**16 + 1, dtype=torch.int8, device=device)

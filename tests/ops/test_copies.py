@@ -35,6 +35,8 @@ def assert_same_numbers(actual, expected):
         smoke((4, 64), "contiguous", (4, 64), "padded"),
         *(((3, 5, 32), layout, (3, 5, 32), "contiguous") for layout in LAYOUTS),
         ((7, 9), "contiguous", (7, 9), "transposed"),
+        # The CPU transposes in tiles of 256 x 64.
+        *((shape, "transposed", shape, "odd") for shape in [(256, 64), (257, 65), (3, 100, 191)]),
         ((5, 1), "contiguous", (2, 5, 80), "contiguous"),
         ((1, 8), "contiguous", (0, 8), "contiguous"),
     ],

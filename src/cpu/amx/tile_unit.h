@@ -9,7 +9,7 @@
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
-/// Four int8.
+// Four int8.
 struct Int8Quads {
   using Element = int8_t;
   static constexpr int kPerWord = 4;
@@ -19,7 +19,7 @@ struct Int8Quads {
   }
 };
 
-/// The operand of `ldtilecfg`.
+// The operand of `ldtilecfg`.
 struct alignas(64) TileConfig {
   uint8_t palette = 1;
   uint8_t reserved[15] = {};

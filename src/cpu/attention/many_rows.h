@@ -22,23 +22,6 @@
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
-// `rows` and `columns` are multiples of `kLanes`.
-inline void TransposeWords(const float* source, int64_t source_stride, int rows, int columns,
-                           float* target, int64_t target_stride) {
-  for (int row = 0; row < rows; row += kLanes) {
-    for (int column = 0; column < columns; column += kLanes) {
-      Vector square[kLanes];
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i)
-        square[i] = Load(source + (row + i) * source_stride + column);
-      Transpose(square);
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i)
-        Store(target + (column + i) * target_stride + row, square[i]);
-    }
-  }
-}
-
 template <typename Unit>
 class ManyRows {
  public:

@@ -1,4 +1,4 @@
-// A thread owns whole rows. The second pass finds its row in the L1 cache.
+// A thread owns whole rows. The second pass finds its row in the cache, and prefetches the next.
 
 #include "ops/normalize_rows.h"
 
@@ -42,7 +42,7 @@ float SumOfSquares(int64_t width, const Produce& produce) {
 }
 
 template <typename T, bool kDense>
-void NormalizeRow(const Op::Args& args, const Offsets<4>& offsets) {
+void NormalizeRow(const Op::Args& args, const Offsets<4>& offsets, int64_t to_next_input) {
   const auto row_of = [&](Op::Operand operand) {
     return Row<T, kDense>{DataAs<T>(args[operand]) + offsets[operand],
                           args[operand].strides().back()};
@@ -66,12 +66,15 @@ void NormalizeRow(const Op::Args& args, const Offsets<4>& offsets) {
 
   const float scale = 1 / std::sqrt(squares / static_cast<float>(width) + args.eps);
   if (args.weight == nullptr) {
-    ForEachVector(
-        width, [&](int64_t i, int count) { out.Store(i, source.Load(i, count) * scale, count); });
+    ForEachVector(width, [&](int64_t i, int count) {
+      Prefetch(input.data, to_next_input + i);
+      out.Store(i, source.Load(i, count) * scale, count);
+    });
     return;
   }
   const Row<T, kDense> weight{DataAs<T>(*args.weight), args.weight->stride(0)};
   ForEachVector(width, [&](int64_t i, int count) {
+    Prefetch(input.data, to_next_input + i);
     out.Store(i, source.Load(i, count) * scale * weight.Load(i, count), count);
   });
 }
@@ -86,8 +89,9 @@ bool NormalizeRowsInTwoPasses(const Context& /*context*/, const Op::Args& args) 
     return is_dense ? NormalizeRow<T, true> : NormalizeRow<T, false>;
   });
   const StridedSpace<4> rows = args.Rows();
+  const int64_t to_next_input = rows.dimensions[0].strides[Op::kInput];
   ParallelFor(rows.count, GrainFor(3 * Dim(args.input, -1)), [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) normalize(args, rows[row]);
+    for (int64_t row = begin; row < end; ++row) normalize(args, rows[row], to_next_input);
   });
   return true;
 }

@@ -15,14 +15,6 @@ namespace {
 constexpr std::int64_t kTermsPerLane = 64;
 constexpr std::int64_t kTermsPerSum = kTermsPerLane * kLanes;
 
-// Into the L2 cache. The element need not exist.
-template <typename T>
-INFINI_OPS_SIMD_INLINE void Prefetch(const T* row, std::int64_t index) {
-  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(row) + index * sizeof(T);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-}
-
 template <typename T>
 void SoftmaxRow(const RowSoftmax::Args& args, const T* input, T* out, std::int64_t size,
                 float* exponentials) {

@@ -15,7 +15,7 @@
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
-/// Brings a panel to L2 a few cache lines at a time, between the steps of a multiplication.
+// Brings a panel to L2 a few cache lines at a time, between the steps of a multiplication.
 class PanelPrefetcher {
  public:
   PanelPrefetcher() = default;
@@ -49,7 +49,7 @@ class PanelPrefetcher {
   int64_t per_step_ = 0;
 };
 
-/// What a unit multiplies. Strides count words.
+// What a unit multiplies. Strides count words.
 struct PanelProduct {
   const uint32_t* x;
   int64_t x_stride;  // Between lines.
@@ -61,7 +61,7 @@ struct PanelProduct {
   bool accumulate;  // Add to `sums`, rather than set them.
 };
 
-/// Broadcasts each word of `x` against vectors of `y`, with all sums in registers.
+// Broadcasts each word of `x` against vectors of `y`, with all sums in registers.
 template <typename WordFormat>
 struct VectorUnit {
   using Words = WordFormat;
@@ -119,7 +119,7 @@ struct VectorUnit {
 template <typename Unit>
 class Blocked {
  public:
-  /// With `a`, which has `m` rows, in the lanes.
+  // With `a`, which has `m` rows, in the lanes.
   static constexpr Method Swapped(int64_t m) {
     // Few rows cost little to pack again, and small tiles even out the threads.
     const int64_t max_lines = m <= 64 ? 192 : kNoLimit;
@@ -129,7 +129,7 @@ class Blocked {
         {kLanes, Unit::kPanelLines, Unit::kMaxLanes, max_lines, Unit::kMaxSums, Unit::kLoadCost}};
   }
 
-  /// With `b` in the lanes.
+  // With `b` in the lanes.
   static constexpr Method Straight() {
     constexpr int64_t kMaxLines = 2 * Unit::kMaxSums / Unit::kMaxLanes;
     return {
@@ -222,8 +222,8 @@ class Blocked {
   }
 };
 
-/// The blocked method for these factors. One that is not dense in depth goes in the lanes, since
-/// panels would have to gather it; otherwise the smaller one does.
+// The blocked method for these factors. One that is not dense in depth goes in the lanes, since
+// panels would have to gather it; otherwise the smaller one does.
 template <typename Unit, typename Args>
 Method BlockedFor(const Args& args) {
   const bool dense_a = args.a.column_stride == 1;

@@ -11,7 +11,7 @@
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
-/// The finished sums of `count` adjacent outputs.
+// The finished sums of `count` adjacent outputs.
 struct RowOfSums {
   int64_t batch;
   int64_t row;
@@ -21,22 +21,8 @@ struct RowOfSums {
   int64_t part_stride;  // From `sums` to those of the next part of `b`.
 };
 
-/// Copies `kLanes` columns of `source`, which has `count` rows, to rows of `target`. Both are
-/// padded to whole vectors.
-inline void TransposeStrip(const float* source, int64_t source_stride, int64_t count, float* target,
-                           int64_t target_stride) {
-  for (int64_t row = 0; row < count; row += kLanes) {
-    Vector square[kLanes];
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) square[i] = Load(source + (row + i) * source_stride);
-    Transpose(square);
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) Store(target + i * target_stride + row, square[i]);
-  }
-}
-
-/// Calls `write(RowOfSums)` until every output of `a @ b` has been given once. `b` holds `kParts`
-/// matrices of `shape.n` columns side by side, whose sums are given together.
+// Calls `write(RowOfSums)` until every output of `a @ b` has been given once. `b` holds `kParts`
+// matrices of `shape.n` columns side by side, whose sums are given together.
 template <typename T, int kParts, typename Write>
 void RunProduct(const Method& method, const ProductShape& shape, const MatrixView& a,
                 const MatrixView& b, const Write& write) {
@@ -66,7 +52,7 @@ void RunProduct(const Method& method, const ProductShape& shape, const MatrixVie
         finished.sums = strip + i % kLanes * strip_stride;
         finished.part_stride = kLanes * strip_stride;
         for (int part = 0; part < kParts && i % kLanes == 0; ++part) {
-          TransposeStrip(sums + part * part_size + i, stride, n,
+          TransposeWords(sums + part * part_size + i, stride, n, kLanes,
                          strip + part * finished.part_stride, strip_stride);
         }
       }

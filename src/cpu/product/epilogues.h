@@ -12,7 +12,7 @@ namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 // GCC takes these for too large, and a call for each vector costs 6% at a depth of 576.
 #define INFINI_OPS_INLINE_LAMBDA __attribute__((always_inline))
 
-/// `alpha * sums + beta * addend` for `count` outputs, from `offset` columns into `row`.
+// `alpha * sums + beta * addend` for `count` outputs, from `offset` columns into `row`.
 template <typename T>
 INFINI_OPS_SIMD_INLINE Vector ScaleAndAdd(const MatrixProduct::Args& args, const RowOfSums& row,
                                           const float* sums, int64_t offset, int count) {

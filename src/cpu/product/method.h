@@ -12,7 +12,7 @@ namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
 inline constexpr int64_t kNoLimit = int64_t{1} << 40;
 
-/// Some rows of `a`, or some columns of `b`: `count` lines that each run along the depth `k`.
+// Some rows of `a`, or some columns of `b`: `count` lines that each run along the depth `k`.
 struct Factor {
   const void* data;
   int64_t count;
@@ -26,17 +26,17 @@ struct Factor {
 };
 
 struct Method {
-  /// Sets `sums[i * stride + j]` to line `i` of `x` times line `j` of `y`. `depth` is positive. It
-  /// may also write the padding up to the steps of `limits`.
+  // Sets `sums[i * stride + j]` to line `i` of `x` times line `j` of `y`. `depth` is positive. It
+  // may also write the padding up to the steps of `limits`.
   void (*multiply)(const Factor& x, const Factor& y, int64_t depth, float* sums, int64_t stride);
-  /// `x` is `b` and `y` is `a`, so that the sums come out transposed.
+  // `x` is `b` and `y` is `a`, so that the sums come out transposed.
   bool swapped;
   TileLimits limits;
 };
 
 INFINI_OPS_SIMD_INLINE int64_t Lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 
-/// How many of the `remaining` elements a step of `size` takes.
+// How many of the `remaining` elements a step of `size` takes.
 INFINI_OPS_SIMD_INLINE int Taken(int64_t remaining, int size) {
   return remaining < 0 ? 0 : static_cast<int>(Lesser(remaining, size));
 }

@@ -10,15 +10,15 @@
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
-/// The part of `factor` that starts at `line` and `depth` and has at most `max_count` lines.
+// The part of `factor` that starts at `line` and `depth` and has at most `max_count` lines.
 template <typename T>
 Factor Slice(const Factor& factor, int64_t line, int64_t max_count, int64_t depth) {
   return {factor.At<T>(line, depth), Lesser(factor.count - line, max_count), factor.line_stride,
           factor.depth_stride};
 }
 
-/// Writes `packed[line * stride + word]` for `num_lines` lines. Missing lines, and words up to a
-/// whole vector, are zero.
+// Writes `packed[line * stride + word]` for `num_lines` lines. Missing lines, and words up to a
+// whole vector, are zero.
 template <typename Words>
 void PackLines(const Factor factor, int64_t depth, int num_lines, uint32_t* packed,
                int64_t stride) {
@@ -41,7 +41,7 @@ void PackLines(const Factor factor, int64_t depth, int num_lines, uint32_t* pack
   }
 }
 
-/// `PackLanes` for one group of lines that is read along its depth.
+// `PackLanes` for one group of lines that is read along its depth.
 template <typename Words>
 void PackLanesByTransposing(const Factor group, int64_t depth, uint32_t* packed) {
   using T = typename Words::Element;
@@ -65,7 +65,7 @@ void PackLanesByTransposing(const Factor group, int64_t depth, uint32_t* packed)
   }
 }
 
-/// `PackLanes` for lines that lie side by side in memory.
+// `PackLanes` for lines that lie side by side in memory.
 template <typename Words>
 void PackAdjacentLanes(const Factor factor, int64_t depth, uint32_t* packed, int64_t group_stride) {
   using T = typename Words::Element;
@@ -79,8 +79,8 @@ void PackAdjacentLanes(const Factor factor, int64_t depth, uint32_t* packed, int
   }
 }
 
-/// Puts each line in a lane: `packed[line / kLanes * group_stride + word * kLanes + line %
-/// kLanes]`. Lines and words are zero-padded to multiples of `kLanes`.
+// Puts each line in a lane, with lines and words zero-padded to multiples of `kLanes`:
+// `packed[line / kLanes * group_stride + word * kLanes + line % kLanes]`.
 template <typename Words>
 void PackLanes(const Factor& factor, int64_t depth, uint32_t* packed, int64_t group_stride) {
   if constexpr (requires { &Words::Across; }) {

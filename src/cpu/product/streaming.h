@@ -9,7 +9,7 @@
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
-/// Dot products, for factors that are both dense in depth, as in `linear`.
+// Dot products, for factors that are both dense in depth, as in `linear`.
 template <typename Words>
 class DotProducts {
  public:
@@ -92,7 +92,7 @@ class DotProducts {
   }
 };
 
-/// Sums of scaled rows, for a row-major `b`.
+// Sums of scaled rows, for a row-major `b`.
 template <typename T>
 class ScaledRows {
  public:

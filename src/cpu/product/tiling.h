@@ -15,7 +15,7 @@ struct ProductShape {
   int64_t k;
 };
 
-/// What a multiplication method asks of its tiles.
+// What a multiplication method asks of its tiles.
 struct TileLimits {
   int64_t m_step;  // A tile's sides are multiples of the steps.
   int64_t n_step;
@@ -33,7 +33,7 @@ struct Tiling {
   int64_t tiles_per_task;  // More than one where a tile is too little work to hand to a thread.
 };
 
-/// The tiling with which the busiest thread finishes soonest.
+// The tiling with which the busiest thread finishes soonest.
 Tiling ChooseTiling(const ProductShape& shape, const TileLimits& limits);
 
 }  // namespace infini::ops::cpu

@@ -2,8 +2,8 @@
 // in depth. A word format says how to load and multiply them, so the methods serve all dtypes.
 //
 //   Along(p, stride, count)   `count` elements of one line as consecutive words, zero-padded
-//   Across(p, next, count)    one word of each of `count` adjacent lines; `next` is a step deeper,
-//   or null Dot(x, y, sums)           lane by lane, `sums` plus the products of the words' elements
+//   Across(p, next, count)    one word of each of `count` adjacent lines; `next` is one deeper
+//   Dot(x, y, sums)           lane by lane, `sums` plus the products of the words' elements
 //   Add(a, b)                 adds two vectors of sums
 //
 // Integer formats keep the bits of int32 sums in `float`s.
@@ -35,7 +35,7 @@ template <typename Raw, typename T>
   return raw;
 }
 
-/// `count` elements, unconverted, followed by zeros.
+// `count` elements, unconverted, followed by zeros.
 template <typename Raw, typename T>
 INFINI_OPS_SIMD_INLINE Raw LoadRaw(const T* source, int64_t stride, int count) {
   if (stride != 1 || count * sizeof(T) != sizeof(Raw)) return GatherRaw<Raw>(source, stride, count);
@@ -44,7 +44,7 @@ INFINI_OPS_SIMD_INLINE Raw LoadRaw(const T* source, int64_t stride, int count) {
   return raw;
 }
 
-/// One element, widened to fp32.
+// One element, widened to fp32.
 template <typename T>
 struct FloatWords {
   using Element = T;
@@ -62,7 +62,7 @@ struct FloatWords {
   INFINI_OPS_SIMD_INLINE static Vector Add(Vector a, Vector b) { return a + b; }
 };
 
-/// Two bf16. The AVX-512 and AMX instructions for them treat denormals as zero.
+// Two bf16. The AVX-512 and AMX instructions for them treat denormals as zero.
 struct BFloat16Pairs {
   using Element = BFloat16;
   static constexpr int kPerWord = 2;
@@ -70,6 +70,7 @@ struct BFloat16Pairs {
   INFINI_OPS_SIMD_INLINE static BitVector Along(const BFloat16* source, int64_t stride, int count) {
     return LoadRaw<BitVector>(source, stride, count);
   }
+  // `next` is null past the end of the depth.
   INFINI_OPS_SIMD_INLINE static BitVector Across(const BFloat16* source, const BFloat16* next,
                                                  int count) {
     const BitVector low = BitCast<BitVector>(LoadPartial(source, count)) >> 16;
@@ -86,7 +87,7 @@ struct BFloat16Pairs {
   INFINI_OPS_SIMD_INLINE static Vector Add(Vector a, Vector b) { return a + b; }
 };
 
-/// Two int8, widened to int16: x86 has no signed-by-signed byte product short of AMX.
+// Two int8, widened to int16: x86 has no signed-by-signed byte product short of AMX.
 struct Int8Pairs {
   using Element = int8_t;
   static constexpr int kPerWord = 2;

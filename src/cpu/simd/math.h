@@ -7,7 +7,7 @@
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
-/// Horner's rule; the coefficients start with the highest power.
+// Horner's rule; the coefficients start with the highest power.
 template <typename... Rest>
 INFINI_OPS_SIMD_INLINE Vector Polynomial(Vector x, float highest, Rest... rest) {
   Vector sum = Broadcast(highest);
@@ -15,8 +15,8 @@ INFINI_OPS_SIMD_INLINE Vector Polynomial(Vector x, float highest, Rest... rest) 
   return sum;
 }
 
-/// Overflows to infinity. Results below 2.5e-38 are exactly 0, which keeps slow denormals out of
-/// softmax.
+// Overflows to infinity. Results below 2.5e-38 are exactly 0, which keeps slow denormals out of
+// softmax.
 INFINI_OPS_SIMD_INLINE Vector Exp(Vector x) {
   constexpr float kLowest = -86.6F;
   constexpr float kOverflowing = 89.0F;
@@ -37,8 +37,8 @@ INFINI_OPS_SIMD_INLINE Vector Exp(Vector x) {
   return Select(x < kLowest, Vector{}, twice_exp_r * half_scale);
 }
 
-/// `2^x`, in half the steps of `Exp` on AVX-512. Tiny results are 0 here too: letting them
-/// underflow is 15 times slower on a Xeon.
+// `2^x`, in half the steps of `Exp` on AVX-512. Tiny results are 0 here too: letting them
+// underflow is 15 times slower on a Xeon.
 INFINI_OPS_SIMD_INLINE Vector Exp2(Vector x) {
 #if defined(__AVX512F__)
   const Vector fraction = _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEG_INF);

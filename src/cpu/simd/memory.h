@@ -23,7 +23,7 @@ struct RawVectorOf<float> {
   using Type = Vector;
 };
 
-/// `kLanes` elements of `T` as they lie in memory.
+// `kLanes` elements of `T` as they lie in memory.
 template <typename T>
 using RawVector = typename RawVectorOf<T>::Type;
 
@@ -37,7 +37,7 @@ INFINI_OPS_SIMD_INLINE BitVector ZeroExtend(ShortVector v) {
 #endif
 }
 
-/// Every lane of `v` must fit 16 bits.
+// Every lane of `v` must fit 16 bits.
 INFINI_OPS_SIMD_INLINE ShortVector Pack(BitVector v) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   const auto wide = BitCast<__m256i>(v);
@@ -135,20 +135,28 @@ INFINI_OPS_SIMD_INLINE void Store(T* target, Vector v) {
   __builtin_memcpy(static_cast<void*>(target), &raw, sizeof(raw));
 }
 
-/// `Store` past the caches, to an address that is a multiple of the size stored.
+// `Store` past the caches, to an address that is a multiple of the size stored.
 template <typename T>
 INFINI_OPS_SIMD_INLINE void Stream(T* target, Vector v) {
   const auto raw = simd_detail::Narrow(v, T{});
   StreamBytes<sizeof(raw)>(target, &raw);
 }
 
-/// The values that storing `v` as `T` and loading it again would give.
+// Into the L2 cache. The element need not exist.
+template <typename T>
+INFINI_OPS_SIMD_INLINE void Prefetch(const T* row, std::int64_t index) {
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(row) + index * sizeof(T);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+// The values that storing `v` as `T` and loading it again would give.
 template <typename T>
 INFINI_OPS_SIMD_INLINE Vector RoundTo(Vector v) {
   return simd_detail::Widen(simd_detail::Narrow(v, T{}), T{});
 }
 
-/// Reads `0 <= count <= kLanes` elements and nothing beyond them. The other lanes are zero.
+// Reads `0 <= count <= kLanes` elements and nothing beyond them. The other lanes are zero.
 template <typename T>
 INFINI_OPS_SIMD_INLINE Vector LoadPartial(const T* source, int count) {
   if (count == kLanes) return Load(source);
@@ -165,7 +173,7 @@ INFINI_OPS_SIMD_INLINE Vector LoadPartial(const T* source, int count) {
 #endif
 }
 
-/// Writes the first `0 <= count <= kLanes` lanes and nothing beyond them.
+// Writes the first `0 <= count <= kLanes` lanes and nothing beyond them.
 template <typename T>
 INFINI_OPS_SIMD_INLINE void StorePartial(T* target, Vector v, int count) {
   if (count == kLanes) return Store(target, v);
@@ -182,7 +190,7 @@ INFINI_OPS_SIMD_INLINE void StorePartial(T* target, Vector v, int count) {
 #endif
 }
 
-/// `LoadPartial` with elements `stride` apart. A stride of 1 costs only a branch.
+// `LoadPartial` with elements `stride` apart. A stride of 1 costs only a branch.
 template <typename T>
 INFINI_OPS_SIMD_INLINE Vector LoadStrided(const T* source, int64_t stride, int count = kLanes) {
   if (__builtin_expect(stride == 1, 1)) return LoadPartial(source, count);

@@ -1,10 +1,10 @@
-// Transposition of a square of vectors.
+// Transposition, a square of vectors at a time.
 
 #pragma once
 
 #include <utility>
 
-#include "cpu/simd/vector.h"
+#include "cpu/simd/memory.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 namespace simd_detail {
@@ -27,10 +27,29 @@ INFINI_OPS_SIMD_INLINE void Transpose(V (&rows)[kLanes], std::integer_sequence<i
 
 }  // namespace simd_detail
 
-/// Lane `j` of row `i` becomes lane `i` of row `j`.
+// Lane `j` of row `i` becomes lane `i` of row `j`.
 template <typename V>
 INFINI_OPS_SIMD_INLINE void Transpose(V (&rows)[kLanes]) {
   simd_detail::Transpose<kLanes / 2>(rows, std::make_integer_sequence<int, kLanes>{});
+}
+
+// Copies the columns of `source` to the rows of `target`. Both are padded to whole squares.
+inline void TransposeWords(const float* source, int64_t source_stride, int64_t rows,
+                           int64_t columns, float* target, int64_t target_stride) {
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      Vector square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        square[i] = Load(source + (row + i) * source_stride + column);
+      }
+      Transpose(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        Store(target + (column + i) * target_stride + row, square[i]);
+      }
+    }
+  }
 }
 
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

@@ -33,7 +33,7 @@ inline constexpr float kInfinity = __builtin_huge_valf();
 // Subtracting zero, unlike adding it, keeps -0.
 INFINI_OPS_SIMD_INLINE Vector Broadcast(float value) { return value - Vector{}; }
 
-/// 0, 1, 2, ...
+// 0, 1, 2, ...
 INFINI_OPS_SIMD_INLINE IntVector LaneIndex() {
   IntVector index{};
 #pragma GCC unroll 16
@@ -45,12 +45,12 @@ INFINI_OPS_SIMD_INLINE Vector Select(IntVector condition, Vector if_true, Vector
   return condition ? if_true : if_false;
 }
 
-/// `v` with every lane from `count` on replaced by `fill`.
+// `v` with every lane from `count` on replaced by `fill`.
 INFINI_OPS_SIMD_INLINE Vector KeepFirst(Vector v, int count, float fill) {
   return count >= kLanes ? v : Select(LaneIndex() < count, v, Broadcast(fill));
 }
 
-/// `a * b + c`, rounded once on the levels that have the instruction.
+// `a * b + c`, rounded once on the levels that have the instruction.
 INFINI_OPS_SIMD_INLINE Vector Fma(Vector a, Vector b, Vector c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
@@ -61,8 +61,8 @@ INFINI_OPS_SIMD_INLINE Vector Fma(Vector a, Vector b, Vector c) {
 #endif
 }
 
-/// `Max` and `Min` give `b` when either is NaN: `Max(bound, x)` keeps a NaN, `Max(x, bound)` drops
-/// it.
+// `Max` and `Min` give `b` when either is NaN: `Max(bound, x)` keeps a NaN, `Max(x, bound)` drops
+// it.
 INFINI_OPS_SIMD_INLINE Vector Max(Vector a, Vector b) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   return _mm256_max_ps(a, b);
@@ -96,7 +96,7 @@ INFINI_OPS_SIMD_INLINE IntVector IsNan(Vector v) {
   return v != v;  // NOLINT(misc-redundant-expression)
 }
 
-/// Bit `i` of the result is set where lane `i` of a comparison holds.
+// Bit `i` of the result is set where lane `i` of a comparison holds.
 INFINI_OPS_SIMD_INLINE uint32_t LaneMask(IntVector condition) {
 #if defined(__AVX512F__)
   return _mm512_movepi32_mask(BitCast<__m512i>(condition));
@@ -109,7 +109,7 @@ INFINI_OPS_SIMD_INLINE uint32_t LaneMask(IntVector condition) {
 
 INFINI_OPS_SIMD_INLINE bool Any(IntVector condition) { return LaneMask(condition) != 0; }
 
-/// Lane `i` of the result is lane `i ^ kDistance` of `v`; `kDistance` is a power of two.
+// Lane `i` of the result is lane `i ^ kDistance` of `v`; `kDistance` is a power of two.
 template <int kDistance>
 INFINI_OPS_SIMD_INLINE Vector SwapLanes(Vector v) {
   constexpr int kD = kDistance;
@@ -125,7 +125,7 @@ INFINI_OPS_SIMD_INLINE Vector SwapLanes(Vector v) {
 #endif
 }
 
-/// Combines the lanes in a fixed tree.
+// Combines the lanes in a fixed tree.
 template <Vector (*kCombine)(Vector, Vector), int kDistance = kLanes / 2>
 INFINI_OPS_SIMD_INLINE float Reduce(Vector v) {
   if constexpr (kDistance == 0) {
@@ -138,11 +138,11 @@ INFINI_OPS_SIMD_INLINE float Reduce(Vector v) {
 INFINI_OPS_SIMD_INLINE Vector Plus(Vector a, Vector b) { return a + b; }
 INFINI_OPS_SIMD_INLINE float ReduceSum(Vector v) { return Reduce<Plus>(v); }
 
-/// A NaN lane may or may not reach the result: test with `IsNan` where it matters.
+// A NaN lane may or may not reach the result: test with `IsNan` where it matters.
 INFINI_OPS_SIMD_INLINE float ReduceMax(Vector v) { return Reduce<Max>(v); }
 
-/// Calls `body(offset, count)` along `size` elements. `count` is the constant `kLanes` in all but
-/// the last call, so partial loads and stores in `body` compile to whole ones there.
+// Calls `body(offset, count)` along `size` elements. `count` is the constant `kLanes` in all but
+// the last call, so partial loads and stores in `body` compile to whole ones there.
 template <typename Body>
 [[gnu::always_inline, gnu::flatten]] inline void ForEachVector(int64_t size, const Body& body) {
   int64_t offset = 0;
