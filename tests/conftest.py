@@ -1,5 +1,7 @@
 """Runs each test that takes `target` on every device, level and slot."""
 
+import zlib
+
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="cpu or cuda (default: all present)")
     parser.addoption("--level", action="append", help="such as avx2 or sm90 (default: all present)")
     parser.addoption("--emulator", help="its libraries' folder: test in the SIMT emulator alone")
+    parser.addoption("--shard", default="1/1", help="I/N: run the I-th of N shares of the tests")
 
 
 def _devices(config):
@@ -58,9 +61,15 @@ def _can_run(config, item):
     return "warp_size" not in item.fixturenames
 
 
+def _is_in_shard(config, item):
+    shard, shards = map(int, config.getoption("shard").split("/"))
+    return zlib.crc32(item.nodeid.encode()) % shards == shard - 1
+
+
 def pytest_collection_modifyitems(config, items):
-    config.hook.pytest_deselected(items=[item for item in items if not _can_run(config, item)])
-    items[:] = [item for item in items if _can_run(config, item)]
+    kept = {item for item in items if _can_run(config, item) and _is_in_shard(config, item)}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 @pytest.fixture
@@ -84,3 +93,10 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _leaves_the_gpu_to_other_processes():
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()

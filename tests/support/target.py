@@ -1,6 +1,7 @@
 """Guarded tensors, and calls that prove that nothing else was written."""
 
 import dataclasses
+import os
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 from infini import ops
 from infini.ops import _core
 
-_GUARD_BYTES = 256
+_GUARD_BYTES = int(os.environ.get("INFINI_OPS_TEST_GUARD_BYTES", "256"))
 # NaN in every float type that has one, so that a stray read shows too; -1 as an integer.
 _GUARD = 0xFF
 
@@ -98,11 +99,12 @@ class Target:
         return memory.view(values.dtype).as_strided(shape, strides, offset)
 
     def _snapshot(self):
-        return [buffer.memory.clone() for buffer in self._buffers]
+        return [buffer.memory.to("cpu", copy=True) for buffer in self._buffers]
 
     def _verify(self, before, allow_writes):
         for number, (buffer, expected) in enumerate(zip(self._buffers, before, strict=True)):
+            after = buffer.memory.cpu()
             if allow_writes and buffer.is_writable:
                 view = buffer.view_of_bytes
-                expected.as_strided(*view).copy_(buffer.memory.as_strided(*view))
-            assert torch.equal(buffer.memory, expected), f"stray write in or near tensor {number}"
+                expected.as_strided(*view).copy_(after.as_strided(*view))
+            assert torch.equal(after, expected), f"stray write in or near tensor {number}"
