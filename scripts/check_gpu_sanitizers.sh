@@ -18,8 +18,10 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1 INFINI_OPS_TEST_GUARD_BYTES=0 OMP_NUM_TH
 # racecheck then crashes cuBLAS's.
 run_shard() {
   local tool=$1 shard=$2 log=$logs/$1-$2.log status=0 options=()
-  [ "$tool" = memcheck ] &&
-    options=(--padding 1024 --track-stream-ordered-races all --report-api-errors explicit)
+  case $tool in
+    memcheck) options=(--padding 1024 --track-stream-ordered-races all --report-api-errors explicit) ;;
+    racecheck) options=(--racecheck-num-workers $(($(getconf _NPROCESSORS_ONLN) / jobs + 1))) ;;
+  esac
   compute-sanitizer --tool "$tool" "${options[@]}" --error-exitcode 1 --show-backtrace device \
     --target-processes application-only --port $((49152 + 16 * shard)) \
     "$python" -m pytest tests/ops --verbose --tb=short --device cuda --shard "$shard/$jobs" \

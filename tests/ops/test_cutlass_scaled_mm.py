@@ -26,9 +26,10 @@ def check(
     bias = target.input(torch.randn(n).to(dtype), layout) if has_bias else None
     out = target.output((m, n), dtype, layout)
     target.run(ops.cutlass_scaled_mm, a, b, scale_a, scale_b, bias, dtype, out)
-    expected = (a.double() @ b.double()) * scale_a.double() * scale_b.double()
+    a, b, scale_a, scale_b = (x.cpu().double() for x in (a, b, scale_a, scale_b))
+    expected = (a @ b) * scale_a * scale_b
     # A bias of up to 4 can cancel against a product that was rounded in fp32.
-    assert_close(out, expected + (bias if has_bias else 0), scale=2**-10 * has_bias)
+    assert_close(out, expected + (bias.cpu() if has_bias else 0), scale=2**-10 * has_bias)
 
 
 @cases("dtype", [torch.float16, torch.bfloat16])

@@ -21,7 +21,9 @@ def integers(*shape, dtype=BF16):
 
 
 def exact_linear(input, weight, bias=0):
-    return (input.double() @ weight.double().T + bias).to(input.dtype)
+    """On the CPU, since racecheck takes seconds over each of cuBLAS's fp64 products."""
+    product = input.cpu().double() @ weight.cpu().double().T
+    return (product.to(input.device) + bias).to(input.dtype)
 
 
 @cases(
@@ -140,7 +142,7 @@ def test_infinity_survives_a_long_fp16_sum(target):
     input[3, 0], input[100, 5000], weight[7, 9] = torch.inf, -torch.inf, torch.nan
     out = target.output((130, 72), FP16)
     target.run(ops.linear, input, weight, None, out)
-    assert_close(out, input.double() @ weight.double().T)
+    assert_close(out, input.cpu().double() @ weight.cpu().double().T)
 
 
 @cases("m", [1, 16, 64, 200])
@@ -148,7 +150,7 @@ def test_weights_may_come_from_the_kernel_just_before(m):
     """Launches overlap, so a product that read its weights early would see the old ones."""
     input, weight, step = integers(m, 2048), integers(2048, 2048), integers(2048, 2048)
     expected = [exact_linear(input, weight + (i + 1) * step) for i in range(8)]
-    outs = [torch.empty_like(one) for one in expected]
+    outs = [torch.full_like(one, torch.nan) for one in expected]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for out in outs:
@@ -162,7 +164,7 @@ def test_threads_share_the_library():
     def multiply(m):
         with torch.cuda.stream(torch.cuda.Stream()):
             input, weight = integers(m, 8192), integers(64, 8192)
-            outs = torch.empty(20, m, 64, dtype=BF16, device="cuda")
+            outs = torch.full((20, m, 64), torch.nan, dtype=BF16, device="cuda")
             kernels = _core.kernels_run_by(
                 lambda: [ops.linear(input, weight, None, out) for out in outs]
             )
@@ -174,6 +176,6 @@ def test_threads_share_the_library():
 
 def test_fp32_is_not_rounded_to_tf32():
     input = torch.full((256, 256), 1 + 2**-20, device="cuda")
-    out = torch.empty_like(input)
+    out = torch.full_like(input, torch.nan)
     ops.linear(input, torch.eye(256, device="cuda"), None, out)
     assert torch.equal(out, input)

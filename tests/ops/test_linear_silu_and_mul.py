@@ -34,7 +34,7 @@ def test_linear_silu_and_mul(target, shape, n, layout, dtype):
     out = target.output((*shape[:-1], n), dtype, layout)
     target.run(ops.linear_silu_and_mul, input, weight, bias, out)
 
-    product = input.double() @ weight.double().T + (0 if bias is None else bias.double())
+    product = input.cpu().double() @ weight.cpu().double().T + (0 if bias is None else bias.cpu())
     product = product.to(dtype).double()
     assert_close(out, torch.nn.functional.silu(product[..., :n]) * product[..., n:])
 

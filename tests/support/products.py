@@ -11,6 +11,9 @@ def random_factor(shape, dtype):
 
 def assert_product(out, a, b, addend=None, alpha=1.0, beta=1.0):
     """`out` is `alpha * a @ b + beta * addend`, summed in fp32 and rounded once."""
+    # Small ones go to the CPU, since racecheck takes seconds over each of cuBLAS's fp64 products.
+    if out.numel() * a.shape[-1] < 2**28:
+        out, a, b = out.cpu(), a.cpu(), b.cpu()
     a, b = a.double(), b.double()
     expected = alpha * (a @ b)
     # The rounding errors of an fp32 sum grow with the size of its partial sums, whatever cancels.

@@ -1,7 +1,12 @@
-// Shows each call in Nsight, as a range in the NVTX domain `infini`. With no tool attached, NVTX's
-// calls return at once.
+// What NVIDIA's tools are told, in the NVTX domain `infini`: Nsight shows each call as a range.
+// With no tool attached, NVTX's calls return at once.
+
+#include "gpu/nvidia/nvtx.h"
 
 #include <nvtx3/nvToolsExt.h>
+#if __has_include(<nvtx3/nvToolsExtMemCudaRt.h>)
+#include <nvtx3/nvToolsExtMemCudaRt.h>
+#endif
 
 #include "core/profiler_range.h"
 
@@ -27,4 +32,16 @@ void Pop() { nvtxDomainRangePop(Domain()); }
 [[maybe_unused]] const bool kRegistered = RegisterRangeMarkers({Push, Pop});
 
 }  // namespace
+
+void gpu::MarkInitialized([[maybe_unused]] const Context& context,
+                          [[maybe_unused]] const void* data, [[maybe_unused]] std::size_t bytes) {
+#ifdef NVTX3EXT_CBID_nvtxMemCudaMarkInitialized
+  const nvtxMemVirtualRangeDesc_t range{bytes, data};
+  const nvtxMemMarkInitializedBatch_t batch{
+      NVTX_EXT_COMPATID_MEM, sizeof(batch), NVTX_MEM_TYPE_VIRTUAL_ADDRESS, 1,
+      sizeof(range),         &range};
+  nvtxMemCudaMarkInitialized(Domain(), StreamOf(context), /*isPerThreadStream=*/0, &batch);
+#endif
+}
+
 }  // namespace infini::ops
