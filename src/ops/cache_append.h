@@ -83,16 +83,14 @@ struct CacheAppend {
       return sequence.num_keys - attention.appended_keys;
     }
 
-    // Does elements `first`, `first + step`, ... of one row, unless it has a bad index.
+    // Does elements `first`, `first + step`, ... of one row. A bad index appends nothing.
     template <typename T>
     INFINI_OPS_HOST_DEVICE attention::BadIndex DoRow(const attention::Sequence& sequence,
                                                      int64_t row, const attention::Operand& turned,
                                                      int first, int step) const {
-      if (sequence.bad) return sequence.bad;
-      if (row >= cache_rows()) {
-        TurnQuery<T>(sequence, row - cache_rows(), turned, first, step);
-        return {};
-      }
+      const bool is_query = row >= cache_rows();
+      if (is_query) TurnQuery<T>(sequence, row - cache_rows(), turned, first, step);
+      if (is_query || sequence.bad) return sequence.bad;
       if (attention.kv_dtype == DataType::kFloat8E4M3) {
         return Append<T, Float8E4M3>(sequence, row, first, step);
       }
@@ -153,7 +151,10 @@ struct CacheAppend {
       const T* from = attention.q.Row<const T>(sequence.index, query, head);
       T* to = turned.Row<T>(sequence.index, query, head);
       for (int dim = first; dim < attention.head_dim; dim += step) {
-        to[dim] = FromFloat<T>(rotary.Turn(from, attention.q.dim_stride, dim, position));
+        // A bad sequence has no position, but attention reads its queries all the same.
+        to[dim] = sequence.bad
+                      ? T{}
+                      : FromFloat<T>(rotary.Turn(from, attention.q.dim_stride, dim, position));
       }
     }
   };

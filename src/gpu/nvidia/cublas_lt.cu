@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "gpu/nvidia/nvtx.h"
 #include "gpu/per_device.h"
 
 namespace infini::ops::gpu {
@@ -117,13 +118,15 @@ std::optional<cublasOperation_t> Describe(cublasLtMatrixLayoutOpaque_t& layout, 
   return is_row_major ? CUBLAS_OP_N : CUBLAS_OP_T;
 }
 
+int BytesOf(cudaDataType type) {
+  if (type == CUDA_R_8I) return 1;
+  return type == CUDA_R_16F || type == CUDA_R_16BF ? 2 : 4;
+}
+
 // Of the start of every matrix in the batch, in bytes, up to 256.
 std::uint32_t Alignment(const MatrixView& view, cudaDataType type) {
-  const int element_bytes = type == CUDA_R_8I                           ? 1
-                            : type == CUDA_R_16F || type == CUDA_R_16BF ? 2
-                                                                        : 4;
   const auto bits = static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(view.data) |
-                                               view.batch_stride * element_bytes | 256);
+                                               view.batch_stride * BytesOf(type) | 256);
   return bits & -bits;
 }
 
@@ -173,6 +176,9 @@ std::optional<LtPlan> LtPlan::Make(const Context& context, const LtProblem& p) {
 
 bool LtPlan::Run(const Context& context, void* workspace) {
   const LtProblem& p = problem_;
+  const std::int64_t span = (p.batch - 1) * p.out.batch_stride + (p.m - 1) * p.out.row_stride + p.n;
+  MarkInitialized(context, p.out.data, span * BytesOf(p.output_type));
+  if (workspace_bytes() > 0) MarkInitialized(context, workspace, workspace_bytes());
   const cublasStatus_t status = Lt().Matmul(
       HandleOf(context), &operation_, p.alpha, p.b.data, &b_, p.a.data, &a_, p.beta, p.out.data,
       &out_, p.out.data, &out_, &choice_.algo, workspace, workspace_bytes(), StreamOf(context));

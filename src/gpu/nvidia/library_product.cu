@@ -7,20 +7,12 @@
 #include "core/check.h"
 #include "gpu/launch.h"
 #include "gpu/nvidia/cublas_lt.h"
-#include "gpu/nvidia/nvtx.h"
 #include "gpu/product/finish_sums.cuh"
 #include "gpu/product/layout.h"
 #include "gpu/scratch.h"
 
 namespace infini::ops::gpu {
 namespace {
-
-// Scratch memory that cuBLASLt fills.
-struct LibraryScratch : Scratch {
-  LibraryScratch(const Context& context, std::size_t bytes) : Scratch(context, bytes) {
-    if (bytes > 0) MarkInitialized(context, data(), bytes);
-  }
-};
 
 cudaDataType CudaType(DataType dtype) {
   if (dtype == DataType::kFloat16) return CUDA_R_16F;
@@ -71,8 +63,8 @@ bool ProductOfLongSums(const Context& context, const MatrixProduct::Args& args) 
   const std::int64_t rows = args.batch * args.m;
   const std::int64_t columns =
       std::min(RoundUp(CeilDiv(kPanelSums, rows), kLeastColumns), RoundUp<std::int64_t>(args.n, 4));
-  const LibraryScratch sums_memory(context, rows * columns * sizeof(float));
-  const LibraryScratch workspace(context, LtPlan::kMaxWorkspaceBytes);
+  const Scratch sums_memory(context, rows * columns * sizeof(float));
+  const Scratch workspace(context, LtPlan::kMaxWorkspaceBytes);
   const MatrixView sums{sums_memory.data(), args.m * columns, columns, 1};
   for (std::int64_t first = 0; first < args.n; first += columns) {
     MatrixProduct::Args panel = args;
@@ -100,7 +92,7 @@ bool CublasLtProduct(const Context& context, const MatrixProduct::Args& args) {
       LtPlan::Make(context, {type, type, args.batch, args.m, args.n, args.k, args.a, args.b,
                              args.out, has_bias ? args.addend.data : nullptr, &args.alpha, &beta});
   if (!plan) return false;
-  const LibraryScratch workspace(context, plan->workspace_bytes());
+  const Scratch workspace(context, plan->workspace_bytes());
   if (beta != 0 && args.addend.data != args.out.data) {
     MatrixProduct::Args copy = args;
     copy.k = 0;
@@ -117,11 +109,10 @@ bool CublasLtInt8Product(const Context& context, const ScaledInt8Product::Args& 
   LtProblem problem{CUDA_R_8I, CUDA_R_32I, 1,    args.m,  args.n, args.k,
                     args.a,    args.b,     sums, nullptr, &kOne,  &kZero};
   if (!LtPlan::Make(context, problem)) return false;  // Before taking scratch for nothing.
-  const LibraryScratch sums_memory(context, args.m * sums.row_stride * sizeof(std::int32_t));
+  const Scratch sums_memory(context, args.m * sums.row_stride * sizeof(std::int32_t));
   problem.out.data = sums.data = sums_memory.data();
   auto plan = LtPlan::Make(context, problem);
-  if (!plan || !plan->Run(context, LibraryScratch(context, plan->workspace_bytes()).data()))
-    return false;
+  if (!plan || !plan->Run(context, Scratch(context, plan->workspace_bytes()).data())) return false;
   args.dtype == DataType::kFloat16
       ? FinishSums<Half, std::int32_t, 8>(context, args, 1, {sums})
       : FinishSums<BFloat16, std::int32_t, 8>(context, args, 1, {sums});
