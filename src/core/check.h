@@ -42,6 +42,12 @@ class Piece {
   const Tensor::Strides* strides_ = nullptr;
 };
 
+// An argument with the name that the operator being called gives it.
+struct Named {
+  const char* name;
+  const Tensor& tensor;
+};
+
 std::string Join(std::initializer_list<Piece> pieces);
 
 [[noreturn]] void Fail(Error::Kind kind, std::initializer_list<Piece> pieces);

@@ -20,6 +20,8 @@
 
 namespace infini::ops {
 
+inline constexpr float kLog2E = 1.44269504F;
+
 struct Half {
   std::uint16_t bits;
 };

@@ -1,7 +1,7 @@
 #pragma once
 
 // Exact answers on shared memory: slices of one buffer may interleave without overlapping.
-// Layouts too tangled to decide in a few thousand steps count as overlapping.
+// Layouts too tangled to decide in 65536 steps count as overlapping.
 
 #include <cstdint>
 #include <optional>

@@ -7,8 +7,6 @@
 
 namespace infini::ops::gpu {
 
-inline constexpr float kLog2E = 1.44269504F;
-
 // `exp2f`, except that a denormal result may be 0, which saves three instructions.
 __device__ __forceinline__ float FastExp2(float x) {
 #ifdef INFINI_OPS_PTX

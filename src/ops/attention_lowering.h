@@ -5,18 +5,13 @@
 #include <cstdint>
 #include <optional>
 
+#include "core/check.h"
 #include "core/context.h"
 #include "infini/ops/tensor.h"
 #include "infini/ops/value.h"
 #include "ops/attention.h"
 
 namespace infini::ops::attention {
-
-// An argument with the name that the operator being called gives it.
-struct Named {
-  const char* name;
-  const Tensor& tensor;
-};
 
 // Which dimensions of a tensor are its entries, tokens and heads. The last is always `dim`.
 struct Layout {

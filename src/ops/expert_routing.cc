@@ -11,12 +11,6 @@ namespace {
 using experts::Scoring;
 using experts::Table;
 
-// The operators call the same tensors by different names.
-struct Named {
-  std::string_view name;
-  const Tensor& tensor;
-};
-
 void CheckRouting(Named logits, Named weights, Named ids) {
   RequireFloat(logits.name, logits.tensor);
   RequireRank(logits.name, logits.tensor, 2);

@@ -32,7 +32,7 @@ struct MatrixView {
 // - `out` overlaps neither `a` nor `b`. `addend` is disjoint from `out`, or exactly `out`.
 // - `addend.data` is null exactly when `beta` is 0. A bias, or a single row, has `row_stride` 0.
 // - An `out` that is dense only along its columns, or has one column, arrives as the transposed
-// problem.
+//   problem.
 // - The stride of a row or column dimension of size 1 is the one a dense `linear` would have:
 //   `a`, `addend` and `out` row-major, `b` column-major. With a `batch` of 1, `batch_stride` is 0.
 struct MatrixProduct {

@@ -9,8 +9,8 @@
 namespace infini::ops {
 
 // `out = alpha * a @ b + beta * addend`, on checked tensors of rank 2 or more. The leading
-// dimensions of the factors broadcast to those of `out`, and `addend` broadcasts to `[..., a's
-// rows, b's columns]`.
+// dimensions of the factors broadcast to those of `out`, and `addend` broadcasts to
+// `[..., a's rows, b's columns]`.
 struct TensorProduct {
   const Tensor& a;
   const Tensor& b;

@@ -77,7 +77,7 @@ struct Settings {
 
   // Turns a distance between logits into bins.
   INFINI_OPS_HOST_DEVICE float DepthScale() const {
-    const float scale = 1.44269504F * kBinsPerOctave / (temperature * Sign());
+    const float scale = kLog2E * kBinsPerOctave / (temperature * Sign());
     return scale < FLT_MAX ? scale : FLT_MAX;
   }
 

@@ -35,9 +35,9 @@ namespace {
 using Sizes = std::vector<std::int64_t>;
 
 // A call's arguments by name, in ATen's types.
-class Named {
+class AtenArguments {
  public:
-  explicit Named(const Arguments& arguments) : arguments_(arguments) {}
+  explicit AtenArguments(const Arguments& arguments) : arguments_(arguments) {}
 
   c10::IValue operator[](std::string_view name) const {
     const auto i = static_cast<std::size_t>(arguments_.schema().Find(name));
@@ -77,13 +77,13 @@ class Named {
 
 class PythonFunction final : public Overload {
  public:
-  using Function = at::Tensor (*)(const Named&);
+  using Function = at::Tensor (*)(const AtenArguments&);
 
   explicit PythonFunction(Function function) : function_(function) {}
 
   void Call(const Context& context, const Arguments& arguments) const override {
     if (context.check_only) return;
-    const at::Tensor result = function_(Named(arguments));
+    const at::Tensor result = function_(AtenArguments(arguments));
     const Tensor out = arguments["out"];
     RequireFits("out", out, result);
     Store(result, out);
@@ -97,7 +97,7 @@ void AddFunction(std::string_view schema, PythonFunction::Function function) {
   AddOverload(schema, kAtenSlot, new PythonFunction(function));
 }
 
-at::Tensor Convolve(std::int64_t rank, const Named& a) {
+at::Tensor Convolve(std::int64_t rank, const AtenArguments& a) {
   const auto with_padding = [&](const auto& padding) {
     const at::Tensor input = a.tensor("input");
     const at::Tensor weight = a.tensor("weight");
@@ -115,29 +115,29 @@ at::Tensor Convolve(std::int64_t rank, const Named& a) {
 }
 
 template <int kRank>
-at::Tensor ConvNd(const Named& a) {
+at::Tensor ConvNd(const AtenArguments& a) {
   return Convolve(kRank, a);
 }
 
-at::Tensor ConvOfAnyRank(const Named& a) {
+at::Tensor ConvOfAnyRank(const AtenArguments& a) {
   const std::int64_t rank = a.tensor("weight").dim();
   Require(rank >= 3 && rank <= 5, "weight must have 3, 4 or 5 dimensions, got ", rank);
   return Convolve(rank - 2, a);
 }
 
-at::Tensor GeneralConvolution(const Named& a) {
+at::Tensor GeneralConvolution(const AtenArguments& a) {
   return at::convolution(a.tensor("input"), a.tensor("weight"), a.optional("bias"),
                          a.sizes("stride"), a.sizes("padding"), a.sizes("dilation"),
                          a["transposed"].toBool(), a.sizes("output_padding"), a.integer("groups"));
 }
 
-at::Tensor SortingIndices(const Named& a) {
+at::Tensor SortingIndices(const AtenArguments& a) {
   return a.tensor("input").argsort(a["stable"].toBool(), a.integer("dim"),
                                    a["descending"].toBool());
 }
 
 // The last `dims` dimensions of `a` with the first of `b`.
-at::Tensor Contract(const Named& a) {
+at::Tensor Contract(const AtenArguments& a) {
   const at::Tensor left = a.tensor("a");
   const at::Tensor right = a.tensor("b");
   const std::int64_t dims = a.integer("dims");
@@ -151,7 +151,7 @@ at::Tensor Contract(const Named& a) {
 }
 
 template <std::size_t kRank>
-at::Tensor Unpool(const Named& a) {
+at::Tensor Unpool(const AtenArguments& a) {
   const at::Tensor input = a.tensor("input");
   Require(input.dim() > std::int64_t{kRank}, "input must have more than ", kRank,
           " dimensions, got ", input.dim());
@@ -179,7 +179,7 @@ at::Tensor Unpool(const Named& a) {
   return at::max_unpool3d(input, a.tensor("indices"), size, stride, padding);
 }
 
-at::Tensor CrossEntropy(const Named& a) {
+at::Tensor CrossEntropy(const AtenArguments& a) {
   a.RequireShapeOfInput("target");
   const at::Tensor target = a.tensor("target");
   std::optional<at::Tensor> weight = a.optional("weight");
@@ -189,7 +189,7 @@ at::Tensor CrossEntropy(const Named& a) {
 
 // `loss(input, target, reduction)` of the two broadcast together.
 template <typename Loss>
-at::Tensor BroadcastLoss(const Named& a, std::int64_t reduction, const Loss& loss) {
+at::Tensor BroadcastLoss(const AtenArguments& a, std::int64_t reduction, const Loss& loss) {
   const at::Tensor input = a.tensor("input");
   const at::Tensor target = a.tensor("target");
   const Sizes sizes = at::infer_size(input.sizes(), target.sizes());
@@ -198,7 +198,7 @@ at::Tensor BroadcastLoss(const Named& a, std::int64_t reduction, const Loss& los
 
 // The weighted mean divides by the sum of the weights, or by their number.
 template <typename Loss>
-at::Tensor WeightedLoss(const Named& a, bool divides_by_sum, const Loss& loss) {
+at::Tensor WeightedLoss(const AtenArguments& a, bool divides_by_sum, const Loss& loss) {
   const std::int64_t reduction = a.reduction();
   const std::optional<at::Tensor> weight = a.optional("weight");
   if (!weight) return BroadcastLoss(a, reduction, loss);
@@ -209,36 +209,36 @@ at::Tensor WeightedLoss(const Named& a, bool divides_by_sum, const Loss& loss) {
   return divides_by_sum ? losses.sum().div(weight->sum()) : losses.mean();
 }
 
-at::Tensor Huber(const Named& a) {
+at::Tensor Huber(const AtenArguments& a) {
   return WeightedLoss(a, false, [&](const auto& input, const auto& target, auto reduction) {
     return at::huber_loss(input, target, reduction, a["delta"].toDouble());
   });
 }
 
-at::Tensor SquaredError(const Named& a) { return WeightedLoss(a, true, at::mse_loss); }
+at::Tensor SquaredError(const AtenArguments& a) { return WeightedLoss(a, true, at::mse_loss); }
 
-at::Tensor SmoothL1(const Named& a) {
+at::Tensor SmoothL1(const AtenArguments& a) {
   return BroadcastLoss(a, a.reduction(),
                        [&](const auto& input, const auto& target, auto reduction) {
                          return at::smooth_l1_loss(input, target, reduction, a["beta"].toDouble());
                        });
 }
 
-at::Tensor MultiMargin(const Named& a) {
+at::Tensor MultiMargin(const AtenArguments& a) {
   return at::multi_margin_loss(a.tensor("input"), a.tensor("target"), a.integer("p"),
                                a["margin"].toDouble(), a.optional("weight"), a.reduction());
 }
 
-at::Tensor MultilabelMargin(const Named& a) {
+at::Tensor MultilabelMargin(const AtenArguments& a) {
   return at::multilabel_margin_loss(a.tensor("input"), a.tensor("target"), a.reduction());
 }
 
-at::Tensor NegativeLogLikelihood(const Named& a) {
+at::Tensor NegativeLogLikelihood(const AtenArguments& a) {
   return at::nll_loss_nd(a.tensor("input"), a.tensor("target"), a.optional("weight"), a.reduction(),
                          a.integer("ignore_index"));
 }
 
-at::Tensor SoftMargin(const Named& a) {
+at::Tensor SoftMargin(const AtenArguments& a) {
   return at::soft_margin_loss(a.tensor("input"), a.tensor("target"), a.reduction());
 }
 

@@ -80,7 +80,7 @@ class PairUnit {
 
   // Within 4e-6 near 0, which is enough for bf16 weights and for their log-sum-exp.
   INFINI_OPS_SIMD_INLINE static Vector QuickExp(Vector x) {
-    const Vector power = Max(Broadcast(-126.0F), x * 1.44269504F);
+    const Vector power = Max(Broadcast(-126.0F), x * kLog2E);
     const Vector fraction = _mm512_maskz_reduce_ps(0xffff, power, _MM_FROUND_TO_NEG_INF);
     const Vector mantissa =
         Polynomial(fraction, 0.01342668F, 0.05224245F, 0.24128022F, 0.69304484F, 1.0F);

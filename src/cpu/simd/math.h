@@ -23,7 +23,6 @@ INFINI_OPS_SIMD_INLINE Vector Exp(Vector x) {
   // Adding 1.5 * 2^23 rounds to an integer n; the 126 leaves the exponent field of 2^(n - 1) in the
   // low bits. 2^n itself would not fit when n is 128.
   constexpr float kRounder = 0x1.8p23F + 126;
-  constexpr float kLog2E = 1.44269504F;
   constexpr float kLn2High = 0x1.62e4p-1F;
   constexpr float kLn2Low = 1.42860682e-6F;
 
