@@ -15,6 +15,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="cpu or cuda (default: all present)")
     parser.addoption("--level", action="append", help="such as avx2 or sm90 (default: all present)")
     parser.addoption("--emulator", help="its libraries' folder: test in the SIMT emulator alone")
+    parser.addoption("--workspace", action="store_true", help="lend each GPU call a workspace")
     parser.addoption("--shard", default="1/1", help="I/N: run the I-th of N shares of the tests")
 
 
@@ -80,7 +81,7 @@ def target(request):
         return
     device, level, slot = request.param
     _core.force_level(device, level)
-    yield Target(device, level, slot)
+    yield Target(device, level, slot, device == "cuda" and request.config.getoption("workspace"))
     _core.force_level(device, None)
 
 

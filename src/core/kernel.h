@@ -54,6 +54,15 @@ void Run(const Context& context, const typename Op::Args& args) {
   if (!context.check_only) RunKernel(table, context, &args);
 }
 
+// For a call that writes before it runs `Op`: fails now if the handle's workspace is too small for
+// that. The GPU kernels take their scratch memory and launch nothing.
+template <typename Op>
+void Rehearse(Context context, const typename Op::Args& args) {
+  if (context.handle.workspace() == nullptr || context.check_only) return;
+  context.check_only = true;
+  if (context.level >= Level::kPortable) RunKernel(KernelTableOf(Op::kName), context, &args);
+}
+
 }  // namespace infini::ops
 
 #define INFINI_OPS_PASTE_(a, b) a##b

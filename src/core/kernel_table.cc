@@ -53,7 +53,7 @@ bool KernelTable::TryKernels(const Context& context, const void* args, SlotSet s
   for (const Kernel& kernel : kernels(context.device.type())) {
     if ((slots & SlotBit(kernel.slot)) == 0 || kernel.level > context.level) continue;
     if (IsAvailable(kernel) && kernel.run(context, args)) {
-      TraceKernel(kernel.slot, kernel.level, kernel.name);
+      if (!context.check_only) TraceKernel(kernel.slot, kernel.level, kernel.name);
       return true;
     }
   }

@@ -33,12 +33,7 @@ bool AppendAndAttend(const Context& context, const CacheAppend::Args& args) {
   Attention::Args attention = args.attention;
   const Scratch turned(context, args.turned_size() * kDataTypeToSize.at(attention.dtype));
   attention.q = args.TurnedQueries(turned.data());
-  if (attention.HasOutput() && context.handle.workspace() != nullptr) {
-    // A rehearsal launches nothing, so a workspace that is too small leaves the cache unchanged.
-    Context rehearsal = context;
-    rehearsal.check_only = true;
-    RunKernel(KernelTableOf(Attention::kName), rehearsal, &attention);
-  }
+  if (attention.HasOutput()) Rehearse<Attention>(context, attention);
 
   const int64_t blocks = CeilDiv<int64_t>(attention.batch * args.rows_per_sequence(), kBlockRows);
   DispatchFloat(attention.dtype, [&](auto zero) {

@@ -63,7 +63,7 @@ cudaError_t Start(const Context& context, const void* kernel, const LaunchShape&
 
 void LaunchKernel(const Context& context, const void* kernel, const LaunchShape& shape,
                   void** arguments) {
-  if (context.check_only) return;  // A rehearsal, to learn whether the workspace is enough.
+  if (context.check_only) return;  // See `Rehearse`.
   if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
   CheckCuda(Start(context, kernel, shape, arguments), "launching a kernel");
 }

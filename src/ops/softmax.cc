@@ -22,11 +22,11 @@ Tensor MoveToLast(Tensor tensor, std::int64_t dim) {
   return tensor;
 }
 
-void RunRows(const Context& context, const Tensor& input, const Tensor& out, double scale,
-             std::int64_t queries) {
-  if (out.numel() == 0) return;
-  Run<RowSoftmax>(context, {input.data(), out.data(), out.dtype(), Dim(out, -1), input.stride(-1),
-                            out.stride(-1), scale, queries, StridedSpace<2>::Rows({&input, &out})});
+RowSoftmax::Args RowsOf(const Tensor& input, const Tensor& out, double scale,
+                        std::int64_t queries) {
+  return {input.data(), out.data(),       out.dtype(),
+          Dim(out, -1), input.stride(-1), out.stride(-1),
+          scale,        queries,          StridedSpace<2>::Rows({&input, &out})};
 }
 
 }  // namespace
@@ -39,7 +39,8 @@ void ScaledSoftmaxInfinilm::Check(const Args& args) {
 }
 
 void ScaledSoftmaxInfinilm::Lower(const Context& context, const Args& args) {
-  RunRows(context, args.input, args.out, args.scale, 1);
+  if (args.out.numel() == 0) return;
+  Run<RowSoftmax>(context, RowsOf(args.input, args.out, args.scale, 1));
 }
 
 INFINI_OPS_DEFINE(ScaledSoftmaxInfinilm, RowSoftmax);
@@ -53,7 +54,8 @@ void CausalSoftmaxInfinilm::Check(const Args& args) {
 }
 
 void CausalSoftmaxInfinilm::Lower(const Context& context, const Args& args) {
-  RunRows(context, args.input, args.out, 1, Dim(args.input, -2));
+  if (args.out.numel() == 0) return;
+  Run<RowSoftmax>(context, RowsOf(args.input, args.out, 1, Dim(args.input, -2)));
 }
 
 INFINI_OPS_DEFINE(CausalSoftmaxInfinilm, RowSoftmax);
@@ -71,10 +73,15 @@ void Softmax::Check(const Args& args) {
 }
 
 void Softmax::Lower(const Context& context, const Args& args) {
+  if (args.out.numel() == 0) return;
   const bool casts = args.input.dtype() != args.out.dtype();
-  if (casts) Run<Cast>(context, {args.input, args.out});
-  RunRows(context, MoveToLast(casts ? args.out : args.input, args.dim),
-          MoveToLast(args.out, args.dim), 1, 1);
+  const RowSoftmax::Args rows = RowsOf(MoveToLast(casts ? args.out : args.input, args.dim),
+                                       MoveToLast(args.out, args.dim), 1, 1);
+  if (casts) {
+    Rehearse<RowSoftmax>(context, rows);
+    Run<Cast>(context, {args.input, args.out});
+  }
+  Run<RowSoftmax>(context, rows);
 }
 
 INFINI_OPS_DEFINE(Softmax, RowSoftmax);

@@ -16,6 +16,8 @@ namespace {
 // wait for another thread to give the GIL back.
 constexpr std::size_t kElementsWorthReleasing = std::size_t{1} << 15;
 
+thread_local Handle with_lent_workspace;
+
 struct Function {
   const detail::OperatorEntry& entry;
   std::string doc;
@@ -38,7 +40,7 @@ void WarnOfDeprecation(Function& function) {
 
 void Run(const Function& function, const CallFrame& frame) {
   const ResolvedCall call = frame.Resolve(function.entry);
-  Handle handle;
+  Handle handle = with_lent_workspace;
   handle.set_stream(frame.StreamOn(call.device()));
   const bool is_long = call.device().type() == Device::Type::kCpu &&
                        frame.total_elements() >= kElementsWorthReleasing;
@@ -93,6 +95,12 @@ nb::object MakeFunction(const std::string& name, const std::string& doc,
                                              : nullptr;
   if (callable == nullptr) throw nb::python_error();
   return nb::steal(callable);
+}
+
+void LendWorkspace(std::uintptr_t address, std::size_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  with_lent_workspace.set_workspace(reinterpret_cast<void*>(address));
+  with_lent_workspace.set_workspace_size_in_bytes(bytes);
 }
 
 void RaiseInPython(const Error& error) {

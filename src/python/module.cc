@@ -108,6 +108,7 @@ void BindOperators(nb::module_& module) {
   module.def("active_slots", [](std::string_view op, std::string_view platform) {
     return detail::ActiveSlots(detail::FindOperator(op), PlatformNamed(platform));
   });
+  module.def("lend_workspace", LendWorkspace);
   module.def("kernels_run_by", [](const nb::callable& body) {
     const KernelLog log;
     body();

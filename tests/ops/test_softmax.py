@@ -31,6 +31,7 @@ def assert_softmax(out, scores, dim=-1, hidden=None):
     """`scores` are float64, and `hidden` marks those that a mask leaves out."""
     masked = scores if hidden is None else scores.masked_fill(hidden, -math.inf)
     expected = masked.softmax(dim)
+    expected /= expected.sum(dim, keepdim=True)  # On wide rows, torch's softmax sums too roughly.
     if hidden is not None:
         expected = expected.masked_fill(hidden, 0)
     # An exponent x is rounded three times, which moves its exponential as 3x roundings would.
@@ -139,8 +140,9 @@ def test_softmax_along_any_dimension(target, shape, dim, layout, dtype):
     "source, dtype",
     [(torch.float16, torch.float32), (torch.float32, torch.bfloat16), (torch.int64, torch.float64)],
 )
-def test_dtype_casts_the_input_first(target, source, dtype):
-    x = (torch.randn(3, 50) * 3 + 300).to(source)
+@cases("width", [50, 2**18 + 8])  # On a GPU the wider rows need scratch memory.
+def test_dtype_casts_the_input_first(target, width, source, dtype):
+    x = (torch.randn(2, width) * 3 + 300).to(source)
     out = target.output(x.shape, dtype)
     target.run(ops.softmax, target.input(x), -1, dtype, out)
     assert_softmax(out, x.to(dtype).double())

@@ -28,7 +28,7 @@ class EmulatedTarget(Target):
 
     def __init__(self, warp_size):
         # To PyTorch this is the CPU; a test that compares it with "cpu" expects a GPU's ways.
-        super().__init__("cpu:0", "portable", 0)
+        super().__init__("cpu:0", "portable", 0, lends_workspace=warp_size == 64)
         self.platform = PLATFORMS[warp_size]
 
     def _call(self, operator, args, kwargs):

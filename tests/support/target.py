@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 
 import pytest
 import torch
@@ -37,8 +38,9 @@ class _Buffer:
 class Target:
     """One device, level and slot."""
 
-    def __init__(self, device, level, slot):
+    def __init__(self, device, level, slot, lends_workspace=False):
         self.device, self.level, self.slot = device, level, slot
+        self._lends_workspace = lends_workspace
         self._buffers = []
 
     def input(self, values, layout="contiguous"):
@@ -82,9 +84,28 @@ class Target:
 
     def _call(self, operator, args, kwargs):
         kwargs = {"implementation_index": self.slot, **kwargs}
-        kernels = _core.kernels_run_by(lambda: operator(*args, **kwargs))
+        run = self._run_in_least_workspace if self._lends_workspace else _core.kernels_run_by
+        kernels = run(lambda: operator(*args, **kwargs))
         ops.check_errors(self.device)
         return kernels
+
+    def _run_in_least_workspace(self, call):
+        """Grows a poisoned, unaligned workspace as the call asks. No refusal may write."""
+        before, size, margin = self._snapshot(), 0, 257
+        while True:
+            memory = torch.full((size + 2 * margin,), _GUARD, dtype=torch.uint8, device=self.device)
+            _core.lend_workspace(memory.data_ptr() + margin, size)
+            try:
+                return _core.kernels_run_by(call)
+            except ops.ArgumentError as error:
+                if not (needed := re.search(r"workspace must have at least (\d+)", str(error))):
+                    raise
+                self._verify(before, allow_writes=False)
+                size = int(needed[1])
+            finally:
+                _core.lend_workspace(0, 0)
+                margins = torch.cat([memory[:margin], memory[-margin:]]).cpu()
+                assert (margins == _GUARD).all(), "stray write near the workspace"
 
     def _place(self, values, layout, is_writable):
         shape, width = tuple(values.shape), values.element_size()
