@@ -139,8 +139,9 @@ def cat(bench: Bench, tensors: int) -> Call:
     return lambda: ops.cat(rows, 0, out)
 
 
-def unbind(bench: Bench, tensors: int) -> Call:
-    source, rows = bench.randn(tensors, 64), list(bench.randn(tensors, 64))
+def unbind(bench: Bench, tensors: int, interleaved: bool = False) -> Call:
+    source = bench.randn(tensors, 64)
+    rows = list(bench.randn(64, tensors).T if interleaved else bench.randn(tensors, 64))
     return lambda: ops.unbind_copy(source, 0, rows)
 
 
@@ -214,6 +215,7 @@ WORKLOADS = [
     Workload("moe_align_block_size", "tokens", align, 2048, 8192),
     Workload("cat", "tensors", cat, 1000, 1000, on_host=True),
     Workload("unbind_copy", "tensors", unbind, 1000, 1000, on_host=True),
+    Workload("unbind_copy", "columns", lambda b, n: unbind(b, n, True), 1000, 1000, on_host=True),
     Workload("generate", "prompt tokens", generate, 2048, 8192, on_host=True),
     Workload("generate", "prompts", lambda b, n: generate(b, batch=n), 32, 32, on_host=True),
     Workload("generate", "new tokens", lambda b, n: generate(b, answer=n), 128, 128, on_host=True),
@@ -235,7 +237,7 @@ def run(bench: Bench) -> None:
         case = f"{size} {workload.growing}, and {FACTOR}x"
         if not bench.wants(workload.operator, case):
             continue
-        if workload.prepare is unbind and not has_backend:
+        if workload.operator == "unbind_copy" and not has_backend:
             continue
         # Ten copies of the small call fill the caches as the large one does.
         usual = microseconds(bench, workload, size, 1 if workload.on_host else FACTOR)

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <functional>
+#include <set>
+#include <utility>
 #include <vector>
 
 #include "core/check.h"
@@ -57,19 +59,56 @@ void CheckApart(const Operand& output, const Operand& other) {
           other.tensor->shape(), may_alias ? ", unless they are exactly the same view" : "");
 }
 
+struct Place {
+  Extent extent;
+  const Operand* output;
+};
+
+void SortByBegin(std::vector<Place>& places) {
+  std::sort(places.begin(), places.end(),
+            [](auto& a, auto& b) { return a.extent.begin < b.extent.begin; });
+}
+
+// The extents of interleaved outputs, such as the columns of a matrix, all intersect. Modulo one of
+// their strides they lie side by side.
+std::vector<Place> Untangled(std::vector<Place> sorted) {
+  if (sorted.size() < 2 || !sorted[0].extent.Intersects(sorted[1].extent)) return sorted;
+  const Tensor& lowest = *sorted[0].output->tensor;
+  std::set<std::int64_t> periods;
+  for (std::size_t dim = 0; dim < lowest.ndim(); ++dim) periods.insert(StepInBytes(lowest, dim));
+  periods.erase(0);
+  for (const std::int64_t period : periods) {
+    std::vector<Place> folded;
+    for (const Place& place : sorted) {
+      const auto extent = FoldedExtentOf(*place.output->tensor, sorted[0].extent.begin, period);
+      if (!extent) break;
+      folded.push_back({*extent, place.output});
+    }
+    if (folded.size() < sorted.size()) continue;
+    SortByBegin(folded);
+    return folded;
+  }
+  return sorted;
+}
+
 // For long lists, where trying every pair of outputs would take longer than the call. In the order
-// of their addresses, an output can meet only those that begin before it ends.
+// of their places, an output can meet only those that begin before it ends.
 [[gnu::noinline]] bool CheckManyApart(Operand* first, Operand* last) {
   Operand* const inputs = std::partition(first, last, std::mem_fn(&Operand::IsWritten));
-  std::sort(first, inputs, [](auto& a, auto& b) { return a.extent.begin < b.extent.begin; });
+  std::vector<Place> places;
   for (const Operand* output = first; output != inputs; ++output) {
-    for (const Operand* next = output + 1;
-         next != inputs && next->extent.begin < output->extent.end; ++next) {
-      CheckApart(*output, *next);
-    }
     for (const Operand* input = inputs; input != last; ++input) CheckApart(*output, *input);
+    places.push_back({output->extent, output});
   }
-  return first != inputs;
+  SortByBegin(places);
+  places = Untangled(std::move(places));
+  for (auto place = places.begin(); place != places.end(); ++place) {
+    for (auto next = place + 1; next != places.end() && next->extent.begin < place->extent.end;
+         ++next) {
+      CheckApart(*place->output, *next->output);
+    }
+  }
+  return !places.empty();
 }
 
 }  // namespace

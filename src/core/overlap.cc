@@ -74,6 +74,11 @@ std::int64_t LastIndex(const Tensor& tensor, std::size_t dim) {
 
 }  // namespace
 
+std::int64_t StepInBytes(const Tensor& tensor, std::size_t dim) {
+  if (tensor.shape()[dim] <= 1) return 0;
+  return std::abs(tensor.strides()[dim]) * static_cast<std::int64_t>(tensor.element_size());
+}
+
 std::optional<Extent> ExtentOf(const Tensor& tensor) {
   // Small enough that sums of a few extents cannot overflow.
   constexpr std::uint64_t kLimit = std::uint64_t{1} << 60;
@@ -102,6 +107,19 @@ std::optional<Extent> ExtentOf(const Tensor& tensor) {
                 static_cast<std::int64_t>(address + reach[1])};
 }
 
+std::optional<Extent> FoldedExtentOf(const Tensor& tensor, std::int64_t origin,
+                                     std::int64_t period) {
+  const Extent whole = ExtentOf(tensor).value();
+  std::int64_t length = whole.end - whole.begin;
+  for (std::size_t dim = 0; dim < tensor.ndim(); ++dim) {
+    const std::int64_t step = StepInBytes(tensor, dim);
+    if (step % period == 0) length -= step * LastIndex(tensor, dim);
+  }
+  const std::int64_t begin = (whole.begin - origin) % period;
+  if (length == period || begin + length > period) return std::nullopt;
+  return Extent{begin, begin + length};
+}
+
 bool Overlap(const Tensor& a, const Tensor& b) {
   const Extent of_a = ExtentOf(a).value();
   const Extent of_b = ExtentOf(b).value();
@@ -109,11 +127,9 @@ bool Overlap(const Tensor& a, const Tensor& b) {
   // Walking up from the first byte of `a` and down from the last of `b`, can the two meet?
   BoundedSum sum;
   for (const Tensor* tensor : {&a, &b}) {
-    const auto element_size = static_cast<std::int64_t>(tensor->element_size());
-    sum.Add(1, element_size - 1);
+    sum.Add(1, static_cast<std::int64_t>(tensor->element_size()) - 1);
     for (std::size_t dim = 0; dim < tensor->ndim(); ++dim) {
-      if (tensor->shape()[dim] == 1) continue;
-      sum.Add(std::abs(tensor->strides()[dim]) * element_size, LastIndex(*tensor, dim));
+      sum.Add(StepInBytes(*tensor, dim), LastIndex(*tensor, dim));
     }
   }
   return sum.MayReach(of_b.end - 1 - of_a.begin);

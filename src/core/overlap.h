@@ -21,6 +21,14 @@ struct Extent {
 // Nothing if the tensor has 2^60 elements or bytes, or more. The functions below need an extent.
 std::optional<Extent> ExtentOf(const Tensor& tensor);
 
+// From one element to the next along `dim`, without the sign; 0 if there is no next.
+std::int64_t StepInBytes(const Tensor& tensor, std::size_t dim);
+
+// The extent as offsets from `origin`, modulo `period` bytes: those of tensors that overlap still
+// intersect. Nothing if it fills the period or crosses its end. `origin` is not above the tensor.
+std::optional<Extent> FoldedExtentOf(const Tensor& tensor, std::int64_t origin,
+                                     std::int64_t period);
+
 // Whether a byte belongs to both.
 bool Overlap(const Tensor& a, const Tensor& b);
 

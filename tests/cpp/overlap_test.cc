@@ -3,6 +3,8 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cstdint>
+#include <optional>
 #include <random>
 #include <set>
 #include <vector>
@@ -49,6 +51,32 @@ TEST(Overlap, AgreesWithListingEveryByte) {
     ASSERT_EQ(Overlap(a, b), shared) << a.ToString() << b.ToString();
     ASSERT_EQ(OverlapsItself(a), distinct.size() < of_a.size()) << a.ToString();
   }
+}
+
+TEST(Overlap, ShowsInFoldedExtents) {
+  std::mt19937 random(2);
+  const auto origin = reinterpret_cast<std::intptr_t>(memory);
+  int compared = 0;
+  for (int round = 0; round < 200000; ++round) {
+    const Tensor a = RandomView(random);
+    const Tensor b = RandomView(random);
+    const auto period = static_cast<std::int64_t>(1 + random() % 64);
+    if (!Overlap(a, b)) continue;
+    const std::optional<Extent> of_a = FoldedExtentOf(a, origin, period);
+    const std::optional<Extent> of_b = FoldedExtentOf(b, origin, period);
+    if (!of_a || !of_b) continue;
+    ASSERT_TRUE(of_a->Intersects(*of_b)) << a.ToString() << b.ToString() << period;
+    ++compared;
+  }
+  EXPECT_GT(compared, 500);
+}
+
+TEST(Overlap, FoldsAColumnToOneElement) {
+  const Tensor column(memory + 12, {50}, DataType::kInt32, Device(), {20});
+  const Extent folded =
+      FoldedExtentOf(column, reinterpret_cast<std::intptr_t>(memory), 80).value_or(Extent{});
+  EXPECT_EQ(folded.begin, 12);
+  EXPECT_EQ(folded.end, 16);
 }
 
 TEST(Overlap, TellsLargeInterleavedSlicesApart) {
