@@ -80,7 +80,7 @@ def test_only_rows_without_a_softmax_give_nan(target, width, dtype):
     x[2, 0], x[3, 0], x[4, 0] = math.nan, math.inf, -60000
     out = target.output(x.shape, dtype)
     target.run(ops.scaled_softmax_infinilm, target.input(x), 2.0, out)
-    assert out.isnan().all(1).tolist() == [True, False, True, True, False]
+    assert out.cpu().isnan().all(1).tolist() == [True, False, True, True, False]
     assert_softmax(out, x.double() * 2)
 
 
