@@ -12,7 +12,7 @@ fi
 
 # With neither PyTorch's pool nor the tests' guard bytes around it, a tensor ends where its
 # allocation does, and a stray read of one byte shows.
-export PYTORCH_NO_CUDA_MEMORY_CACHING=1 INFINI_OPS_TEST_GUARD_BYTES=0 OMP_NUM_THREADS=1
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1 INFINI_OPS_TEST_SANITIZER=1 OMP_NUM_THREADS=1
 
 # pytest-xdist's workers do not start under a sanitizer. Kernels are not filtered by name, since
 # racecheck then crashes cuBLAS's.

@@ -11,6 +11,7 @@ from tests.ops.test_flash_attn_varlen_func import arguments_of
 from tests.ops.test_scaled_dot_product_attention import run_and_check, shapes_of
 from tests.support import cases
 from tests.support.attention import Expected, Problem, attend
+from tests.support.sanitizer import repeats
 from tests.support.target import Target
 
 pytestmark = pytest.mark.cuda
@@ -72,7 +73,7 @@ def test_many_short_tiles_give_the_same_bits_every_time(gpu, dim, heads, page):
     first = out.clone()
     with torch.cuda.graph(graph):
         ops.flash_attn_varlen_func(**arguments)
-    for _ in range(30):
+    for _ in range(repeats(30)):
         out.fill_(math.nan)
         graph.replay()
         assert torch.equal(out, first)

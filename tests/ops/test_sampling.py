@@ -10,6 +10,7 @@ from infini import ops
 from infini.ops import _core
 from tests.ops.sampling_reference import Distribution, assert_fits, philox, uniforms
 from tests.support import FLOATS, LAYOUTS, cases, smoke
+from tests.support.sanitizer import repeats
 
 sample = ops.top_k_top_p_sample_infinilm
 from_logits = ops.top_k_top_p_sampling_from_logits
@@ -239,7 +240,7 @@ def test_a_row_with_its_own_seed_is_sampled_as_if_alone(target):
 def test_every_launch_shape_agrees_on_a_busy_device(k, batch, size, dtype):
     logits = torch.randn(batch, size, dtype=dtype, device="cuda")
     filters = k and torch.tensor([k]), torch.tensor([0.9])
-    outs = torch.empty(2, 20, batch, dtype=torch.int32, device="cuda")
+    outs = torch.empty(2, repeats(20), batch, dtype=torch.int32, device="cuda")
     for level, by_offset in zip(("portable", None), outs, strict=True):
         _core.force_level("cuda", level)
         for offset, out in enumerate(by_offset):

@@ -7,6 +7,7 @@ import torch
 
 from infini import ops
 from tests.support import FLOATS, LAYOUTS, assert_close, assert_same_bits, cases, smoke
+from tests.support.sanitizer import repeats
 
 CASES = [
     smoke((4, 576), "contiguous"),
@@ -178,7 +179,7 @@ def test_a_row_does_not_depend_on_the_batch(target, rows, width):
 def test_clusters_agree_on_a_busy_device():
     x = torch.randn(512, 128256, device="cuda")
     expected, out = x.double().softmax(-1), torch.empty_like(x)
-    for _ in range(4):
+    for _ in range(repeats(4)):
         ops.scaled_softmax_infinilm(x, 1.0, out)
         assert (out / expected - 1).abs().max() < 1e-5
 

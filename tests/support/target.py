@@ -1,7 +1,6 @@
 """Guarded tensors, and calls that prove that nothing else was written."""
 
 import dataclasses
-import os
 import re
 
 import pytest
@@ -9,8 +8,9 @@ import torch
 
 from infini import ops
 from infini.ops import _core
+from tests.support import sanitizer
 
-_GUARD_BYTES = int(os.environ.get("INFINI_OPS_TEST_GUARD_BYTES", "256"))
+_GUARD_BYTES = 0 if sanitizer.IS_ACTIVE else 256
 # NaN in every float type that has one, so that a stray read shows too; -1 as an integer.
 _GUARD = 0xFF
 
