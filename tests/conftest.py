@@ -16,6 +16,7 @@ def pytest_addoption(parser):
     parser.addoption("--level", action="append", help="such as avx2 or sm90 (default: all present)")
     parser.addoption("--emulator", help="its libraries' folder: test in the SIMT emulator alone")
     parser.addoption("--workspace", action="store_true", help="lend each GPU call a workspace")
+    parser.addoption("--grid-limit", type=int, help="make GPU kernels loop past this many blocks")
     parser.addoption("--shard", default="1/1", help="I/N: run the I-th of N shares of the tests")
 
 
@@ -77,6 +78,8 @@ def pytest_collection_modifyitems(config, items):
 def target(request):
     if folder := request.config.getoption("emulator"):
         emulator.load(folder, request.param)
+        if request.param == emulator.WIDTH_WITH_SMALL_GRIDS:
+            _core.set_grid_limit(3)
         yield emulator.EmulatedTarget(request.param)
         return
     device, level, slot = request.param
@@ -89,6 +92,14 @@ def target(request):
 def device(request):
     """`"cpu"` or `"cuda"`, for a test that one level is enough for."""
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _limits_grids(request):
+    usual = _core.grid_limit()
+    _core.set_grid_limit(request.config.getoption("grid_limit") or usual)
+    yield
+    _core.set_grid_limit(usual)
 
 
 @pytest.fixture(autouse=True)

@@ -22,6 +22,7 @@ constexpr std::string_view kLevelNames[] = {"baseline", "avx2", "avx512", "amx",
 const Platform* platforms[kPlatformCount];
 // An atomic `optional` would need libatomic with Clang.
 std::atomic<int> forced_levels[kPlatformCount];  // One more than the level, or 0 for none.
+std::atomic<std::int64_t> grid_limit = kLargestGrid;
 AtomicList<void (*)()> caches;
 
 std::size_t IndexOf(Type type) {
@@ -135,6 +136,14 @@ void ForceLevel(Device device, std::optional<std::string_view> name) {
     level = Grant(RequestNamed("level", *name), device, PlatformOf(device).Levels(device.index()));
   }
   forced_levels[IndexOf(device.type())] = level ? static_cast<int>(*level) + 1 : 0;
+}
+
+std::int64_t GridLimit() { return grid_limit.load(std::memory_order_relaxed); }
+
+void SetGridLimit(std::int64_t blocks) {
+  Require(blocks >= 1 && blocks <= kLargestGrid, "blocks must be from 1 to ", kLargestGrid,
+          ", got ", blocks);
+  grid_limit = blocks;
 }
 
 DeviceGuard::DeviceGuard(Device device)

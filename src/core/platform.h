@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -55,6 +56,13 @@ Level ActiveLevel(const Platform& platform, Device device);
 inline Level ActiveLevel(Device device) { return ActiveLevel(PlatformOf(device), device); }
 // Overrides those variables, so that one test process covers every level.
 void ForceLevel(Device device, std::optional<std::string_view> name);
+
+// In blocks. Every GPU can launch as many.
+inline constexpr std::int64_t kLargestGrid = 1 << 20;
+// The most blocks that a GPU kernel starts before it loops over its work instead.
+std::int64_t GridLimit();
+// Lowers it for tests, whose cases are otherwise too small to go round those loops twice.
+void SetGridLimit(std::int64_t blocks);
 
 class DeviceGuard {
  public:

@@ -107,7 +107,8 @@ bool ArgmaxInWarps(const Context& context, const FirstMaximum::Args& args) {
            winners);
   });
   if (pieces > 1) {
-    Launch(context, PickKernel, {GridFor(args.rows.count), kWarpSize}, args, pieces, winners);
+    const auto rows = static_cast<unsigned>(args.rows.count);  // Fewer than `warps`.
+    Launch(context, PickKernel, {rows, kWarpSize}, args, pieces, winners);
   }
   return true;
 }

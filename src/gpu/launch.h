@@ -2,11 +2,13 @@
 
 // What every GPU kernel's file needs: launching, registering, and overlap with its neighbours.
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
 #include "core/float_formats.h"
 #include "core/kernel.h"
+#include "core/platform.h"
 #include "core/strided.h"
 #include "core/views.h"
 #include "gpu/device.h"
@@ -22,8 +24,7 @@ struct LaunchShape {
 
 // A grid for `blocks` blocks' worth of work. The kernel loops over what does not fit.
 inline unsigned GridFor(std::int64_t blocks) {
-  constexpr std::int64_t kMostBlocks = 1 << 20;
-  return static_cast<unsigned>(blocks < kMostBlocks ? blocks : kMostBlocks);
+  return static_cast<unsigned>(std::min(blocks, GridLimit()));
 }
 
 void LaunchKernel(const Context& context, const void* kernel, const LaunchShape& shape,

@@ -106,7 +106,7 @@ bool WriteCacheByTile(const Context& context, const WriteCache::Args& args) {
     using T = decltype(zero);
     const auto tiles_across = CeilDiv<std::int64_t>(width, kTileSide * kVectorSize<T>);
     const std::int64_t tiles = CeilDiv<std::int64_t>(tokens, kTileSide) * tiles_across;
-    if (tiles != GridFor(tiles)) return false;
+    if (tiles > kLargestGrid) return false;
     const Problem<T> problem{{context, args},
                              {args.key, args.format},
                              {args.value, args.format},
@@ -116,7 +116,7 @@ bool WriteCacheByTile(const Context& context, const WriteCache::Args& args) {
                              tokens,
                              width};
     Launch(context, args.quantizes() ? WriteTilesKernel<T, true> : WriteTilesKernel<T, false>,
-           {GridFor(tiles), kThreads}, problem);
+           {static_cast<unsigned>(tiles), kThreads}, problem);
     return true;
   });
 }

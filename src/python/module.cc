@@ -91,6 +91,8 @@ void BindDevices(nb::module_& module) {
         ForceLevel(PlatformNamed(name), level);
       },
       nb::arg(), nb::arg().none());
+  module.def("grid_limit", GridLimit);
+  module.def("set_grid_limit", SetGridLimit);
   module.def(
       "check_errors",
       [](std::string_view name, int index, std::uintptr_t stream) {

@@ -8,6 +8,7 @@ import torch
 from infini import ops
 from tests.support import FLOATS, LAYOUTS, assert_close, cases, smoke
 from tests.support.attention import Expected, Problem, nans, paged, rows_of
+from tests.support.sanitizer import past_a_grid_dimension
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -188,10 +189,11 @@ def test_max_seqlen_k_is_only_a_hint(target, queries):
 
 @cases("queries", [1, 40])
 def test_more_sequences_than_a_grid_dimension_holds(target, queries):
-    offsets = torch.arange(65537, dtype=torch.int32)
+    batch = past_a_grid_dimension()
+    offsets = torch.arange(batch + 1, dtype=torch.int32)
     query_offsets = torch.where(offsets > 0, offsets + queries - 1, 0)
     v = target.input((offsets[1:] % 100).half()[:, None, None].expand(-1, 1, 8))
-    q = target.input(torch.zeros(65535 + queries, 1, 8).half())
+    q = target.input(torch.zeros(batch - 1 + queries, 1, 8).half())
     out = target.output(q.shape, FP16)
     offsets = target.input(query_offsets), target.input(offsets)
     target.run(ops.flash_attn_varlen_func, q, v, v, *offsets, queries, 1, out)

@@ -9,6 +9,7 @@ from infini import ops
 from infini.ops import _core
 from tests.support import assert_close, assert_same_bits, cases
 from tests.support.products import assert_product
+from tests.support.sanitizer import repeats
 
 pytestmark = pytest.mark.cuda
 
@@ -149,7 +150,7 @@ def test_infinity_survives_a_long_fp16_sum(target):
 def test_weights_may_come_from_the_kernel_just_before(m):
     """Launches overlap, so a product that read its weights early would see the old ones."""
     input, weight, step = integers(m, 2048), integers(2048, 2048), integers(2048, 2048)
-    expected = [exact_linear(input, weight + (i + 1) * step) for i in range(8)]
+    expected = [exact_linear(input, weight + (i + 1) * step) for i in range(repeats(8))]
     outs = [torch.full_like(one, torch.nan) for one in expected]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -164,11 +165,11 @@ def test_threads_share_the_library():
     def multiply(m):
         with torch.cuda.stream(torch.cuda.Stream()):
             input, weight = integers(m, 8192), integers(64, 8192)
-            outs = torch.full((20, m, 64), torch.nan, dtype=BF16, device="cuda")
+            outs = torch.full((repeats(20), m, 64), torch.nan, dtype=BF16, device="cuda")
             kernels = _core.kernels_run_by(
                 lambda: [ops.linear(input, weight, None, out) for out in outs]
             )
-            return set(kernels), bool((outs == exact_linear(input, weight)).all())
+            return set(kernels), bool((outs.cpu() == exact_linear(input, weight).cpu()).all())
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert list(pool.map(multiply, range(70, 78))) == [({"sm80/CublasLtProduct"}, True)] * 8

@@ -7,6 +7,7 @@ import torch
 from infini import ops
 from tests.support import FLOATS, LAYOUTS, assert_close, cases, smoke
 from tests.support.products import assert_product, random_factor
+from tests.support.sanitizer import past_a_grid_dimension
 
 SHAPES = [
     smoke((20, 64), (64, 48)),
@@ -53,7 +54,8 @@ def test_batches_in_every_layout(target, layout, m, dtype):
 
 
 def test_more_matrices_than_a_grid_dimension_holds(target):
-    check_matmul(target, ((66000, 1, 2), (66000, 2, 2)), torch.float32)
+    batch = past_a_grid_dimension()
+    check_matmul(target, ((batch, 1, 2), (batch, 2, 2)), torch.float32)
 
 
 @cases("m", [1, 40])

@@ -139,7 +139,7 @@ def test_offsets_beyond_32_bits(target):
     assert_close(rows, [[0.84853, 1.13137]] * 5)
 
 
-def test_more_rows_than_a_grid_holds(target):
+def test_more_rows_than_a_grid_dimension_holds(target):
     x = torch.full((2**20 + 3, 65), -2.0, dtype=torch.float16, device=target.device)
     target.run(ops.rms_norm, x, target.input(torch.full_like(x[0], 3, device="cpu")), 0.0, x)
     assert x.min() == x.max() == -3

@@ -347,7 +347,7 @@ def test_offsets_beyond_32_bits(target):
 
 
 def test_more_rows_than_a_grid_holds(target):
-    assert (draw(target, repeated(target, [0.0, 1.0], 2**20 + 3), [1]) == 1).all()
+    assert (draw(target, repeated(target, [0.0, 1.0], _core.grid_limit() + 3), [1]) == 1).all()
 
 
 @cases(

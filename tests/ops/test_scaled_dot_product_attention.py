@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 from infini import ops
 from tests.support import FLOATS, LAYOUTS, assert_close, cases, smoke
 from tests.support.attention import attend, nans, rows_of
+from tests.support.sanitizer import past_a_grid_dimension
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 sdpa = ops.scaled_dot_product_attention
@@ -56,7 +57,7 @@ def test_shapes(target, query, key, value, dtype):
         ((1, 1, 5, 8), (2, 4, 7, 8), (2, 4, 7, 8)),
         ((2, 4, 20, 64), (7, 64), (4, 7, 64)),
         ((2, 3, 2, 2, 5, 8), (2, 1, 2, 2, 7, 8), (1, 3, 2, 2, 7, 8)),
-        ((70000, 1, 8), (70000, 2, 8), (70000, 2, 8)),
+        tuple((past_a_grid_dimension(), length, 8) for length in (1, 2, 2)),
         ((0, 2, 5, 8), (0, 2, 7, 8), (0, 2, 7, 8)),
         ((2, 0, 5, 8), (2, 0, 7, 8), (2, 0, 7, 8)),
         shapes_of(0, 7),

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from infini import ops
+from infini.ops import _core
 from tests.support import FLOATS, LAYOUTS, assert_close, assert_same_bits, cases, smoke
 from tests.support.sanitizer import repeats
 
@@ -194,7 +195,7 @@ def test_offsets_beyond_32_bits(target, dim):
 
 
 def test_more_rows_than_a_grid_holds(target):
-    x = target.inout(torch.full((2**20 + 3, 1), -2.0, dtype=torch.float64))
+    x = target.inout(torch.full((_core.grid_limit() + 3, 1), -2.0, dtype=torch.float64))
     target.run(ops.softmax, x, 1, None, x)
     assert (x == 1).all()
 

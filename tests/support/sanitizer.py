@@ -2,9 +2,15 @@
 
 import os
 
-IS_ACTIVE = "INFINI_OPS_TEST_SANITIZER" in os.environ
+_TOOL = os.environ.get("INFINI_OPS_TEST_SANITIZER")
+IS_ACTIVE = _TOOL is not None
 
 
 def repeats(count):
     """How often to try for a race to strike. A sanitizer sees it without that, and is slow."""
     return 1 if IS_ACTIVE else count
+
+
+def past_a_grid_dimension():
+    """A batch too large for `gridDim.y`. racecheck checks each block alone, so it needs fewer."""
+    return 1024 if _TOOL == "racecheck" else 70000

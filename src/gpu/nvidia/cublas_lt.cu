@@ -130,6 +130,20 @@ std::uint32_t Alignment(const MatrixView& view, cudaDataType type) {
   return bits & -bits;
 }
 
+// Leaves out the gaps between rows, so that a read of one is still reported.
+void MarkOutput(const Context& context, const LtProblem& p) {
+  const std::int64_t rows = p.out.row_stride == p.n ? p.m : 1;
+  const std::int64_t matrices = rows == p.m && p.out.batch_stride == p.m * p.n ? p.batch : 1;
+  const int bytes = BytesOf(p.output_type);
+  for (std::int64_t matrix = 0; matrix < p.batch; matrix += matrices) {
+    for (std::int64_t row = 0; row < p.m; row += rows) {
+      const std::int64_t first = matrix * p.out.batch_stride + row * p.out.row_stride;
+      MarkInitialized(context, static_cast<const char*>(p.out.data) + first * bytes,
+                      matrices * rows * p.n * bytes);
+    }
+  }
+}
+
 }  // namespace
 
 std::optional<LtPlan> LtPlan::Make(const Context& context, const LtProblem& p) {
@@ -176,8 +190,7 @@ std::optional<LtPlan> LtPlan::Make(const Context& context, const LtProblem& p) {
 
 bool LtPlan::Run(const Context& context, void* workspace) {
   const LtProblem& p = problem_;
-  const std::int64_t span = (p.batch - 1) * p.out.batch_stride + (p.m - 1) * p.out.row_stride + p.n;
-  MarkInitialized(context, p.out.data, span * BytesOf(p.output_type));
+  if (HasNvtxTool()) MarkOutput(context, p);
   if (workspace_bytes() > 0) MarkInitialized(context, workspace, workspace_bytes());
   const cublasStatus_t status = Lt().Matmul(
       HandleOf(context), &operation_, p.alpha, p.b.data, &b_, p.a.data, &a_, p.beta, p.out.data,

@@ -33,6 +33,8 @@ void Pop() { nvtxDomainRangePop(Domain()); }
 
 }  // namespace
 
+bool gpu::HasNvtxTool() { return Domain() != nullptr; }
+
 void gpu::MarkInitialized([[maybe_unused]] const Context& context,
                           [[maybe_unused]] const void* data, [[maybe_unused]] std::size_t bytes) {
 #ifdef NVTX3EXT_CBID_nvtxMemCudaMarkInitialized

@@ -6,6 +6,9 @@
 
 namespace infini::ops::gpu {
 
+// Whether a profiler or a sanitizer listens.
+bool HasNvtxTool();
+
 // Tells compute-sanitizer's initcheck that these bytes get written. It cannot see the stores that
 // cuBLASLt makes through a tensor map.
 void MarkInitialized(const Context& context, const void* data, std::size_t bytes);
