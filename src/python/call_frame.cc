@@ -73,6 +73,13 @@ void CallFrame::TakeOption(std::string_view name, nb::handle object) {
 
 nb::handle CallFrame::Keep(nb::object object) { return kept_.emplace_back(std::move(object)); }
 
+std::vector<CallFrame::Imported>& CallFrame::BlockWithRoom() {
+  if (more_tensors_.empty() || more_tensors_.front().size() == more_tensors_.front().capacity()) {
+    more_tensors_.emplace_front().reserve(last_list_size_ + kMaxParameters);
+  }
+  return more_tensors_.front();
+}
+
 template <typename View>
 Value CallFrame::Import(View view) {
   try {
@@ -82,7 +89,7 @@ Value CallFrame::Import(View view) {
       imported = new (&tensors_[tensor_count_]) Imported{view(stream), stream};
       ++tensor_count_;
     } else {
-      imported = &more_tensors_.emplace_front(Imported{view(stream), stream});
+      imported = &BlockWithRoom().emplace_back(Imported{view(stream), stream});
     }
     total_elements_ += imported->tensor.numel();
     return Value(imported->tensor);
@@ -135,6 +142,7 @@ Value CallFrame::ConvertOther(nb::handle object) {
 Value CallFrame::ConvertList(nb::handle list) {
   // A copy, since another thread may change a list while we run without the GIL.
   const nb::handle elements = Keep(nb::tuple(list));
+  last_list_size_ = nb::len(elements);
   std::vector<Scalar>& scalars = scalar_lists_.emplace_front();
   std::vector<Value>& tensors = tensor_lists_.emplace_front();
   for (const nb::handle element : elements) {

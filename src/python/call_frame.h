@@ -45,6 +45,7 @@ class CallFrame {
   Value Unusable(nanobind::handle object);
   template <typename View>
   Value Import(View view);
+  std::vector<Imported>& BlockWithRoom();
   nanobind::handle Keep(nanobind::object object);
   void TakeOption(std::string_view name, nanobind::handle object);
 
@@ -62,8 +63,11 @@ class CallFrame {
   std::size_t keyword_count_ = 0;
   std::size_t tensor_count_ = 0;
   std::size_t total_elements_ = 0;
+  std::size_t last_list_size_ = 0;
 
-  std::forward_list<Imported> more_tensors_;
+  // In blocks that never move. With an allocation for each tensor, glibc would give a long list's
+  // pages back after every call, and fault them in again for the next.
+  std::forward_list<std::vector<Imported>> more_tensors_;
   std::forward_list<std::vector<Scalar>> scalar_lists_;
   std::forward_list<std::vector<Value>> tensor_lists_;
   std::vector<nanobind::object> kept_;
