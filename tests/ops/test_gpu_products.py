@@ -9,7 +9,7 @@ from infini import ops
 from infini.ops import _core
 from tests.support import assert_close, assert_same_bits, cases
 from tests.support.products import assert_product
-from tests.support.sanitizer import repeats
+from tests.support.sanitizer import repeats, threads
 
 pytestmark = pytest.mark.cuda
 
@@ -171,7 +171,7 @@ def test_threads_share_the_library():
             )
             return set(kernels), bool((outs.cpu() == exact_linear(input, weight).cpu()).all())
 
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+    with concurrent.futures.ThreadPoolExecutor(threads(4)) as pool:
         assert list(pool.map(multiply, range(70, 78))) == [({"sm80/CublasLtProduct"}, True)] * 8
 
 

@@ -11,6 +11,11 @@ def repeats(count):
     return 1 if IS_ACTIVE else count
 
 
+def threads(count):
+    """racecheck loses track of launches that threads make at once, or hangs."""
+    return 1 if _TOOL == "racecheck" else count
+
+
 def past_a_grid_dimension():
     """A batch too large for `gridDim.y`. racecheck checks each block alone, so it needs fewer."""
     return 1024 if _TOOL == "racecheck" else 70000
