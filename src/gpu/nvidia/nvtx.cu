@@ -8,6 +8,8 @@
 #include <nvtx3/nvToolsExtMemCudaRt.h>
 #endif
 
+#include <cstdlib>
+
 #include "core/profiler_range.h"
 
 namespace infini::ops {
@@ -33,7 +35,11 @@ void Pop() { nvtxDomainRangePop(Domain()); }
 
 }  // namespace
 
-bool gpu::HasNvtxTool() { return Domain() != nullptr; }
+// Tools attach through this variable. `Domain()` cannot tell: compute-sanitizer's is null too.
+bool gpu::HasNvtxTool() {
+  static const bool kIsAttached = std::getenv("NVTX_INJECTION64_PATH") != nullptr;
+  return kIsAttached;
+}
 
 void gpu::MarkInitialized([[maybe_unused]] const Context& context,
                           [[maybe_unused]] const void* data, [[maybe_unused]] std::size_t bytes) {
