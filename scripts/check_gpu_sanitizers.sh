@@ -25,7 +25,8 @@ run_shard() {
       test_options=(--grid-limit 1024) # A million blocks would take it hours.
       ;;
   esac
-  INFINI_OPS_TEST_SANITIZER=$tool compute-sanitizer --tool "$tool" "${options[@]}" --error-exitcode 1 --show-backtrace device \
+  INFINI_OPS_TEST_SANITIZER=$tool compute-sanitizer --tool "$tool" "${options[@]}" \
+    --error-exitcode 1 --show-backtrace device \
     --target-processes application-only --port $((49152 + 16 * shard)) \
     "$python" -m pytest tests/ops --verbose --tb=short --device cuda --shard "$shard/$jobs" \
     "${test_options[@]}" "${@:3}" > "$log" 2>&1 || status=1
