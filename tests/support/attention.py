@@ -187,9 +187,7 @@ def scatter(sequences, table, num_pages, page):
     cache = nans((num_pages, page, *sequences[0].shape[1:]), sequences[0].dtype)
     for pages, sequence in zip(table, sequences, strict=True):
         positions = torch.arange(len(sequence))
-        cache.view(torch.uint8)[pages[positions // page], positions % page] = sequence.view(
-            torch.uint8
-        )
+        cache[pages[positions // page], positions % page] = sequence
     return cache
 
 
