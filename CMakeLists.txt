@@ -56,9 +56,9 @@ if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 
 include(cmake/OperatorHeaders.cmake)
+include(cmake/Sources.cmake)
 
-file(GLOB sources CONFIGURE_DEPENDS src/core/*.cc src/ops/*.cc)
-add_library(infiniops SHARED ${sources})
+add_library(infiniops SHARED ${core_sources})
 add_library(infini::ops ALIAS infiniops)
 target_include_directories(infiniops
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>

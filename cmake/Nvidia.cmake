@@ -25,8 +25,8 @@ enable_language(CUDA)
 find_package(CUDAToolkit 12.0 REQUIRED)
 set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
 
-# Compiles the files that match `patterns` for the architectures from `oldest` to `newest`.
-function(add_cuda_objects name oldest newest patterns)
+# Compiles `sources` for the architectures from `oldest` to `newest`.
+function(add_cuda_objects name oldest newest sources)
   set(targets "")
   foreach(architecture IN LISTS architectures)
     string(REGEX MATCH "[0-9]+" number ${architecture})
@@ -38,8 +38,7 @@ function(add_cuda_objects name oldest newest patterns)
       endif()
     endif()
   endforeach()
-  file(GLOB sources CONFIGURE_DEPENDS ${patterns})
-  if(targets AND sources)
+  if(targets)
     infini_ops_add_objects(${name} ${sources})
     set_target_properties(${name} PROPERTIES CUDA_STANDARD 17)
     target_compile_definitions(${name} PRIVATE
@@ -48,8 +47,8 @@ function(add_cuda_objects name oldest newest patterns)
   endif()
 endfunction()
 
-add_cuda_objects(infiniops_gpu 80 999 "src/gpu/*.cu;src/gpu/nvidia/*.cu")
-add_cuda_objects(infiniops_sm90 90 90 "src/gpu/nvidia/sm90/*.cu")
+add_cuda_objects(infiniops_gpu 80 999 "${sm80_sources}")
+add_cuda_objects(infiniops_sm90 90 90 "${sm90_sources}")
 if(TARGET infiniops_sm90)
   set_property(TARGET infiniops_sm90 PROPERTY CUDA_COMPILER_LAUNCHER
     sh ${CMAKE_CURRENT_LIST_DIR}/forbid_serialized_wgmma.sh ${CMAKE_CUDA_COMPILER_LAUNCHER})

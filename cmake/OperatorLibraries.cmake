@@ -1,7 +1,5 @@
 # The platforms whose kernels are `src/composed/` over the vendor's operator library.
 
-file(GLOB composed_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/composed/*.cc)
-
 # `root` is a cache or environment variable with the SDK's folder, which must have `HEADER`.
 function(add_library_platform name root)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "DEFAULT;HEADER" "LIBRARIES")
@@ -18,8 +16,7 @@ function(add_library_platform name root)
   endif()
   set(INFINI_OPS_SDK_ROOT ${sdk} PARENT_SCOPE)
 
-  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${lower}/*.cc)
-  infini_ops_add_objects(infiniops_${lower} ${composed_sources} ${sources})
+  infini_ops_add_objects(infiniops_${lower} ${composed_sources} ${${lower}_sources})
   target_include_directories(infiniops_${lower} SYSTEM PRIVATE ${sdk}/include)
   target_compile_definitions(infiniops_${lower} PRIVATE
     INFINI_OPS_COMPOSED_RUNTIME=<runtime/${lower}.h> INFINI_OPS_COMPOSED_PLATFORM=k${name})

@@ -13,8 +13,8 @@ TABLE = re.compile(r"^\| Operator \| CPU \|.*?\n\n", re.DOTALL | re.MULTILINE)
 # The sources that register each column's native kernels.
 COLUMNS = {
     "CPU": ["src/cpu/**/*.cc"],
-    "NVIDIA": ["src/gpu/*.cu", "src/gpu/nvidia/**/*.cu"],
-    "Iluvatar, MetaX, Moore, Hygon": ["src/gpu/*.cu", "src/gpu/vendor/*.cu"],
+    "NVIDIA": ["src/gpu/**/*.cu"],
+    "Iluvatar, MetaX, Moore, Hygon": ["src/gpu/*/*.cu", "src/gpu/*/cuda_like/*.cu"],
     "Cambricon, Ascend": ["src/composed/*.cc"],
 }
 SLOTS = {"kHandWrittenSlot": 1, "kHandWrittenGemmSlot": 2, "kAtenSlot": 8, "kLinkedSlot": 16}
@@ -27,7 +27,9 @@ def find(pattern: str, *globs: str) -> list[re.Match[str]]:
 
 def definitions() -> dict[str, list[str]]:
     """Each operator's class, and what it lowers to."""
-    found = (re.findall(r"\w+", m[1]) for m in find(r"INFINI_OPS_DEFINE\((.*?)\)", "src/ops/*.cc"))
+    found = (
+        re.findall(r"\w+", m[1]) for m in find(r"INFINI_OPS_DEFINE\((.*?)\)", "src/ops/*/*.cc")
+    )
     return {operator: targets for operator, *targets in found}
 
 

@@ -10,19 +10,28 @@ from infini import ops
 
 ROOT = Path(__file__).parent.parent
 
-# What each folder may include besides the public headers and itself. The longest prefix applies.
+# What each folder may include besides the public headers and itself.
 MAY_USE = {
     "include": [],
     "src/core": [],
-    "src/ops": ["core"],
+    "src/primitives": ["core"],
+    "src/ops": ["core", "primitives"],
     "src/runtime": ["core"],
-    "src/cpu": ["core", "ops"],
-    "src/gpu": ["core", "ops", "runtime"],
-    "src/composed": ["core", "ops", "runtime"],
-    "src/cambricon": ["core", "ops", "runtime", "composed"],
-    "src/ascend": ["core", "ops", "runtime", "composed"],
-    "src/torch": ["core", "ops", "runtime"],
+    "src/cpu": ["core", "primitives"],
+    "src/gpu": ["core", "primitives", "runtime"],
+    "src/composed": ["core", "primitives", "runtime"],
+    "src/torch": ["core", "primitives", "runtime"],
     "src/python": ["core"],
+}
+FAMILIES = {
+    "attention",
+    "cache",
+    "elementwise",
+    "experts",
+    "norm",
+    "product",
+    "sampling",
+    "softmax",
 }
 SOURCES = [
     path
@@ -45,8 +54,14 @@ def test_folders_include_only_what_they_may():
         for _, header in includes(path):
             if (ROOT / "src" / header).is_file():
                 assert header.split("/")[0] in allowed, f"{relative} includes {header}"
-                if header.startswith("gpu/nvidia/"):
-                    assert relative.startswith("src/gpu/nvidia/"), f"{relative} includes {header}"
+                if needs := {"sm80", "sm90"} & set(header.split("/")):
+                    assert {"sm90", *needs} & set(path.parts), f"{relative} includes {header}"
+
+
+def test_every_layer_has_the_same_families():
+    for layer in ("src/primitives", "src/ops", "src/cpu", "src/gpu", "tests/ops"):
+        folders = {path.name for path in (ROOT / layer).iterdir() if path.is_dir()}
+        assert folders - {"base", "__pycache__"} == FAMILIES, layer
 
 
 def test_only_the_backend_includes_torch():

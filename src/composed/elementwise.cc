@@ -1,4 +1,4 @@
-#include "ops/elementwise.h"
+#include "primitives/elementwise/elementwise.h"
 
 #include <vector>
 

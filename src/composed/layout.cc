@@ -6,7 +6,7 @@
 #include "composed/vendor.h"
 #include "core/overlap.h"
 #include "core/views.h"
-#include "ops/any_element.h"
+#include "primitives/elementwise/any_element.h"
 
 namespace infini::ops::composed {
 namespace {

@@ -6,8 +6,8 @@
 #include "composed/layout.h"
 #include "composed/vendor.h"
 #include "core/views.h"
-#include "ops/gated_product.h"
-#include "ops/matrix_product.h"
+#include "primitives/product/gated_product.h"
+#include "primitives/product/matrix_product.h"
 
 namespace infini::ops::composed {
 namespace {

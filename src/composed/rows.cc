@@ -7,8 +7,8 @@
 #include "composed/vendor.h"
 #include "core/check.h"
 #include "infini/ops/embedding.h"
-#include "ops/normalize_rows.h"
-#include "ops/row_softmax.h"
+#include "primitives/norm/normalize_rows.h"
+#include "primitives/softmax/row_softmax.h"
 
 namespace infini::ops::composed {
 namespace {

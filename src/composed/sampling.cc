@@ -1,6 +1,6 @@
 // No vendor's sampler has our order of tokens or our random numbers, so the CPU's kernel draws.
 
-#include "ops/sampling.h"
+#include "primitives/sampling/sampling.h"
 
 #include <cstdint>
 #include <list>

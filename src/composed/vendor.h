@@ -6,7 +6,7 @@
 #include <cstddef>
 
 #include "composed/call.h"
-#include "ops/elementwise.h"
+#include "primitives/elementwise/elementwise.h"
 
 namespace infini::ops::composed::vendor {
 

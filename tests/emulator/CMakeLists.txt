@@ -1,15 +1,13 @@
 # One library for each warp width. Loaded beside libinfiniops, it registers the portable kernels,
 # compiled for the CPU, as a platform of its own.
 
-set(gpu ${PROJECT_SOURCE_DIR}/src/gpu)
-file(GLOB kernels CONFIGURE_DEPENDS ${gpu}/*.cu ${gpu}/vendor/*.cu)
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
-set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
+set_source_files_properties(${cuda_like_sources} PROPERTIES LANGUAGE CXX)
 add_custom_target(emulator)
 
 function(add_emulator warp_size platform)
   set(name emulator${warp_size})
-  add_library(${name} MODULE ${kernels} ${sources})
+  add_library(${name} MODULE ${cuda_like_sources} ${sources})
   set_target_properties(${name} PROPERTIES CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
   target_compile_definitions(${name} PRIVATE INFINI_OPS_GPU_RUNTIME="emulator/runtime.h"

@@ -2,8 +2,8 @@
 
 #include <exception>
 
-#include "gpu/launch.h"
-#include "gpu/reduce.cuh"
+#include "gpu/base/launch.h"
+#include "gpu/base/reduce.cuh"
 
 namespace infini::ops::gpu {
 namespace {

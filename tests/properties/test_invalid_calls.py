@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from infini import ops
-from tests.ops.test_copies import DTYPES
+from tests.ops.elementwise.test_copies import DTYPES
 from tests.properties.calls import CALLS
 from tests.properties.draw import Draw, random_examples
 from tests.properties.placement import PlacedCall, View, has_elements

@@ -5,9 +5,9 @@ import torch
 
 from infini import ops
 from infini.ops import _check
-from tests.ops import test_flash_attn_varlen_func as varlen
-from tests.ops import test_flash_attn_with_kvcache as kvcache
-from tests.ops import test_kv_cache as caches
+from tests.ops.attention import test_flash_attn_varlen_func as varlen
+from tests.ops.attention import test_flash_attn_with_kvcache as kvcache
+from tests.ops.cache import test_kv_cache as caches
 from tests.support.target import Target
 
 

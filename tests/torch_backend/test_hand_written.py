@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from infini import ops
-from tests.ops import test_flash_attn_varlen_func as varlen
+from tests.ops.attention import test_flash_attn_varlen_func as varlen
 from tests.support.target import Target
 
 VARLEN = [p for p in varlen.PROBLEMS if p not in varlen.TILES and not p.page and not p.alibi]

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "cpu/attention/task_view.h"
-#include "cpu/parallel.h"
+#include "cpu/base/parallel.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 

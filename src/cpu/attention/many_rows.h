@@ -17,8 +17,8 @@
 
 #include "cpu/attention/finish.h"
 #include "cpu/attention/task_view.h"
-#include "cpu/parallel.h"
-#include "cpu/simd/transpose.h"
+#include "cpu/base/parallel.h"
+#include "cpu/base/simd/transpose.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 

@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "core/strided.h"
-#include "cpu/parallel.h"
+#include "cpu/base/parallel.h"
 
 namespace infini::ops::cpu {
 namespace {

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "ops/attention.h"
+#include "primitives/attention/attention.h"
 
 namespace infini::ops::cpu {
 

@@ -7,8 +7,8 @@
 #include <cstdint>
 
 #include "cpu/attention/schedule.h"
-#include "cpu/kernel.h"
-#include "cpu/simd.h"
+#include "cpu/base/kernel.h"
+#include "cpu/base/simd.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 

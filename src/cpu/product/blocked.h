@@ -9,9 +9,9 @@
 
 #include <cstdint>
 
+#include "cpu/base/scratch.h"
 #include "cpu/product/method.h"
 #include "cpu/product/packing.h"
-#include "cpu/scratch.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 

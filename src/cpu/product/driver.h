@@ -4,10 +4,10 @@
 
 #include <cstdint>
 
-#include "cpu/parallel.h"
+#include "cpu/base/parallel.h"
+#include "cpu/base/simd/transpose.h"
 #include "cpu/product/method.h"
-#include "cpu/simd/transpose.h"
-#include "ops/matrix_product.h"
+#include "primitives/product/matrix_product.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "cpu/product/driver.h"
-#include "ops/matrix_product.h"
+#include "primitives/product/matrix_product.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 

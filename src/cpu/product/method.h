@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
+#include "cpu/base/simd.h"
 #include "cpu/product/tiling.h"
-#include "cpu/simd.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 

@@ -4,9 +4,9 @@
 
 #include <cstdint>
 
+#include "cpu/base/simd/transpose.h"
 #include "cpu/product/method.h"
 #include "cpu/product/words.h"
-#include "cpu/simd/transpose.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 

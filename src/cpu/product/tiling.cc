@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "cpu/parallel.h"
+#include "cpu/base/parallel.h"
 
 namespace infini::ops::cpu {
 namespace {

@@ -12,7 +12,7 @@
 
 #include <cstdint>
 
-#include "cpu/simd.h"
+#include "cpu/base/simd.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 

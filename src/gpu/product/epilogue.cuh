@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include "gpu/fast_math.cuh"
-#include "ops/matrix_product.h"
+#include "gpu/base/fast_math.cuh"
+#include "primitives/product/matrix_product.h"
 
 namespace infini::ops::gpu {
 

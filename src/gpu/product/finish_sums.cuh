@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "gpu/items.cuh"
+#include "gpu/base/items.cuh"
 #include "gpu/product/epilogue.cuh"
 
 namespace infini::ops::gpu {

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "ops/matrix_product.h"
+#include "primitives/product/matrix_product.h"
 
 namespace infini::ops::gpu {
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "core/views.h"
-#include "ops/attention_lowering.h"
+#include "primitives/attention/valid_indices.h"
 #include "torch/plain_attention.h"
 #include "torch/primitives/primitives.h"
 #include "torch/tensors.h"

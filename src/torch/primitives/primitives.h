@@ -6,10 +6,10 @@
 #include <ATen/core/Tensor.h>
 
 #include "core/context.h"
-#include "ops/attention.h"
-#include "ops/cache_append.h"
-#include "ops/rotate_heads.h"
-#include "ops/write_cache.h"
+#include "primitives/attention/attention.h"
+#include "primitives/attention/cache_append.h"
+#include "primitives/cache/rotate_heads.h"
+#include "primitives/cache/write_cache.h"
 
 namespace infini::ops::torch_backend {
 

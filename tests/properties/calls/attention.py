@@ -3,7 +3,7 @@ from functools import partial
 
 import torch
 
-from tests.ops.test_flash_attn_with_kvcache import caches_of
+from tests.ops.attention.test_flash_attn_with_kvcache import caches_of
 from tests.properties.draw import poisoned
 from tests.support import assert_same_bits
 from tests.support.attention import Expected, Problem, attend, paged

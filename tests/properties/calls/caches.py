@@ -2,8 +2,8 @@
 
 import torch
 
-from tests.ops import test_rotary_embedding as rotary
-from tests.ops.test_kv_cache import PAGES, Write, paged_layout
+from tests.ops.cache import test_rotary_embedding as rotary
+from tests.ops.cache.test_kv_cache import PAGES, Write, paged_layout
 from tests.properties.draw import extremes, poisoned
 from tests.support import assert_same_bits
 

@@ -3,9 +3,9 @@ from functools import partial
 
 import torch
 
-from tests.ops.test_activations import FORWARDS, FUNCTIONS, silu
-from tests.ops.test_arithmetic import SIGNED
-from tests.ops.test_copies import DTYPES, assert_same_numbers
+from tests.ops.elementwise.test_activations import FORWARDS, FUNCTIONS, silu
+from tests.ops.elementwise.test_arithmetic import SIGNED
+from tests.ops.elementwise.test_copies import DTYPES, assert_same_numbers
 from tests.properties.draw import extremes, poisoned
 from tests.support import FLOATS, assert_close, assert_same_bits
 

@@ -3,8 +3,8 @@ from functools import partial
 
 import torch
 
-from tests.ops.test_expert_routing import assert_routed, grouped_merits, routing
-from tests.ops.test_moe_align_block_size import assert_aligned
+from tests.ops.experts.test_expert_routing import assert_routed, grouped_merits, routing
+from tests.ops.experts.test_moe_align_block_size import assert_aligned
 from tests.properties.draw import poisoned
 from tests.support import assert_close
 

@@ -2,7 +2,7 @@ import math
 
 import torch
 
-from tests.ops.test_linear_silu_and_mul import eighths
+from tests.ops.product.test_linear_silu_and_mul import eighths
 from tests.properties.draw import poisoned
 from tests.support import assert_close
 from tests.support.products import assert_product

@@ -3,10 +3,10 @@ from functools import partial
 
 import torch
 
-from tests.ops import test_rms_norm
-from tests.ops.sampling_reference import Distribution, uniforms
-from tests.ops.test_apply_repetition_penalties import reference as penalized
-from tests.ops.test_softmax import assert_softmax, causal_mask
+from tests.ops.norm import test_rms_norm
+from tests.ops.sampling.reference import Distribution, uniforms
+from tests.ops.sampling.test_apply_repetition_penalties import reference as penalized
+from tests.ops.softmax.test_softmax import assert_softmax, causal_mask
 from tests.properties.draw import extremes, poisoned
 from tests.support import assert_close, assert_same_bits
 

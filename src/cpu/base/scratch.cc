@@ -1,0 +1,50 @@
+#include "cpu/base/scratch.h"
+
+#include <new>
+
+namespace infini::ops::cpu::scratch_detail {
+namespace {
+
+constexpr size_t kAlignment = 64;
+constexpr size_t kArenaBytes = size_t{16} << 20;
+
+void* Allocate(size_t size_bytes) {
+  return ::operator new (size_bytes, std::align_val_t{kAlignment});
+}
+
+void Free(void* data) { ::operator delete (data, std::align_val_t{kAlignment}); }
+
+// A stack: local variables are released in the reverse of the order they were made in.
+struct Arena {
+  char* base = static_cast<char*>(Allocate(kArenaBytes));
+  size_t used = 0;
+
+  ~Arena() { Free(base); }
+};
+
+Arena& ThreadArena() {
+  thread_local Arena arena;
+  return arena;
+}
+
+}  // namespace
+
+void* Acquire(size_t size_bytes) {
+  Arena& arena = ThreadArena();
+  if (size_bytes >= kArenaBytes - arena.used) return Allocate(size_bytes);
+  char* data = arena.base + arena.used;
+  arena.used += (size_bytes + kAlignment - 1) / kAlignment * kAlignment;
+  return data;
+}
+
+void Release(void* data) {
+  Arena& arena = ThreadArena();
+  const size_t offset = reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(arena.base);
+  if (offset < kArenaBytes) {
+    arena.used = offset;
+  } else {
+    Free(data);
+  }
+}
+
+}  // namespace infini::ops::cpu::scratch_detail

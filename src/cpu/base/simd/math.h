@@ -1,0 +1,65 @@
+// Transcendental functions, within a few units in the last place. All of them keep NaN. The
+// polynomials are minimax fits on the interval each one serves.
+
+#pragma once
+
+#include "cpu/base/simd/vector.h"
+
+namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
+
+// Horner's rule; the coefficients start with the highest power.
+template <typename... Rest>
+INFINI_OPS_SIMD_INLINE Vector Polynomial(Vector x, float highest, Rest... rest) {
+  Vector sum = Broadcast(highest);
+  ((sum = Fma(sum, x, Broadcast(rest))), ...);
+  return sum;
+}
+
+// Overflows to infinity. Results below 2.5e-38 are exactly 0, which keeps slow denormals out of
+// softmax.
+INFINI_OPS_SIMD_INLINE Vector Exp(Vector x) {
+  constexpr float kLowest = -86.6F;
+  constexpr float kOverflowing = 89.0F;
+  // Adding 1.5 * 2^23 rounds to an integer n; the 126 leaves the exponent field of 2^(n - 1) in the
+  // low bits. 2^n itself would not fit when n is 128.
+  constexpr float kRounder = 0x1.8p23F + 126;
+  constexpr float kLn2High = 0x1.62e4p-1F;
+  constexpr float kLn2Low = 1.42860682e-6F;
+
+  const Vector clamped = Min(Broadcast(kOverflowing), Max(Broadcast(kLowest), x));
+  const Vector shifted = Fma(clamped, Broadcast(kLog2E), Broadcast(kRounder));
+  const Vector n = shifted - kRounder;
+  const Vector r = Fma(n, Broadcast(-kLn2Low), Fma(n, Broadcast(-kLn2High), clamped));
+  const Vector twice_exp_r = Polynomial(r, 2 * 0.00831250753F, 2 * 0.041890271F, 2 * 0.166671157F,
+                                        2 * 0.499992311F, 2.0F, 2.0F);
+  const auto half_scale = BitCast<Vector>(BitCast<BitVector>(shifted) << 23);
+  return Select(x < kLowest, Vector{}, twice_exp_r * half_scale);
+}
+
+// `2^x`, in half the steps of `Exp` on AVX-512. Tiny results are 0 here too: letting them
+// underflow is 15 times slower on a Xeon.
+INFINI_OPS_SIMD_INLINE Vector Exp2(Vector x) {
+#if defined(__AVX512F__)
+  const Vector fraction = _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEG_INF);
+  const Vector mantissa = Polynomial(fraction, 0.00186713103F, 0.00901702829F, 0.0557999146F,
+                                     0.24016445F, 0.693151312F, 1.0F);
+  const __mmask16 is_normal = _mm512_cmp_ps_mask(x, Broadcast(-125.0F), _CMP_NLT_UQ);
+  return _mm512_maskz_scalef_ps(is_normal, mantissa, x);
+#else
+  return Exp(x * 0.693147181F);
+#endif
+}
+
+INFINI_OPS_SIMD_INLINE Vector Sigmoid(Vector x) { return 1.0F / (1.0F + Exp(-x)); }
+
+INFINI_OPS_SIMD_INLINE Vector Tanh(Vector x) {
+  const Vector a = Abs(x);
+  const Vector square = a * a;
+  const Vector series = Polynomial(square, -0.0057170447F, 0.0206505861F, -0.0537434965F,
+                                   0.133314908F, -0.333332837F);
+  const Vector near_zero = Fma(a * square, series, a);
+  const Vector far = 1.0F - 2.0F / (Exp(a + a) + 1.0F);
+  return CopySign(Select(a < 0.625F, near_zero, far), x);
+}
+
+}  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

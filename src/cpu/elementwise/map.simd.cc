@@ -1,0 +1,146 @@
+// Element-wise work on fp16, bf16 and fp32.
+
+#include "cpu/base/element_runs.h"
+#include "cpu/base/kernel.h"
+#include "cpu/base/simd.h"
+#include "cpu/base/streaming_stores.h"
+#include "primitives/elementwise/element_functions.h"
+
+namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
+namespace {
+
+// Out of line: the strided loop is rare, and every function has one.
+template <typename T>
+[[gnu::noinline]] Vector LoadAny(const T* source, int64_t stride, int count) {
+  return stride == 0 ? Broadcast(ToFloat(*source)) : LoadStrided(source, stride, count);
+}
+
+template <typename T>
+[[gnu::noinline]] void StoreAny(T* target, int64_t stride, Vector v, int count) {
+  StoreStrided(target, stride, v, count);
+}
+
+// Maps the start of a contiguous run, up to the end of its last whole line. Gives that size.
+template <int kInputs, typename In, typename Out, typename Function>
+[[gnu::noinline]] int64_t StreamLines(Out* out, const In* input, const In* other, int64_t size,
+                                      const Function function) {
+  constexpr int64_t kPerLine = kCacheLineBytes / sizeof(Out);
+  constexpr int64_t kAhead = kReadAheadBytes / sizeof(In);
+  const int64_t head = BytesToLine(out) / int64_t{sizeof(Out)};
+  for (int64_t i = 0; i < head; i += kLanes) {
+    const int count = head - i < kLanes ? static_cast<int>(head - i) : kLanes;
+    StoreAny(out + i, 1, function(Load(input + i), Load(other + i)), count);
+  }
+  int64_t i = head;
+  for (; i + kPerLine <= size; i += kPerLine) {
+    __builtin_prefetch(input + i + kAhead, 0, 2);
+    if constexpr (kInputs == 2) __builtin_prefetch(other + i + kAhead, 0, 2);
+#pragma GCC unroll 2
+    for (int64_t j = i; j < i + kPerLine; j += kLanes) {
+      Stream(out + j, function(Load(input + j), Load(other + j)));
+    }
+  }
+  FinishStreaming();
+  return i;
+}
+
+template <typename In, typename Out, int kInputs, typename Function>
+void MapRun(const ElementRun& run, const Function function) {
+  Out* const out = run.Start<Out>(kOutElement);
+  const In* const input = run.Start<In>(kInputElement);
+  const In* const other = run.Start<In>(kOtherElement);
+  const int64_t size = run.size;
+  int64_t i = 0;
+  if (run.IsContiguous()) {
+    if (run.streams) i = StreamLines<kInputs>(out, input, other, size, function);
+    for (; i + kLanes <= size; i += kLanes) {
+      Store(out + i, function(Load(input + i), Load(other + i)));
+    }
+  }
+  const auto [out_stride, input_stride, other_stride] = run.strides;
+  for (; i < size; i += kLanes) {
+    const int count = size - i < kLanes ? static_cast<int>(size - i) : kLanes;
+    const Vector x = LoadAny(input + i * input_stride, input_stride, count);
+    const Vector y = kInputs == 1 ? x : LoadAny(other + i * other_stride, other_stride, count);
+    StoreAny(out + i * out_stride, out_stride, function(x, y), count);
+  }
+}
+
+template <int kInputs, typename Function>
+void Map(const MapElements::Args& args, int64_t cost, const Function& function) {
+  DispatchFloat(args.out.dtype(), [&](auto zero) {
+    using T = decltype(zero);
+    ForEachRun(args.out, args.input, args.other, cost,
+               [&](const ElementRun& run) { MapRun<T, T, kInputs>(run, function); });
+  });
+}
+
+// The polynomial is a minimax fit of the binary logarithm of the normal distribution's tail, which
+// it gives to within 5e-8. It keeps falling past the fitted interval of [0, 6].
+INFINI_OPS_SIMD_INLINE Vector Gelu(Vector x) {
+  const Vector tail =
+      Exp2(Polynomial(Abs(x), -1.19862211e-06F, 1.99410349e-05F, -9.55823918e-05F, -0.000348918137F,
+                      0.007327603F, -0.0526675155F, -0.459156057F, -1.15111101F, -0.999999917F));
+  return x * Select(x < 0, tail, 1.0F - tail);
+}
+
+INFINI_OPS_SIMD_INLINE Vector GeluTanh(Vector x) {
+  return x * Sigmoid(x * Polynomial(x * x, element::kGeluCubic, float{element::kGeluLinear}));
+}
+
+bool MapVectors(const Context& /*context*/, const MapElements::Args& args) {
+  if (!IsComputedInFloat(args.out.dtype())) return false;
+  const Vector alpha = Broadcast(static_cast<float>(args.alpha.real));
+  using Function = MapElements::Function;
+  switch (args.function) {
+    case Function::kAdd:
+      Map<2>(args, kCheapElement, [alpha](Vector x, Vector y) { return Fma(alpha, y, x); });
+      break;
+    case Function::kMul:
+      Map<2>(args, kCheapElement, [](Vector x, Vector y) { return x * y; });
+      break;
+    case Function::kSiluAndMul:
+      Map<2>(args, 2 * kCostlyElement, [](Vector x, Vector y) { return x * Sigmoid(x) * y; });
+      break;
+    case Function::kRelu:
+      Map<1>(args, kCheapElement, [](Vector x, Vector) { return Max(Vector{}, x); });
+      break;
+    case Function::kSilu:
+      Map<1>(args, kCostlyElement, [](Vector x, Vector) { return x * Sigmoid(x); });
+      break;
+    case Function::kSigmoid:
+      Map<1>(args, kCostlyElement, [](Vector x, Vector) { return Sigmoid(x); });
+      break;
+    case Function::kGelu:
+      Map<1>(args, kCostlyElement, [](Vector x, Vector) { return Gelu(x); });
+      break;
+    case Function::kGeluTanh:
+      Map<1>(args, kCostlyElement, [](Vector x, Vector) { return GeluTanh(x); });
+      break;
+  }
+  return true;
+}
+
+INFINI_OPS_CPU_KERNEL(MapElements, MapVectors);
+
+bool ConvertVectors(const Context& /*context*/, const ConvertElements::Args& args) {
+  const DataType from = args.input.dtype(), to = args.out.dtype();
+  if (from == to || !IsComputedInFloat(from) || !IsComputedInFloat(to)) return false;
+  DispatchFloat(from, [&](auto input_zero) {
+    DispatchFloat(to, [&](auto out_zero) {
+      using In = decltype(input_zero);
+      using Out = decltype(out_zero);
+      if constexpr (!std::is_same_v<In, Out>) {
+        ForEachRun(args.out, args.input, args.input, kCheapElement, [](const ElementRun& run) {
+          MapRun<In, Out, 1>(run, [](Vector x, Vector) { return x; });
+        });
+      }
+    });
+  });
+  return true;
+}
+
+INFINI_OPS_CPU_KERNEL(ConvertElements, ConvertVectors);
+
+}  // namespace
+}  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

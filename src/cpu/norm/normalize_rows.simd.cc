@@ -1,0 +1,102 @@
+// A thread owns whole rows. The second pass finds its row in the cache, and prefetches the next.
+
+#include "primitives/norm/normalize_rows.h"
+
+#include <cmath>
+
+#include "cpu/base/kernel.h"
+#include "cpu/base/parallel.h"
+#include "cpu/base/simd.h"
+
+namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
+namespace {
+
+using Op = NormalizeRows;
+
+// With `kDense` the stride is a constant, and the loops have no branch.
+template <typename T, bool kDense>
+struct Row {
+  Vector Load(int64_t i, int count) const { return LoadStrided(data + i * Step(), Step(), count); }
+  void Store(int64_t i, Vector v, int count) const {
+    StoreStrided(data + i * Step(), Step(), v, count);
+  }
+  int64_t Step() const { return kDense ? 1 : stride; }
+
+  T* data;
+  int64_t stride;
+};
+
+template <typename Produce>
+float SumOfSquares(int64_t width, const Produce& produce) {
+  // Four sums in turn hide the latency of the multiply-add.
+  Vector sums[4] = {};
+  ForEachVector(width, [&](int64_t i, int count) {
+    const Vector x = produce(i, count);
+    const Vector newest = Fma(x, x, sums[0]);
+    sums[0] = sums[1];
+    sums[1] = sums[2];
+    sums[2] = sums[3];
+    sums[3] = newest;
+  });
+  return ReduceSum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+template <typename T, bool kDense>
+void NormalizeRow(const Op::Args& args, const Offsets<4>& offsets, int64_t to_next_input) {
+  const auto row_of = [&](Op::Operand operand) {
+    return Row<T, kDense>{DataAs<T>(args[operand]) + offsets[operand],
+                          args[operand].strides().back()};
+  };
+  const int64_t width = Dim(args.input, -1);
+  const auto input = row_of(Op::kInput);
+  const auto out = row_of(Op::kOut);
+  const auto source = row_of(args.residual != nullptr ? Op::kSum : Op::kInput);
+
+  float squares = 0;
+  if (args.residual != nullptr) {
+    const auto residual = row_of(Op::kResidual);
+    squares = SumOfSquares(width, [&](int64_t i, int count) {
+      const Vector sum = input.Load(i, count) + residual.Load(i, count);
+      source.Store(i, sum, count);
+      return source.Load(i, count);
+    });
+  } else {
+    squares = SumOfSquares(width, [&](int64_t i, int count) { return input.Load(i, count); });
+  }
+
+  const float scale = 1 / std::sqrt(squares / static_cast<float>(width) + args.eps);
+  if (args.weight == nullptr) {
+    ForEachVector(width, [&](int64_t i, int count) {
+      Prefetch(input.data, to_next_input + i);
+      out.Store(i, source.Load(i, count) * scale, count);
+    });
+    return;
+  }
+  const Row<T, kDense> weight{DataAs<T>(*args.weight), args.weight->stride(0)};
+  ForEachVector(width, [&](int64_t i, int count) {
+    Prefetch(input.data, to_next_input + i);
+    out.Store(i, source.Load(i, count) * scale * weight.Load(i, count), count);
+  });
+}
+
+bool NormalizeRowsInTwoPasses(const Context& /*context*/, const Op::Args& args) {
+  bool is_dense = args.weight == nullptr || args.weight->stride(0) == 1;
+  for (const Op::Operand operand : {Op::kInput, Op::kOut, Op::kResidual, Op::kSum}) {
+    is_dense = is_dense && args[operand].stride(-1) == 1;
+  }
+  const auto normalize = DispatchFloat(args.input.dtype(), [&](auto zero) {
+    using T = decltype(zero);
+    return is_dense ? NormalizeRow<T, true> : NormalizeRow<T, false>;
+  });
+  const StridedSpace<4> rows = args.Rows();
+  const int64_t to_next_input = rows.dimensions[0].strides[Op::kInput];
+  ParallelFor(rows.count, GrainFor(3 * Dim(args.input, -1)), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) normalize(args, rows[row], to_next_input);
+  });
+  return true;
+}
+
+INFINI_OPS_CPU_KERNEL(NormalizeRows, NormalizeRowsInTwoPasses);
+
+}  // namespace
+}  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

@@ -1,0 +1,94 @@
+#pragma once
+
+// What a warp of the decode kernel brings into the L2 while the previous kernel still runs.
+//
+// Finding its first keys takes the lengths and a page id, which that kernel may be writing. So they
+// are only guesses: a wrong one wastes a prefetch, and all is read again after the wait.
+
+#include <cstdint>
+
+#include "gpu/attention/sm80/decode/schedule.cuh"
+#include "gpu/base/launch.h"
+#include "primitives/attention/attention.h"
+
+namespace infini::ops::gpu::decode {
+
+// The start of the indices, which a layer's weights have displaced.
+__device__ __forceinline__ void PrefetchIndices(const Attention::Args& args, int item) {
+  constexpr int kLineIndices = 16;  // Half a line if they are int32.
+  const auto prefetch = [](const attention::Indices& indices, int64_t row, int64_t column) {
+    const int64_t offset = row * indices.row_stride + column * indices.column_stride;
+    Prefetch(static_cast<const char*>(indices.data) +
+             offset * (indices.dtype == DataType::kInt64 ? 8 : 4));
+  };
+  const attention::Indices& lengths = args.key_offsets ? args.key_offsets : args.key_lengths;
+  if (lengths && item * kLineIndices < args.batch) prefetch(lengths, item * kLineIndices, 0);
+  const int lines_per_row = CeilDiv(static_cast<int>(args.max_pages), kLineIndices);
+  if (lines_per_row > 0 && item / lines_per_row < args.batch) {
+    prefetch(args.block_table, item / lines_per_row, item % lines_per_row * kLineIndices);
+  }
+}
+
+// `Indices::At`, past the L1, where a stale copy would outlive the wait.
+__device__ __forceinline__ int64_t Guess(const attention::Indices& indices, int64_t row,
+                                         int64_t column = 0) {
+  const int64_t offset = row * indices.row_stride + column * indices.column_stride;
+  return indices.dtype == DataType::kInt64
+             ? static_cast<const volatile int64_t*>(indices.data)[offset]
+             : static_cast<const volatile int32_t*>(indices.data)[offset];
+}
+
+// For `Pieces`, in a call that `has_only_lengths`.
+struct GuessedSequences {
+  __device__ static attention::Sequence At(const Attention::Args& args, const Plan&, int index) {
+    const int64_t cached = args.key_lengths ? Guess(args.key_lengths, index) : 0;
+    const int64_t longest = attention::Min<int64_t>(args.capacity(), attention::kMaxLength);
+    attention::Sequence sequence;
+    sequence.index = sequence.kv_entry = index;
+    sequence.num_queries = args.max_queries;
+    if (cached >= 0 && cached <= longest - args.appended_keys) {
+      sequence.num_keys =
+          args.key_lengths ? static_cast<int>(cached) + args.appended_keys : args.max_keys;
+    }
+    sequence.diagonal = args.top_left ? 0 : sequence.num_keys - sequence.num_queries;
+    return sequence;
+  }
+};
+
+// Whole, aligned chunks of 16 bytes.
+__device__ __forceinline__ void PrefetchRow(const void* row, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  constexpr int kLineBytes = 128;
+  if (bytes > kLineBytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(bytes) : "memory");
+    return;
+  }
+#endif
+  Prefetch(row);
+}
+
+// One key and its value for each lane. On an H100 more only delay the loads that follow.
+template <int kElementBytes>
+__device__ __forceinline__ void PrefetchFirstKeys(const Attention::Args& args, const Plan& plan,
+                                                  int worker, int kv_head) {
+  Piece piece;
+  if (!Pieces<GuessedSequences>(args, plan, worker).Next(piece)) return;
+  int64_t entry = piece.sequence.kv_entry;
+  int token = piece.keys.begin + static_cast<int>(threadIdx.x);
+  if (token >= piece.keys.end) return;
+  if (args.block_table) {
+    const auto column = static_cast<int>(plan.page_size.Quotient(token));
+    entry = Guess(args.block_table, piece.sequence.index, column);
+    token -= column * static_cast<int>(args.kv_tokens);
+    if (args.CheckPage(entry)) return;
+  }
+  const auto prefetch = [&](const attention::Operand& cache, int num_dims) {
+    PrefetchRow(
+        static_cast<const char*>(cache.data) + cache.Offset(entry, token, kv_head) * kElementBytes,
+        num_dims * kElementBytes);
+  };
+  prefetch(args.k, args.head_dim);
+  prefetch(args.v, args.value_dim);
+}
+
+}  // namespace infini::ops::gpu::decode

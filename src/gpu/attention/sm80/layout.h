@@ -1,0 +1,28 @@
+#pragma once
+
+// What the tensor-core attention kernels ask of a call's tensors.
+
+#include <cstdint>
+
+#include "primitives/attention/attention.h"
+
+namespace infini::ops::gpu {
+
+// Whether rows of `num_dims` elements are short enough, and made of whole, aligned runs of `bytes`.
+inline bool HasRowsOf(std::size_t bytes, const attention::Operand& operand, DataType dtype,
+                      int num_dims) {
+  constexpr int kMaxDims = 256;
+  const auto run_dims = static_cast<int64_t>(bytes / kDataTypeToSize.at(dtype));
+  const int64_t steps =
+      operand.entry_stride | operand.token_stride | operand.head_stride | num_dims;
+  return operand.dim_stride == 1 && num_dims <= kMaxDims && steps % run_dims == 0 &&
+         reinterpret_cast<uintptr_t>(operand.data) % bytes == 0;
+}
+
+// Whether the mask, if there is one, holds bool, fp32 or the dtype of the queries.
+inline bool HasUsualMaskType(const Attention::Args& args) {
+  return args.mask.data == nullptr || args.mask_dtype == DataType::kBool ||
+         args.mask_dtype == DataType::kFloat32 || args.mask_dtype == args.dtype;
+}
+
+}  // namespace infini::ops::gpu

@@ -1,0 +1,135 @@
+#pragma once
+
+// Masks in the `mma.sync` prefill kernel. They hold bool, fp32 or `T`, the dtype of the queries.
+
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#include "core/float_formats.h"
+#include "gpu/attention/sm80/tile/schedule.cuh"
+#include "gpu/attention/sm80/tile/softmax.cuh"
+#include "primitives/attention/attention.h"
+
+namespace infini::ops::gpu::prefill {
+
+// Queries past the end, whose scores go unused, read the last one's mask.
+template <typename Element, int kCount>
+__device__ __forceinline__ void ApplyMaskOf(float (&scores)[kCount], const Attention::Args& args,
+                                            const attention::Sequence& sequence, Strip rows,
+                                            int first_key) {
+  const int lane_key = first_key + LaneColumn();
+  const auto mask_row = [&](int row) {
+    const int query = min(rows.first_query + LaneRow(row), sequence.num_queries - 1);
+    return args.mask.Row<const Element>(sequence.index, query, rows.head) + lane_key;
+  };
+  const Element* const mask[2] = {mask_row(0), mask_row(1)};
+  const int keys_left = sequence.num_keys - lane_key;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const Element element = ColumnOf(i) < keys_left ? mask[RowOf(i)][ColumnOf(i)] : Element{};
+    if constexpr (std::is_same_v<Element, uint8_t>) {
+      if (element == 0) scores[i] = -INFINITY;
+    } else {
+      const float bias = ToFloat(element);
+      scores[i] = bias == -INFINITY ? bias : scores[i] + bias;
+    }
+  }
+}
+
+template <typename T, int kCount>
+__device__ __forceinline__ void ApplyMask(float (&scores)[kCount], const Attention::Args& args,
+                                          const attention::Sequence& sequence, Strip rows,
+                                          int first_key) {
+  if (args.mask_dtype == DataType::kBool) {
+    ApplyMaskOf<uint8_t>(scores, args, sequence, rows, first_key);
+  } else if (args.mask_dtype == DataType::kFloat32) {
+    ApplyMaskOf<float>(scores, args, sequence, rows, first_key);
+  } else {
+    ApplyMaskOf<T>(scores, args, sequence, rows, first_key);
+  }
+}
+
+// What a mask does to a block of scores. Most blocks of most masks are not mixed.
+enum class MaskEffect { kNone, kHidesAll, kMixed };
+
+// `Bits` is as wide as an element. Lanes read along the rows, which costs an eighth of reading in
+// the accumulators' layout.
+template <int kQueries, int kKeys, typename Bits>
+__device__ __forceinline__ MaskEffect SurveyMaskOf(const Attention::Args& args,
+                                                   const attention::Sequence& sequence, Strip rows,
+                                                   int first_key, Bits visible, Bits hidden) {
+  const int first_query = min(rows.first_query, sequence.num_queries - 1);
+  const int queries =
+      args.mask.token_stride == 0 ? 1 : min(kQueries, sequence.num_queries - first_query);
+  const int last_key = min(first_key + kKeys, sequence.num_keys) - 1;
+  static_assert(kKeys <= 64);
+  const int left = min(first_key + static_cast<int>(threadIdx.x % 32), last_key);
+  const Bits* const row = args.mask.Row<const Bits>(sequence.index, first_query, rows.head);
+  const Bits* const columns[2] = {row + left, row + min(left + 32, last_key)};
+  uint32_t in_any = 0;
+  uint32_t in_all = ~0U;
+#pragma unroll 16
+  for (int query = 0; query < queries; ++query) {
+    const int64_t offset = query * args.mask.token_stride;
+    in_any |= columns[0][offset] | columns[1][offset];
+    in_all &= columns[0][offset] & columns[1][offset];
+  }
+  const auto all_are = [&](Bits bits) {
+    return __all_sync(kAllLanes, in_any == bits && in_all == bits);
+  };
+  if (all_are(visible)) return MaskEffect::kNone;
+  return all_are(hidden) ? MaskEffect::kHidesAll : MaskEffect::kMixed;
+}
+
+template <typename T, int kQueries, int kKeys>
+__device__ __forceinline__ MaskEffect SurveyMask(const Attention::Args& args,
+                                                 const attention::Sequence& sequence, Strip rows,
+                                                 int first_key) {
+  const auto survey = [&](auto visible, auto hidden) {
+    return SurveyMaskOf<kQueries, kKeys>(args, sequence, rows, first_key, visible, hidden);
+  };
+  if (args.mask.data == nullptr) return MaskEffect::kNone;
+  if (args.mask_dtype == DataType::kBool) return survey(uint8_t{1}, uint8_t{0});
+  if (args.mask_dtype == DataType::kFloat32) return survey(0U, __float_as_uint(-INFINITY));
+  return survey(uint16_t{0}, FromFloat<T>(-INFINITY).bits);
+}
+
+// Which of a lane's columns any of the warp's queries sees. The values of the others are left out
+// of the product: padding may hold NaN, which a weight of 0 does not hide.
+class SeenColumns {
+ public:
+  static SeenColumns __device__ All() { return SeenColumns(~0U); }
+
+  template <int kRowTiles, int kCount>
+  static __device__ __forceinline__ SeenColumns In(const float (&scores)[kRowTiles][kCount]) {
+    static_assert(kCount / 2 <= 32);
+    uint32_t bits = 0;
+#pragma unroll
+    for (int column = 0; column < kCount / 2; ++column) {
+      const int i = column / 2 * 4 + column % 2;
+      bool seen = false;
+#pragma unroll
+      for (int m = 0; m < kRowTiles; ++m) {
+        seen |= (scores[m][i] != -INFINITY) | (scores[m][i + 2] != -INFINITY);
+      }
+      if (seen) bits |= 1U << column;
+    }
+#pragma unroll
+    for (int lanes = 4; lanes < 32; lanes *= 2) bits |= __shfl_xor_sync(kAllLanes, bits, lanes);
+    return SeenColumns(bits);
+  }
+
+  // The bits to keep of the lane's pair of values among the 8 keys from `key` on.
+  __device__ __forceinline__ uint32_t PairMask(int key) const {
+    const uint32_t pair = bits_ >> key / 4;
+    return ((pair & 1) != 0 ? 0xffffU : 0) | ((pair & 2) != 0 ? 0xffff0000U : 0);
+  }
+
+ private:
+  __device__ explicit SeenColumns(uint32_t bits) : bits_(bits) {}
+
+  uint32_t bits_;
+};
+
+}  // namespace infini::ops::gpu::prefill

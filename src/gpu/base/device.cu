@@ -1,0 +1,110 @@
+// The GPU as the dispatcher and the kernels see it.
+
+#include "gpu/base/device.h"
+
+#include <string>
+
+#include "core/platform.h"
+#include "gpu/base/index_guard.h"
+#include "gpu/base/per_device.h"
+
+namespace infini::ops::gpu {
+namespace {
+
+cudaDeviceProp PropertiesOf(int index) {
+  cudaDeviceProp properties{};
+  CheckCuda(cudaGetDeviceProperties(&properties, index), "reading the device's properties");
+  return properties;
+}
+
+#ifdef INFINI_OPS_NVIDIA
+
+__global__ void Probe() {}
+
+// Code built for an older architecture lacks the newer instructions, whatever the device has.
+int CompiledArchitecture(int index) {
+  const RelaxedCapture relaxed;
+  const DeviceGuard guard(Device(kPlatform, index));
+  cudaFuncAttributes attributes{};
+  CheckCuda(cudaFuncGetAttributes(&attributes, Probe),
+            "loading the kernels (does INFINI_OPS_CUDA_ARCHITECTURES name this GPU?)");
+  return attributes.ptxVersion;
+}
+
+#endif
+
+DeviceFacts ReadFacts(int index) {
+  const cudaDeviceProp properties = PropertiesOf(index);
+  if (properties.warpSize != kWarpSize) {
+    Fail(Error::Kind::kUnsupported, "the kernels were compiled for warps of ", kWarpSize,
+         " lanes, but ", static_cast<const char*>(properties.name), " has ", properties.warpSize,
+         "; rebuild with -DINFINI_OPS_WARP_SIZE=", properties.warpSize);
+  }
+  DeviceFacts facts{};
+  facts.multiprocessors = properties.multiProcessorCount;
+  facts.threads_per_multiprocessor = properties.maxThreadsPerMultiProcessor;
+  facts.shared_bytes_per_block = properties.sharedMemPerBlock;
+  facts.level = Level::kPortable;
+#ifdef INFINI_OPS_NVIDIA
+  const int architecture = CompiledArchitecture(index);
+  facts.shared_bytes_per_block = properties.sharedMemPerBlockOptin;
+  facts.overlaps_launches = architecture >= 90;
+  if (architecture >= 80) facts.level = Level::kSm80;
+  // Code for sm_90a runs on Hopper alone, not on later GPUs.
+  if (architecture == 90 && properties.major == 9) facts.level = Level::kSm90;
+#endif
+  return facts;
+}
+
+class GpuPlatform : public Platform {
+ public:
+  int DeviceCount() const override { return GpuRuntime::DeviceCount(); }
+
+  std::string Describe(int index) const override {
+    const cudaDeviceProp properties = PropertiesOf(index);
+    return Join(
+        {static_cast<const char*>(properties.name), ", ", properties.totalGlobalMem >> 20, " MiB"});
+  }
+
+  Span<Level> Levels(int index) const override {
+    static constexpr Level kLevels[] = {Level::kPortable, Level::kSm80, Level::kSm90};
+    std::size_t count = 1;
+    while (kLevels[count - 1] != FactsOf(index).level) ++count;
+    return {kLevels, count};
+  }
+
+  int ExchangeDevice(int index) const override { return GpuRuntime::ExchangeDevice(index); }
+
+  void CheckErrors(int index, void* stream) const override {
+    RaiseBadIndex(index, AsStream(stream));
+  }
+
+  void* BadIndexRecordOf(int index) const override { return RecordOf(index); }
+};
+
+[[maybe_unused]] const bool kRegistered = RegisterPlatform(kPlatform, new GpuPlatform);
+
+}  // namespace
+
+const DeviceFacts& FactsOf(int device_index) {
+  static PerDevice<DeviceFacts> facts;
+  return facts.Get(device_index, [&] { return ReadFacts(device_index); });
+}
+
+void* AllocateZeroed(std::size_t bytes) {
+  const RelaxedCapture relaxed;
+  void* data = GpuRuntime::Allocate(bytes);
+  // On a stream of its own, which neither joins a capture nor waits for the caller's work.
+  cudaStream_t stream = nullptr;
+  cudaError_t status = cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+  if (status == cudaSuccess) {
+    status = cudaMemsetAsync(data, 0, bytes, stream);
+    if (status == cudaSuccess) status = cudaStreamSynchronize(stream);
+    static_cast<void>(cudaStreamDestroy(stream));
+  }
+  if (status != cudaSuccess) static_cast<void>(cudaFree(data));
+  CheckCuda(status, "clearing device memory");
+  return data;
+}
+
+}  // namespace infini::ops::gpu

@@ -1,0 +1,111 @@
+// A warp routes a token. It keeps the experts' merits in shared memory, and takes the best one
+// that is left `top_k` times.
+
+#include "gpu/base/launch.h"
+#include "gpu/base/reduce.cuh"
+#include "primitives/experts/experts.h"
+
+namespace infini::ops::gpu {
+namespace {
+
+// What a warp keeps in shared memory.
+struct Board {
+  INFINI_OPS_HOST_DEVICE static int Words(const ExpertRouting::Args& args) {
+    return args.num_experts + (args.num_groups > args.top_k ? args.num_groups : args.top_k);
+  }
+
+  float* merits;  // NaN once an expert cannot be chosen.
+  float* extra;   // The groups' merits, and later the chosen ids.
+};
+
+__device__ experts::SoftmaxTerms SoftmaxTermsOf(const float* logits, int size, int lane) {
+  float maximum = -HUGE_VALF;
+  for (int i = lane; i < size; i += kWarpSize) maximum = fmaxf(maximum, logits[i]);
+  maximum = WarpReduce(maximum, Max{});
+  float sum = 0;
+  for (int i = lane; i < size; i += kWarpSize) sum += expf(logits[i] - maximum);
+  return {maximum, WarpReduce(sum, Sum{})};
+}
+
+__device__ void DropGroups(const ExpertRouting::Args& args, const Board& board, int lane) {
+  const int size = args.num_experts / args.num_groups;
+  __syncwarp();
+  for (int group = lane; group < args.num_groups; group += kWarpSize) {
+    board.extra[group] = args.GroupMerit(board.merits, group);
+  }
+  __syncwarp();
+  for (int group = lane; group < args.num_groups; group += kWarpSize) {
+    if (args.IsGroupKept(board.extra, group)) continue;
+    for (int i = 0; i < size; ++i) board.merits[group * size + i] = NAN;
+  }
+  __syncwarp();
+}
+
+// A lane owns the experts that are its own number modulo the warp's size.
+__device__ int TakeBest(float* merits, int size, int lane) {
+  float best = -HUGE_VALF;
+  int expert = INT32_MAX;
+  for (int i = lane; i < size; i += kWarpSize) {
+    if (merits[i] > best || (merits[i] == best && expert == INT32_MAX)) {
+      best = merits[i];
+      expert = i;
+    }
+  }
+  expert = static_cast<int>(IdOf(~WarpReduce(~KeyOf(best, expert), Max{})));
+  if (expert % kWarpSize == lane) merits[expert] = NAN;
+  return expert;
+}
+
+template <typename T>
+__global__ void RouteKernel(const ExpertRouting::Args args) {
+  const int lane = threadIdx.x % kWarpSize;
+  const int warp = threadIdx.x / kWarpSize;
+  const std::int64_t warps = blockDim.x / kWarpSize;
+  float* const words = DynamicSharedMemory<float>() + warp * Board::Words(args);
+  const Board board{words, words + args.num_experts};
+  AllowNextKernel();
+  WaitForPreviousKernel();
+
+  for (std::int64_t token = warps * blockIdx.x + warp; token < args.num_tokens;
+       token += warps * gridDim.x) {
+    const T* logits = static_cast<const T*>(args.logits.data) + args.logits.Offset(token);
+    const auto logit_of = [&](int i) { return ToFloat(logits[i * args.logits.column_stride]); };
+#pragma unroll 4
+    for (int i = lane; i < args.num_experts; i += kWarpSize) board.merits[i] = logit_of(i);
+    experts::SoftmaxTerms terms{};
+    if (args.scoring == experts::Scoring::kSoftmax) {
+      terms = SoftmaxTermsOf(board.merits, args.num_experts, lane);
+    }
+    for (int i = lane; i < args.num_experts; i += kWarpSize) {
+      board.merits[i] = args.Merit(board.merits[i], i, terms);
+    }
+    if (args.kept_groups < args.num_groups) DropGroups(args, board, lane);
+
+    for (int place = 0; place < args.top_k; ++place) {
+      const int expert = TakeBest(board.merits, args.num_experts, lane);
+      if (place % kWarpSize == lane) board.extra[place] = BitCast<float>(expert);
+    }
+    const auto expert_at = [&](int place) { return BitCast<int>(board.extra[place]); };
+    const auto score_at = [&](int place) { return args.Score(logit_of(expert_at(place)), terms); };
+    float sum = 0;
+    for (int place = lane; place < args.top_k; place += kWarpSize) sum += score_at(place);
+    sum = WarpReduce(sum, Sum{});
+    for (int place = lane; place < args.top_k; place += kWarpSize) {
+      args.Store(token, place, expert_at(place), score_at(place), sum);
+    }
+  }
+}
+
+bool RouteInWarps(const Context& context, const ExpertRouting::Args& args) {
+  const int warps = args.num_experts <= experts::kMaxExperts / 4 ? 4 : 1;
+  Launch(context, DispatchFloat(args.logits.dtype, [](auto x) { return RouteKernel<decltype(x)>; }),
+         {GridFor(CeilDiv<std::int64_t>(args.num_tokens, warps)), warps * kWarpSize,
+          warps * Board::Words(args) * sizeof(float)},
+         args);
+  return true;
+}
+
+INFINI_OPS_GPU_KERNEL(ExpertRouting, RouteInWarps, Level::kPortable);
+
+}  // namespace
+}  // namespace infini::ops::gpu

@@ -1,0 +1,151 @@
+// `linear` for up to 16 rows with `mma.sync`. Weights take the instruction's 16-row side and tokens
+// its 8-wide side. A block owns 16 weight rows; its warps share the sum, and add their parts in a
+// fixed order.
+//
+// The order of a sum is free, so a lane loads 16 contiguous bytes of weights and of input straight
+// into its fragments, and nothing passes through shared memory.
+
+#include <algorithm>
+#include <cstdint>
+
+#include "gpu/base/launch.h"
+#include "gpu/base/sm80/ptx.cuh"
+#include "gpu/product/epilogue.cuh"
+#include "gpu/product/layout.h"
+#include "primitives/product/gated_product.h"
+
+namespace infini::ops::gpu {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kLoadDepth = 32;  // Four lanes cover this much of a row with one load each.
+constexpr int kMaxTokens = 16;
+
+// Weights are read once, so they leave L1 and L2 to what is read again.
+__device__ __forceinline__ uint4 LoadOnce(const void* address) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  uint4 value;
+  asm volatile(
+      "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+      : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+      : "l"(address), "l"(policy));
+  return value;
+}
+
+// The 16 rows are two groups of 8. In a gated product they are a gate's and its up's.
+template <typename T, int kOctets>
+__global__ void __launch_bounds__(kWarps * 32, 2)
+    SkinnyProductKernel(const MatrixProduct::Args args, bool is_gated) {
+  constexpr int kLoads = 8 / kOctets;  // In flight per lane and row.
+  constexpr int kWarpDepth = kLoads * kLoadDepth;
+  __shared__ float4 parts[kWarps][kOctets][32];
+  const int warp = static_cast<int>(threadIdx.x / 32), lane = static_cast<int>(threadIdx.x % 32);
+  const int k = static_cast<int>(args.k);
+  const std::int64_t columns = is_gated ? args.n / 2 : args.n;
+  const auto column_of = [&](int group) {
+    return std::int64_t{is_gated ? blockIdx.x : blockIdx.x * 2 + group} * 8 + lane / 4;
+  };
+
+  // Rows and tokens past the end repeat the last one, and are dropped at the store.
+  const T* weights[2];
+#pragma unroll
+  for (int group = 0; group < 2; ++group) {
+    const std::int64_t column = min(column_of(group), columns - 1);
+    weights[group] = args.b.At<const T>(0, 0, column + (is_gated ? group * columns : 0));
+    const int line = (warp * 4 + lane % 4) * 64;
+    if (warp < 2 && line < k) Prefetch(weights[group] + line);
+  }
+  const T* inputs[kOctets];
+#pragma unroll
+  for (int octet = 0; octet < kOctets; ++octet) {
+    inputs[octet] = args.a.At<const T>(0, min(std::int64_t{octet * 8 + lane / 4}, args.m - 1), 0);
+  }
+  WaitForPreviousKernel();
+
+  float sums[kOctets][4] = {};
+#pragma unroll 1
+  for (int first = warp * kWarpDepth; first < k; first += kWarps * kWarpDepth) {
+    const int lane_first = first + lane % 4 * 8;
+    uint4 w[kLoads][2] = {}, x[kLoads][kOctets] = {};
+#pragma unroll
+    for (int load = 0; load < kLoads; ++load) {
+      if (lane_first + load * kLoadDepth >= k) continue;
+      w[load][0] = LoadOnce(weights[0] + lane_first + load * kLoadDepth);
+      w[load][1] = LoadOnce(weights[1] + lane_first + load * kLoadDepth);
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        x[load][octet] =
+            *reinterpret_cast<const uint4*>(inputs[octet] + lane_first + load * kLoadDepth);
+      }
+    }
+    if (first + kWarps * kWarpDepth >= k) AllowNextKernel();
+#pragma unroll
+    for (int load = 0; load < kLoads; ++load) {
+      const auto& [top, bottom] = w[load];
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        const uint4& tokens = x[load][octet];
+        Mma<T>(sums[octet], {top.x, bottom.x, top.y, bottom.y}, tokens.x, tokens.y);
+        Mma<T>(sums[octet], {top.z, bottom.z, top.w, bottom.w}, tokens.z, tokens.w);
+      }
+    }
+  }
+
+#pragma unroll
+  for (int octet = 0; octet < kOctets; ++octet) {
+    parts[warp][octet][lane] = BitCast<float4>(sums[octet]);
+  }
+  __syncthreads();
+  if (warp >= kOctets) return;
+  float total[2][2] = {};  // By group and token.
+  for (const auto& of_warp : parts) {
+    const float4 part = of_warp[warp][lane];
+    total[0][0] += part.x;
+    total[0][1] += part.y;
+    total[1][0] += part.z;
+    total[1][1] += part.w;
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int group = i / 2, token = warp * 8 + lane % 4 * 2 + i % 2;
+    const std::int64_t column = column_of(group);
+    if (token >= args.m || column >= columns) continue;
+    if (!is_gated) {
+      StoreSum<T>(args, 0, token, column, total[group][i % 2]);
+    } else if (group == 0) {
+      *args.out.At<T>(0, token, column) =
+          SiluTimes(FinishSum<T>(args, 0, token, column, total[0][i % 2]),
+                    FinishSum<T>(args, 0, token, column + columns, total[1][i % 2]));
+    }
+  }
+}
+
+bool LaunchSkinny(const Context& context, const MatrixProduct::Args& args, bool is_gated) {
+  if (args.dtype == DataType::kFloat32 || args.m > kMaxTokens ||
+      std::max(args.n, args.k) > INT32_MAX / 2 || !IsVectorLinear(args)) {
+    return false;
+  }
+  const int octets = args.m <= 8 ? 1 : 2;
+  const auto kernel =
+      args.dtype == DataType::kFloat16
+          ? (octets == 1 ? SkinnyProductKernel<Half, 1> : SkinnyProductKernel<Half, 2>)
+          : (octets == 1 ? SkinnyProductKernel<BFloat16, 1> : SkinnyProductKernel<BFloat16, 2>);
+  const auto blocks = static_cast<unsigned>(CeilDiv<std::int64_t>(args.n, 16));
+  Launch(context, kernel, {blocks, kWarps * 32}, args, is_gated);
+  return true;
+}
+
+bool SkinnyProduct(const Context& context, const MatrixProduct::Args& args) {
+  return LaunchSkinny(context, args, /*is_gated=*/false);
+}
+
+bool SkinnyGatedProduct(const Context& context, const GatedProduct::Args& args) {
+  return LaunchSkinny(context, args.product, /*is_gated=*/true);
+}
+
+INFINI_OPS_GPU_KERNEL(MatrixProduct, SkinnyProduct, Level::kSm80, /*priority=*/1);
+INFINI_OPS_GPU_KERNEL(GatedProduct, SkinnyGatedProduct, Level::kSm80);
+
+}  // namespace
+}  // namespace infini::ops::gpu

@@ -1,0 +1,77 @@
+#include "gpu/sampling/sampling.cuh"
+
+#include <optional>
+
+#include "gpu/base/scratch.h"
+
+namespace infini::ops::gpu {
+namespace {
+
+constexpr int kThreads = 512;
+
+struct Filters {
+  std::int64_t k;
+  double p;
+};
+
+// Host values travel as kernel parameters, which are copied at the launch and can be captured.
+struct FilterParcel {
+  static constexpr int kSize = 128;
+
+  Filters of_row[kSize];
+};
+
+__global__ void DeliverKernel(const FilterParcel parcel, Filters* destination) {
+  AllowNextKernel();
+  WaitForPreviousKernel();
+  destination[threadIdx.x] = parcel.of_row[threadIdx.x];
+}
+
+// `destination` has room for the batch, rounded up to whole parcels.
+void DeliverFilters(const Context& context, Sampling::Args& args, Filters* destination) {
+  for (std::int64_t first = 0; first < args.batch; first += FilterParcel::kSize) {
+    FilterParcel parcel{};
+    for (int i = 0; i < FilterParcel::kSize && first + i < args.batch; ++i) {
+      if (args.k.on_host) parcel.of_row[i].k = args.k.Integer(first + i);
+      if (args.p.on_host) parcel.of_row[i].p = args.p.Real(first + i);
+    }
+    Launch(context, DeliverKernel, {1, FilterParcel::kSize}, parcel, destination + first);
+  }
+  if (args.k.on_host) args.k = {&destination->k, 2, DataType::kInt64};
+  if (args.p.on_host) args.p = {&destination->p, 2, DataType::kFloat64};
+}
+
+bool SampleInBlocks(const Context& context, const Sampling::Args& args) {
+  const DeviceFacts& facts = FactsOf(context);
+  // A block that has its multiprocessor to itself takes twice the threads, if the row has the work.
+  const std::size_t shared_bytes = kMostStaticSharedBytes + TagBytesFor(context, args, 1, kThreads);
+  const bool is_alone = args.batch <= facts.multiprocessors ||
+                        (!HasTopK(args) && 2 * shared_bytes > facts.shared_bytes_per_block);
+  if (args.dtype == DataType::kFloat64) {
+    LaunchSampler(context, SampleKernel<double, SoloTeam, kThreads, 1>, kThreads, 1, args);
+  } else if (is_alone && args.vocabulary > 2 * kThreads * kBatchSize) {
+    LaunchSampler<SoloTeam, 2 * kThreads>(context, args, 1);
+  } else {
+    LaunchSampler<SoloTeam, kThreads>(context, args, 1);
+  }
+  return true;
+}
+
+INFINI_OPS_GPU_KERNEL(Sampling, SampleInBlocks, Level::kPortable);
+
+}  // namespace
+
+void LaunchSampler(const Context& context, void (*kernel)(Sampling::Args, IndexGuard, bool),
+                   int threads, int team_size, Sampling::Args args) {
+  std::optional<Scratch> filters;
+  if (args.k.on_host || args.p.on_host) {
+    filters.emplace(context,
+                    RoundUp<std::size_t>(args.batch, FilterParcel::kSize) * sizeof(Filters));
+    DeliverFilters(context, args, filters->data<Filters>());
+  }
+  const std::size_t tag_bytes = TagBytesFor(context, args, team_size, threads);
+  Launch(context, kernel, {GridFor(args.batch) * team_size, threads, tag_bytes, team_size}, args,
+         IndexGuard(context, "indices"), tag_bytes > 0);
+}
+
+}  // namespace infini::ops::gpu

@@ -1,0 +1,191 @@
+#pragma once
+
+// The primitive that every sampler lowers to, and the arithmetic that all its kernels share.
+//
+// Tokens are ordered by descending logit, the lower id first on ties. Each has an integer mass, its
+// probability over the best token's, times 2^31. Integer sums do not depend on their order, so a
+// kernel may split a row as it likes. Top-k, top-p and the draw all ask one question, which needs
+// no sort: at which token does a running total, of tokens or of mass, reach a goal?
+
+#include <cfloat>
+#include <cstdint>
+#include <string_view>
+
+#include "core/float_formats.h"
+#include "primitives/order_key.h"
+#include "primitives/sampling/philox.h"
+
+namespace infini::ops {
+namespace sampling {
+
+inline constexpr std::int64_t kMaxVocabulary = std::int64_t{1} << 30;
+
+// Tokens first fall into bins by their depth, the distance below the best logit, which spreads a
+// real vocabulary far more evenly than the bits of a float do. Past the last bin, mass rounds to 0.
+inline constexpr int kBinsPerOctave = 64;
+inline constexpr int kBins = 32 * kBinsPerOctave;
+inline constexpr float kBestMass = 0x1p31F;
+
+// The token at which a running total reaches its goal, and the total without and with it.
+struct Cut {
+  OrderKey key;
+  std::uint64_t before;
+  std::uint64_t through;
+};
+
+// `fraction * mass` rounded up, within `[1, mass]`.
+INFINI_OPS_HOST_DEVICE std::uint64_t Share(double fraction, std::uint64_t mass) {
+  if (!(fraction < 1)) return mass;
+  const double exact = fraction * static_cast<double>(mass);
+  if (exact <= 1) return 1;
+  const auto whole = static_cast<std::uint64_t>(exact);
+  const std::uint64_t share = whole + (static_cast<double>(whole) < exact ? 1 : 0);
+  return share < mass ? share : mass;
+}
+
+// The high half of the 128-bit product.
+INFINI_OPS_HOST_DEVICE std::uint64_t MultiplyHigh(std::uint64_t a, std::uint64_t b) {
+  constexpr std::uint64_t kWord = 0xffffffff;
+  const std::uint64_t cross = (a >> 32) * (b & kWord) + ((a & kWord) * (b & kWord) >> 32);
+  return (a >> 32) * (b >> 32) + (cross >> 32) +
+         (((a & kWord) * (b >> 32) + (cross & kWord)) >> 32);
+}
+
+enum class Filter : std::int8_t {
+  kTopKFirst,  // Top-p is a share of what top-k keeps.
+  kJoint,      // Top-p is a share of the whole row.
+  kClipped,    // As `kJoint`, but the last token keeps only the mass that top-p still needs.
+};
+
+// How one row is sampled.
+struct Settings {
+  INFINI_OPS_HOST_DEVICE bool HasTopK(std::int64_t vocabulary) const {
+    return k > 0 && k < vocabulary;
+  }
+
+  INFINI_OPS_HOST_DEVICE bool NeedsWholeMass() const {
+    return filter != Filter::kTopKFirst && p < 1;
+  }
+
+  // A NaN temperature would make the whole row NaN.
+  INFINI_OPS_HOST_DEVICE bool IsGreedy() const {
+    return k == 1 || p <= 0 || !(temperature > 0 || temperature < 0);
+  }
+
+  // A negative temperature reverses the order.
+  INFINI_OPS_HOST_DEVICE float Sign() const { return temperature < 0 ? -1.0F : 1.0F; }
+
+  // Turns a distance between logits into bins.
+  INFINI_OPS_HOST_DEVICE float DepthScale() const {
+    const float scale = kLog2E * kBinsPerOctave / (temperature * Sign());
+    return scale < FLT_MAX ? scale : FLT_MAX;
+  }
+
+  // The mass that top-p asks for, at most `top_k_mass`.
+  INFINI_OPS_HOST_DEVICE std::uint64_t TopPGoal(std::uint64_t top_k_mass,
+                                                std::uint64_t whole_mass) const {
+    const std::uint64_t goal = Share(p, NeedsWholeMass() ? whole_mass : top_k_mass);
+    return goal < top_k_mass ? goal : top_k_mass;
+  }
+
+  // The running mass at which the drawn token lies. Top-p keeps at most one token's mass beyond its
+  // goal, so a draw up to that bound needs no search for the last token kept. It overshoots often
+  // only where few tokens hold the mass, and searches are cheap there.
+  INFINI_OPS_HOST_DEVICE std::uint64_t FirstDraw(std::uint64_t top_p_goal,
+                                                 std::uint64_t top_k_mass) const {
+    if (filter == Filter::kClipped) return Share(given_draw, top_p_goal);
+    const std::uint64_t bound = top_p_goal + static_cast<std::uint64_t>(kBestMass);
+    return MultiplyHigh(random.low, bound < top_k_mass ? bound : top_k_mass) + 1;
+  }
+
+  // Replaces a first draw that overshot, which leaves every kept token its exact share.
+  INFINI_OPS_HOST_DEVICE std::uint64_t SecondDraw(std::uint64_t kept_mass) const {
+    return MultiplyHigh(random.high, kept_mass) + 1;
+  }
+
+  std::int64_t k;
+  double p;
+  float temperature;
+  Filter filter;
+  double given_draw;  // In `[0, 1]`. `kClipped` takes it in place of `random`.
+  PhiloxBlock random;
+};
+
+inline constexpr Settings kUnfiltered{0, 1, 1, Filter::kTopKFirst, 0, {}};
+
+// An optional tensor with a value for each output. One value for all has stride 0.
+struct Column {
+  INFINI_OPS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  INFINI_OPS_HOST_DEVICE std::int64_t Integer(std::int64_t row) const {
+    return LoadIndex(data, dtype, row * stride);
+  }
+
+  INFINI_OPS_HOST_DEVICE double Real(std::int64_t row) const {
+    if (dtype == DataType::kFloat64) return static_cast<const double*>(data)[row * stride];
+    return LoadFloat(data, dtype, row * stride);
+  }
+
+  const void* data = nullptr;
+  std::int64_t stride = 0;
+  DataType dtype = DataType::kInt32;
+  bool on_host = false;
+};
+
+}  // namespace sampling
+
+struct Sampling {
+  static constexpr std::string_view kName = "sampling";
+
+  struct Args {
+    // A row's settings come in parts, so that a GPU can wait for their loads side by side.
+    static constexpr int kSettingParts = 4;
+
+    INFINI_OPS_HOST_DEVICE void ReadSettings(std::int64_t row, int part,
+                                             sampling::Settings& settings) const {
+      if (part == 0) {
+        settings.k = k ? k.Integer(row) : common.k;
+      } else if (part == 1) {
+        settings.p = p ? p.Real(row) : common.p;
+      } else if (part == 2) {
+        settings.temperature =
+            temperature ? static_cast<float>(temperature.Real(row)) : common.temperature;
+        settings.filter = common.filter;
+        settings.given_draw = common.given_draw;
+      } else {
+        const std::uint64_t key = seed ? seed.Integer(row) : common_seed;
+        const std::uint64_t step = offset ? offset.Integer(row) : common_offset;
+        settings.random = Philox(key, {step, seed_per_row ? 0 : static_cast<std::uint64_t>(row)});
+      }
+    }
+
+    INFINI_OPS_HOST_DEVICE void Store(std::int64_t row, std::uint32_t id) const {
+      if (out_dtype == DataType::kInt64) {
+        static_cast<std::int64_t*>(out)[row * out_stride] = id;
+      } else {
+        static_cast<std::uint32_t*>(out)[row * out_stride] = id;
+      }
+    }
+
+    const void* logits;  // `[logit_rows, vocabulary]`, of any float dtype.
+    DataType dtype;
+    std::int64_t logit_rows;
+    std::int64_t vocabulary;
+    std::int64_t row_stride;
+    std::int64_t token_stride;
+
+    void* out;  // `[batch]`, not empty.
+    DataType out_dtype;
+    std::int64_t batch;
+    std::int64_t out_stride;
+
+    sampling::Settings common = sampling::kUnfiltered;  // For whatever has no column.
+    std::uint64_t common_seed = 0;
+    std::uint64_t common_offset = 0;
+    sampling::Column k{}, p{}, temperature{}, seed{}, offset{};
+    sampling::Column indices{};  // Each output's row of logits. Checked already on the CPU.
+    bool seed_per_row = false;
+  };
+};
+
+}  // namespace infini::ops
