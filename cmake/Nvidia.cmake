@@ -43,7 +43,8 @@ function(add_cuda_objects name oldest newest sources)
     set_target_properties(${name} PROPERTIES CUDA_STANDARD 17)
     target_compile_definitions(${name} PRIVATE
       INFINI_OPS_NVIDIA INFINI_OPS_GPU_RUNTIME="runtime/nvidia.h")
-    target_compile_options(${name} PRIVATE ${targets} --expt-relaxed-constexpr -Xfatbin=-compress-all)
+    target_compile_options(${name} PRIVATE ${targets} --expt-relaxed-constexpr
+                           -Xcompiler=-Werror=switch -Xfatbin=-compress-all)
   endif()
 endfunction()
 

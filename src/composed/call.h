@@ -49,6 +49,6 @@ class Call {
 
 }  // namespace infini::ops::composed
 
-#define INFINI_OPS_COMPOSED_KERNEL(Op, Function)                  \
+#define INFINI_OPS_COMPOSED_KERNEL(Op, Function, supported)       \
   [[maybe_unused]] static const bool INFINI_OPS_UNIQUE(kKernel) = \
-      RegisterKernel(MakeKernel<Op, Function>(#Function, kPlatform, Level::kBaseline))
+      RegisterKernel(MakeKernel<Op, Function>(#Function, kPlatform, Level::kBaseline, supported))

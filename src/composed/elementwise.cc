@@ -79,10 +79,10 @@ bool ComposedTransfer(const Context& context, const Copy::Args& args) {
   return true;
 }
 
-INFINI_OPS_COMPOSED_KERNEL(MapElements, ComposedMap);
-INFINI_OPS_COMPOSED_KERNEL(ConvertElements, ComposedConvert);
-INFINI_OPS_COMPOSED_KERNEL(FillElements, ComposedFill);
-INFINI_OPS_COMPOSED_KERNEL(Copy, ComposedTransfer);
+INFINI_OPS_COMPOSED_KERNEL(MapElements, ComposedMap, Features());
+INFINI_OPS_COMPOSED_KERNEL(ConvertElements, ComposedConvert, Features());
+INFINI_OPS_COMPOSED_KERNEL(FillElements, ComposedFill, Features());
+INFINI_OPS_COMPOSED_KERNEL(Copy, ComposedTransfer, Features());
 
 }  // namespace
 }  // namespace infini::ops::composed

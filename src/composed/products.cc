@@ -76,8 +76,8 @@ bool ComposedGatedProduct(const Context& context, const GatedProduct::Args& args
   return true;
 }
 
-INFINI_OPS_COMPOSED_KERNEL(MatrixProduct, ComposedProduct);
-INFINI_OPS_COMPOSED_KERNEL(GatedProduct, ComposedGatedProduct);
+INFINI_OPS_COMPOSED_KERNEL(MatrixProduct, ComposedProduct, Features());
+INFINI_OPS_COMPOSED_KERNEL(GatedProduct, ComposedGatedProduct, Features());
 
 }  // namespace
 }  // namespace infini::ops::composed

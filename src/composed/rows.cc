@@ -98,9 +98,9 @@ bool ComposedEmbedding(const Context& context, const Embedding::Args& args) {
   return true;
 }
 
-INFINI_OPS_COMPOSED_KERNEL(NormalizeRows, ComposedNorm);
-INFINI_OPS_COMPOSED_KERNEL(RowSoftmax, ComposedSoftmax);
-INFINI_OPS_COMPOSED_KERNEL(Embedding, ComposedEmbedding);
+INFINI_OPS_COMPOSED_KERNEL(NormalizeRows, ComposedNorm, Features());
+INFINI_OPS_COMPOSED_KERNEL(RowSoftmax, ComposedSoftmax, Features());
+INFINI_OPS_COMPOSED_KERNEL(Embedding, ComposedEmbedding, Features());
 
 }  // namespace
 }  // namespace infini::ops::composed

@@ -180,13 +180,22 @@ INFINI_OPS_HOST_DEVICE std::int64_t LoadIndex(const void* data, DataType dtype,
   return static_cast<const std::int64_t*>(data)[index];
 }
 
-// Calls `body` with a zero of the C++ type of `dtype`, which a check has shown to be fp16, bf16
-// or fp32.
+// For a kernel that was handed a dtype which it has no code for.
+[[noreturn]] void FailOnUnhandled(DataType dtype);
+
+// Calls `body` with a zero of the C++ type of `dtype`: fp16 or bf16.
+template <typename Body>
+decltype(auto) DispatchHalfFloat(DataType dtype, Body&& body) {
+  if (dtype == DataType::kFloat16) return body(Half{});
+  if (dtype != DataType::kBFloat16) FailOnUnhandled(dtype);
+  return body(BFloat16{});
+}
+
+// The same, or fp32.
 template <typename Body>
 decltype(auto) DispatchFloat(DataType dtype, Body&& body) {
-  if (dtype == DataType::kFloat16) return body(Half{});
-  if (dtype == DataType::kBFloat16) return body(BFloat16{});
-  return body(0.0F);
+  if (dtype == DataType::kFloat32) return body(0.0F);
+  return DispatchHalfFloat(dtype, body);
 }
 
 }  // namespace infini::ops

@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "core/context.h"
+#include "core/features.h"
 #include "infini/ops/operator.h"
 
 namespace infini::ops {
@@ -17,21 +18,36 @@ struct Kernel {
   std::string_view op;
   std::string_view name;
   bool (*run)(const Context& context, const void* args);  // False declines, having done nothing.
+  Features (*features_of)(const void* args);
   Device::Type platform;
   Level level;
-  int priority = 0;  // Within a slot, kernels are tried by falling level, then falling priority.
+  Features supported;
+  // Within a slot, kernels are tried by falling level, then falling priority. No two may tie.
+  int priority = 0;
   std::size_t slot = kNativeSlot;
   bool (*is_available)() = nullptr;  // For a kernel that depends on an optional library.
 };
 
 template <typename Op, auto kFunction>
 constexpr Kernel MakeKernel(std::string_view name, Device::Type platform, Level level,
-                            int priority = 0, std::size_t slot = kNativeSlot,
+                            Features supported, int priority = 0, std::size_t slot = kNativeSlot,
                             bool (*is_available)() = nullptr) {
   const auto run = [](const Context& context, const void* args) -> bool {
     return kFunction(context, *static_cast<const typename Op::Args*>(args));
   };
-  return {detail::NameOf<Op>::kValue, name, run, platform, level, priority, slot, is_available};
+  const auto features_of = [](const void* args) -> Features {
+    return FeaturesOf(*static_cast<const typename Op::Args*>(args));
+  };
+  return {detail::NameOf<Op>::kValue,
+          name,
+          run,
+          features_of,
+          platform,
+          level,
+          supported,
+          priority,
+          slot,
+          is_available};
 }
 
 // Gives true, to initialize a constant with.
@@ -46,7 +62,8 @@ inline constexpr bool kHasCheck = false;
 template <typename Op>
 inline constexpr bool kHasCheck<Op, std::void_t<decltype(&Op::Check)>> = true;
 
-// Runs `Op::Check`, if there is one, and then the first kernel that accepts.
+// Runs `Op::Check`, if there is one, and then the first kernel that supports the call and accepts
+// it.
 template <typename Op>
 void Run(const Context& context, const typename Op::Args& args) {
   static const KernelTable& table = KernelTableOf(detail::NameOf<Op>::kValue);

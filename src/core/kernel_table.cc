@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/float_formats.h"
 #include "core/named_registry.h"
 #include "core/torch_plugin.h"
 #include "core/trace.h"
@@ -50,9 +51,11 @@ SlotSet KernelTable::Slots(Device::Type platform) const {
 }
 
 bool KernelTable::TryKernels(const Context& context, const void* args, SlotSet slots) const {
+  std::optional<Features> used;
   for (const Kernel& kernel : kernels(context.device.type())) {
     if ((slots & SlotBit(kernel.slot)) == 0 || kernel.level > context.level) continue;
-    if (IsAvailable(kernel) && kernel.run(context, args)) {
+    if (!used) used = kernel.features_of(args);
+    if (kernel.supported.Covers(*used) && IsAvailable(kernel) && kernel.run(context, args)) {
       if (!context.check_only) TraceKernel(kernel.slot, kernel.level, kernel.name);
       return true;
     }
@@ -83,6 +86,10 @@ void FailUnsupported(std::optional<std::size_t> slot, std::optional<Device> devi
        remedy);
 }
 
+void FailOnUnhandled(DataType dtype) {
+  Fail(Error::Kind::kUnsupported, "there is no implementation for ", dtype);
+}
+
 KernelTable& KernelTableOf(std::string_view op) {
   return NamedRegistry<KernelTable>::Instance().FindOrMake(op);
 }
@@ -90,6 +97,18 @@ KernelTable& KernelTableOf(std::string_view op) {
 bool RegisterKernel(const Kernel& kernel) noexcept {
   KernelTableOf(kernel.op).Add(kernel);
   return true;
+}
+
+std::vector<Kernel> RegisteredKernels() {
+  std::vector<Kernel> all;
+  for (const KernelTable* table : NamedRegistry<KernelTable>::Instance().All()) {
+    for (std::size_t platform = 0; platform < kPlatformCount; ++platform) {
+      for (const Kernel& kernel : table->kernels(static_cast<Device::Type>(platform))) {
+        all.push_back(kernel);
+      }
+    }
+  }
+  return all;
 }
 
 void RunKernel(const KernelTable& table, const Context& context, const void* args) {

@@ -44,6 +44,9 @@ class KernelTable {
   std::vector<const KernelTable*> targets_;
 };
 
+// Every kernel of this build and of the plug-ins loaded, whether or not this machine can run it.
+std::vector<Kernel> RegisteredKernels();
+
 // Refuses a call that nothing serves. `device` is unknown if the arguments fit no schema.
 [[noreturn]] void FailUnsupported(std::optional<std::size_t> slot, std::optional<Device> device,
                                   std::string_view remedy);

@@ -52,6 +52,16 @@ nb::dict DescribeOperators() {
   return operators;
 }
 
+// A kernel is `(operator or primitive, name, platform, slot, level, priority)`.
+nb::list DescribeKernels() {
+  nb::list kernels;
+  for (const Kernel& kernel : RegisteredKernels()) {
+    kernels.append(nb::make_tuple(kernel.op, kernel.name, PlatformName(kernel.platform),
+                                  kernel.slot, LevelName(kernel.level), kernel.priority));
+  }
+  return kernels;
+}
+
 std::vector<std::string_view> BuiltPlatforms() {
   std::vector<std::string_view> names;
   for (std::size_t i = 0; i < kPlatformCount; ++i) {
@@ -104,6 +114,7 @@ void BindDevices(nb::module_& module) {
 
 void BindOperators(nb::module_& module) {
   module.def("operators", DescribeOperators);
+  module.def("kernels", DescribeKernels);
   module.def("make_function", MakeFunction);
   module.def("load_torch_backend", LoadTorchPlugin);
   module.def("clear_caches", detail::ClearCaches);

@@ -150,7 +150,7 @@ bool AttendOnTiles(const Context& /*context*/, const Attention::Args& args) {
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(Attention, AttendOnTiles);
+INFINI_OPS_CPU_KERNEL(Attention, AttendOnTiles, Features());
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

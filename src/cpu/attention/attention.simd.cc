@@ -98,7 +98,7 @@ bool AttendInFloats(const Context& /*context*/, const Attention::Args& args) {
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(Attention, AttendInFloats);
+INFINI_OPS_CPU_KERNEL(Attention, AttendInFloats, Features());
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

@@ -31,7 +31,7 @@ bool AppendAndAttend(const Context& context, const CacheAppend::Args& args) {
 }
 
 [[maybe_unused]] const bool kRegistered = RegisterKernel(MakeKernel<CacheAppend, AppendAndAttend>(
-    "AppendAndAttend", Device::Type::kCpu, Level::kBaseline));
+    "AppendAndAttend", Device::Type::kCpu, Level::kBaseline, Features()));
 
 }  // namespace
 }  // namespace infini::ops::cpu

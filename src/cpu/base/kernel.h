@@ -28,14 +28,14 @@ inline constexpr Level kLevel = Level::kAmx;
 
 }  // namespace infini::ops::cpu
 
-// Registers `bool Function(const Context&, const Op::Args&)`, with an optional priority, at the
-// level of the enclosing namespace.
+// Registers `bool Function(const Context&, const Op::Args&)` at the level of the enclosing
+// namespace, with the `Features` that it supports and an optional priority.
 #define INFINI_OPS_CPU_KERNEL(Op, Function, ...) \
-  INFINI_OPS_CPU_KERNEL_(INFINI_OPS_UNIQUE(kKernel), Op, Function __VA_OPT__(, ) __VA_ARGS__)
+  INFINI_OPS_CPU_KERNEL_(INFINI_OPS_UNIQUE(kKernel), Op, Function, __VA_ARGS__)
 
-#define INFINI_OPS_CPU_KERNEL_(name, Op, Function, ...)                                           \
-  static constexpr Kernel name =                                                                  \
-      MakeKernel<Op, Function>(#Function, Device::Type::kCpu, kLevel __VA_OPT__(, ) __VA_ARGS__); \
-  [[gnu::used, gnu::retain,                                                                       \
-    gnu::section("infini_ops_cpu_kernels")]] static constinit const Kernel*                       \
+#define INFINI_OPS_CPU_KERNEL_(name, Op, Function, ...)                             \
+  static constexpr Kernel name =                                                    \
+      MakeKernel<Op, Function>(#Function, Device::Type::kCpu, kLevel, __VA_ARGS__); \
+  [[gnu::used, gnu::retain,                                                         \
+    gnu::section("infini_ops_cpu_kernels")]] static constinit const Kernel*         \
   INFINI_OPS_PASTE(name, Entry) = &name

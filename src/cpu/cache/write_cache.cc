@@ -105,7 +105,7 @@ bool WriteCacheByToken(const Context& /*context*/, const WriteCache::Args& args)
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(WriteCache, WriteCacheByToken);
+INFINI_OPS_CPU_KERNEL(WriteCache, WriteCacheByToken, Features());
 
 }  // namespace
 }  // namespace infini::ops::cpu::baseline

@@ -57,7 +57,7 @@ bool CatContiguous(const Context& /*context*/, const Cat::Args& args) {
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(Cat, CatContiguous);
+INFINI_OPS_CPU_KERNEL(Cat, CatContiguous, Features());
 
 }  // namespace
 }  // namespace infini::ops::cpu::baseline

@@ -49,7 +49,7 @@ bool GatherRows(const Context& /*context*/, const Embedding::Args& args) {
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(Embedding, GatherRows);
+INFINI_OPS_CPU_KERNEL(Embedding, GatherRows, Features());
 
 template <typename T>
 void LimitRow(const RankedView<T, 2>& weight, std::int64_t row, std::int64_t width,
@@ -81,7 +81,7 @@ bool LimitDistinctRows(const Context& /*context*/, const LimitRowNorms::Args& ar
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(LimitRowNorms, LimitDistinctRows);
+INFINI_OPS_CPU_KERNEL(LimitRowNorms, LimitDistinctRows, Features());
 
 }  // namespace
 }  // namespace infini::ops::cpu::baseline

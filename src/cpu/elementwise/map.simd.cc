@@ -121,7 +121,7 @@ bool MapVectors(const Context& /*context*/, const MapElements::Args& args) {
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(MapElements, MapVectors);
+INFINI_OPS_CPU_KERNEL(MapElements, MapVectors, Features());
 
 bool ConvertVectors(const Context& /*context*/, const ConvertElements::Args& args) {
   const DataType from = args.input.dtype(), to = args.out.dtype();
@@ -140,7 +140,7 @@ bool ConvertVectors(const Context& /*context*/, const ConvertElements::Args& arg
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(ConvertElements, ConvertVectors);
+INFINI_OPS_CPU_KERNEL(ConvertElements, ConvertVectors, Features());
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

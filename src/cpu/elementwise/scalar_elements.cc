@@ -42,7 +42,7 @@ bool MapScalars(const Context& /*context*/, const MapElements::Args& args) {
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(MapElements, MapScalars, kLastResort);
+INFINI_OPS_CPU_KERNEL(MapElements, MapScalars, Features(), kLastResort);
 
 bool ConvertScalars(const Context& /*context*/, const ConvertElements::Args& args) {
   const DataType from = args.input.dtype(), to = args.out.dtype();
@@ -66,14 +66,14 @@ bool ConvertScalars(const Context& /*context*/, const ConvertElements::Args& arg
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(ConvertElements, ConvertScalars, kLastResort);
+INFINI_OPS_CPU_KERNEL(ConvertElements, ConvertScalars, Features(), kLastResort);
 
 bool FillByCopying(const Context& context, const FillElements::Args& args) {
   const ElementBytes element(args.value, args.out.dtype());
   return ConvertScalars(context, {Tensor(element.bytes, {}, args.out.dtype()), args.out});
 }
 
-INFINI_OPS_CPU_KERNEL(FillElements, FillByCopying);
+INFINI_OPS_CPU_KERNEL(FillElements, FillByCopying, Features());
 
 }  // namespace
 }  // namespace infini::ops::cpu::baseline

@@ -148,9 +148,9 @@ bool Align(const Context& /*context*/, const ExpertAlignment::Args& args) {
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(ExpertRouting, Route);
-INFINI_OPS_CPU_KERNEL(ExpertSum, Sum);
-INFINI_OPS_CPU_KERNEL(ExpertAlignment, Align);
+INFINI_OPS_CPU_KERNEL(ExpertRouting, Route, Features());
+INFINI_OPS_CPU_KERNEL(ExpertSum, Sum, Features());
+INFINI_OPS_CPU_KERNEL(ExpertAlignment, Align, Features());
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

@@ -96,7 +96,7 @@ bool NormalizeRowsInTwoPasses(const Context& /*context*/, const Op::Args& args) 
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(NormalizeRows, NormalizeRowsInTwoPasses);
+INFINI_OPS_CPU_KERNEL(NormalizeRows, NormalizeRowsInTwoPasses, Features());
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

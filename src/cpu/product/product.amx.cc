@@ -33,9 +33,9 @@ bool MultiplyInt8WithTiles(const Context& /*context*/, const ScaledInt8Product::
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(MatrixProduct, MultiplyWithTiles);
-INFINI_OPS_CPU_KERNEL(GatedProduct, MultiplyGatedWithTiles);
-INFINI_OPS_CPU_KERNEL(ScaledInt8Product, MultiplyInt8WithTiles);
+INFINI_OPS_CPU_KERNEL(MatrixProduct, MultiplyWithTiles, Features());
+INFINI_OPS_CPU_KERNEL(GatedProduct, MultiplyGatedWithTiles, Features());
+INFINI_OPS_CPU_KERNEL(ScaledInt8Product, MultiplyInt8WithTiles, Features());
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

@@ -57,9 +57,9 @@ bool MultiplyInt8WithVectors(const Context& /*context*/, const ScaledInt8Product
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(MatrixProduct, MultiplyWithVectors);
-INFINI_OPS_CPU_KERNEL(GatedProduct, MultiplyGatedWithVectors);
-INFINI_OPS_CPU_KERNEL(ScaledInt8Product, MultiplyInt8WithVectors);
+INFINI_OPS_CPU_KERNEL(MatrixProduct, MultiplyWithVectors, Features());
+INFINI_OPS_CPU_KERNEL(GatedProduct, MultiplyGatedWithVectors, Features());
+INFINI_OPS_CPU_KERNEL(ScaledInt8Product, MultiplyInt8WithVectors, Features());
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

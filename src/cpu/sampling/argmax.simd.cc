@@ -98,7 +98,7 @@ bool Argmax(const Context& /*context*/, const FirstMaximum::Args& args) {
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(FirstMaximum, Argmax);
+INFINI_OPS_CPU_KERNEL(FirstMaximum, Argmax, Features());
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

@@ -27,7 +27,7 @@ bool PenalizeRows(const Context& /*context*/, const PenalizeRepeats::Args& args)
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(PenalizeRepeats, PenalizeRows);
+INFINI_OPS_CPU_KERNEL(PenalizeRepeats, PenalizeRows, Features());
 
 }  // namespace
 }  // namespace infini::ops::cpu::baseline

@@ -146,7 +146,7 @@ bool SoftmaxAcrossRows(const Context& /*context*/, const RowSoftmax::Args& args)
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(RowSoftmax, SoftmaxAcrossRows, 1);
+INFINI_OPS_CPU_KERNEL(RowSoftmax, SoftmaxAcrossRows, Features(), 1);
 
 bool SoftmaxAlongRows(const Context& /*context*/, const RowSoftmax::Args& args) {
   if (args.dtype == DataType::kFloat64) {
@@ -157,7 +157,7 @@ bool SoftmaxAlongRows(const Context& /*context*/, const RowSoftmax::Args& args) 
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(RowSoftmax, SoftmaxAlongRows);
+INFINI_OPS_CPU_KERNEL(RowSoftmax, SoftmaxAlongRows, Features());
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

@@ -44,7 +44,7 @@ bool AppendAndAttend(const Context& context, const CacheAppend::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(CacheAppend, AppendAndAttend, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(CacheAppend, AppendAndAttend, Level::kPortable, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

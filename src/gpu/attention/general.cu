@@ -461,7 +461,7 @@ bool GeneralAttention(const Context& context, const Attention::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(Attention, GeneralAttention, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(Attention, GeneralAttention, Level::kPortable, Features());
 
 }  // namespace
 

@@ -74,8 +74,8 @@ __device__ __forceinline__ T* DynamicSharedMemory() {
 
 }  // namespace infini::ops::gpu
 
-// Registers `bool Function(const Context&, const Op::Args&)` at a `Level`, with an optional
-// priority.
+// Registers `bool Function(const Context&, const Op::Args&)` at a `Level`, with the `Features`
+// that it supports and an optional priority.
 #define INFINI_OPS_GPU_KERNEL(Op, Function, ...)                  \
   [[maybe_unused]] static const bool INFINI_OPS_UNIQUE(kKernel) = \
       RegisterKernel(MakeKernel<Op, Function>(#Function, gpu::kPlatform, __VA_ARGS__))

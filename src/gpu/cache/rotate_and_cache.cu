@@ -119,7 +119,7 @@ bool RotateAndCacheByGroup(const Context& context, const RotaryEmbeddingAndCache
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(RotaryEmbeddingAndCache, RotateAndCacheByGroup, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(RotaryEmbeddingAndCache, RotateAndCacheByGroup, Level::kPortable, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

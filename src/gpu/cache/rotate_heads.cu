@@ -33,7 +33,7 @@ bool RotateHeadsByGroup(const Context& context, const RotateHeads::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(RotateHeads, RotateHeadsByGroup, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(RotateHeads, RotateHeadsByGroup, Level::kPortable, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

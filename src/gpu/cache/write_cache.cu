@@ -60,7 +60,7 @@ bool WriteCacheByVector(const Context& context, const WriteCache::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(WriteCache, WriteCacheByVector, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(WriteCache, WriteCacheByVector, Level::kPortable, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -121,7 +121,7 @@ bool WriteCacheByTile(const Context& context, const WriteCache::Args& args) {
   });
 }
 
-INFINI_OPS_GPU_KERNEL(WriteCache, WriteCacheByTile, Level::kPortable, 1);
+INFINI_OPS_GPU_KERNEL(WriteCache, WriteCacheByTile, Level::kPortable, Features(), 1);
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -77,7 +77,7 @@ bool CatInBatches(const Context& context, const Cat::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(Cat, CatInBatches, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(Cat, CatInBatches, Level::kPortable, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

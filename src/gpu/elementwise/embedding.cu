@@ -75,7 +75,7 @@ bool GatherRows(const Context& context, const Embedding::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(Embedding, GatherRows, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(Embedding, GatherRows, Level::kPortable, Features());
 
 // Of the tokens that name a row, whichever writes last owns it. Other entries are never read, so
 // `owners` needs no clearing.
@@ -133,7 +133,7 @@ bool LimitOwnedRows(const Context& context, const LimitRowNorms::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(LimitRowNorms, LimitOwnedRows, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(LimitRowNorms, LimitOwnedRows, Level::kPortable, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -37,7 +37,7 @@ bool MapElementsByThread(const Context& context, const MapElements::Args& args) 
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(MapElements, MapElementsByThread, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(MapElements, MapElementsByThread, Level::kPortable, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

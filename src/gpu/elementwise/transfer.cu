@@ -71,7 +71,7 @@ bool CopyAcrossTheBus(const Context& context, const Copy::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(Copy, CopyAcrossTheBus, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(Copy, CopyAcrossTheBus, Level::kPortable, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -163,7 +163,7 @@ bool AlignInBlocks(const Context& context, const ExpertAlignment::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(ExpertAlignment, AlignInBlocks, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(ExpertAlignment, AlignInBlocks, Level::kPortable, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

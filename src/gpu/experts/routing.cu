@@ -105,7 +105,7 @@ bool RouteInWarps(const Context& context, const ExpertRouting::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(ExpertRouting, RouteInWarps, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(ExpertRouting, RouteInWarps, Level::kPortable, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

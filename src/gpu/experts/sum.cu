@@ -71,7 +71,7 @@ bool SumInThreads(const Context& context, const ExpertSum::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(ExpertSum, SumInThreads, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(ExpertSum, SumInThreads, Level::kPortable, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

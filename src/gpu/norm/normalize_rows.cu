@@ -297,7 +297,7 @@ bool NormalizeRowsInRegisters(const Context& context, const Op::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(NormalizeRows, NormalizeRowsInRegisters, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(NormalizeRows, NormalizeRowsInRegisters, Level::kPortable, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

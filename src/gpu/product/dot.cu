@@ -75,7 +75,7 @@ bool DotProduct(const Context& context, const MatrixProduct::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(MatrixProduct, DotProduct, Level::kPortable, /*priority=*/1);
+INFINI_OPS_GPU_KERNEL(MatrixProduct, DotProduct, Level::kPortable, Features(), /*priority=*/1);
 
 }  // namespace
 }  // namespace infini::ops::gpu

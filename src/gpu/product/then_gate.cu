@@ -28,7 +28,7 @@ bool ProductThenGate(const Context& context, const GatedProduct::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(GatedProduct, ProductThenGate, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(GatedProduct, ProductThenGate, Level::kPortable, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

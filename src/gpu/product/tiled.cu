@@ -116,8 +116,8 @@ bool TiledInt8Product(const Context& context, const ScaledInt8Product::Args& arg
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(MatrixProduct, TiledProduct, Level::kPortable);
-INFINI_OPS_GPU_KERNEL(ScaledInt8Product, TiledInt8Product, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(MatrixProduct, TiledProduct, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(ScaledInt8Product, TiledInt8Product, Level::kPortable, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -27,7 +27,7 @@ bool PenalizeInThreads(const Context& context, const PenalizeRepeats::Args& args
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(PenalizeRepeats, PenalizeInThreads, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(PenalizeRepeats, PenalizeInThreads, Level::kPortable, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

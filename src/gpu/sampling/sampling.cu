@@ -57,7 +57,7 @@ bool SampleInBlocks(const Context& context, const Sampling::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(Sampling, SampleInBlocks, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(Sampling, SampleInBlocks, Level::kPortable, Features());
 
 }  // namespace
 

@@ -32,7 +32,7 @@ bool SoftmaxInRegisters(const Context& context, const RowSoftmax::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxInRegisters, Level::kPortable, 1);
+INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxInRegisters, Level::kPortable, Features(), 1);
 
 // The result for this thread's row, where thread `t` of the block has row `t % kRows`.
 template <int kRows, typename Real, typename Combine>
@@ -124,8 +124,8 @@ bool SoftmaxOfDoubles(const Context& context, const RowSoftmax::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxAcrossRows, Level::kPortable, 2);
-INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxOfDoubles, Level::kPortable);
+INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxAcrossRows, Level::kPortable, Features(), 2);
+INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxOfDoubles, Level::kPortable, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

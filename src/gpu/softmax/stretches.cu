@@ -99,7 +99,7 @@ bool SoftmaxInStretches(const Context& context, const RowSoftmax::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxInStretches, Level::kPortable, 1);
+INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxInStretches, Level::kPortable, Features(), 1);
 
 }  // namespace
 }  // namespace infini::ops::gpu

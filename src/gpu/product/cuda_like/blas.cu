@@ -101,7 +101,8 @@ bool VendorBlasProduct(const Context& context, const MatrixProduct::Args& args) 
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(MatrixProduct, VendorBlasProduct, Level::kPortable, /*priority=*/2);
+INFINI_OPS_GPU_KERNEL(MatrixProduct, VendorBlasProduct, Level::kPortable, Features(),
+                      /*priority=*/2);
 
 }  // namespace
 }  // namespace infini::ops::gpu

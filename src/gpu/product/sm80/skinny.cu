@@ -144,8 +144,8 @@ bool SkinnyGatedProduct(const Context& context, const GatedProduct::Args& args) 
   return LaunchSkinny(context, args.product, /*is_gated=*/true);
 }
 
-INFINI_OPS_GPU_KERNEL(MatrixProduct, SkinnyProduct, Level::kSm80, /*priority=*/1);
-INFINI_OPS_GPU_KERNEL(GatedProduct, SkinnyGatedProduct, Level::kSm80);
+INFINI_OPS_GPU_KERNEL(MatrixProduct, SkinnyProduct, Level::kSm80, Features(), /*priority=*/1);
+INFINI_OPS_GPU_KERNEL(GatedProduct, SkinnyGatedProduct, Level::kSm80, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -245,7 +245,7 @@ bool SplitProduct(const Context& context, const MatrixProduct::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(MatrixProduct, SplitProduct, Level::kSm80);
+INFINI_OPS_GPU_KERNEL(MatrixProduct, SplitProduct, Level::kSm80, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

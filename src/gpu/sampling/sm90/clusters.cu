@@ -34,7 +34,7 @@ bool SampleInClusters(const Context& context, const Sampling::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(Sampling, SampleInClusters, Level::kSm90);
+INFINI_OPS_GPU_KERNEL(Sampling, SampleInClusters, Level::kSm90, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -22,7 +22,7 @@ bool SoftmaxInClusters(const Context& context, const RowSoftmax::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxInClusters, Level::kSm90);
+INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxInClusters, Level::kSm90, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

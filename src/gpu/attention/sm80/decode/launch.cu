@@ -200,7 +200,7 @@ bool DecodeAttention(const Context& context, const Attention::Args& args) {
                                           : DecodeWithQuery<BFloat16>(context, args);
 }
 
-INFINI_OPS_GPU_KERNEL(Attention, DecodeAttention, Level::kSm80);
+INFINI_OPS_GPU_KERNEL(Attention, DecodeAttention, Level::kSm80, Features());
 
 // Whether `TileLoader` can count the chunks of a cache in 32 bits, which is up to 32 GiB.
 bool IsLoadable(const Attention::Args& args, const attention::Operand& cache, int num_dims) {

@@ -69,7 +69,7 @@ bool MmaPrefillAttention(const Context& context, const Attention::Args& args) {
                                           : LaunchMmaForDim<BFloat16>(context, args);
 }
 
-INFINI_OPS_GPU_KERNEL(Attention, MmaPrefillAttention, Level::kSm80);
+INFINI_OPS_GPU_KERNEL(Attention, MmaPrefillAttention, Level::kSm80, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu::prefill

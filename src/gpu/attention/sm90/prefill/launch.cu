@@ -79,7 +79,7 @@ bool HopperPrefillAttention(const Context& context, const Attention::Args& args)
   return LaunchHopper<Shape256>(context, args);
 }
 
-INFINI_OPS_GPU_KERNEL(Attention, HopperPrefillAttention, Level::kSm90);
+INFINI_OPS_GPU_KERNEL(Attention, HopperPrefillAttention, Level::kSm90, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu::prefill

@@ -119,8 +119,8 @@ bool CublasLtInt8Product(const Context& context, const ScaledInt8Product::Args& 
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(MatrixProduct, CublasLtProduct, Level::kSm80);
-INFINI_OPS_GPU_KERNEL(ScaledInt8Product, CublasLtInt8Product, Level::kSm80);
+INFINI_OPS_GPU_KERNEL(MatrixProduct, CublasLtProduct, Level::kSm80, Features());
+INFINI_OPS_GPU_KERNEL(ScaledInt8Product, CublasLtInt8Product, Level::kSm80, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -360,8 +360,8 @@ bool StreamingGatedProduct(const Context& context, const GatedProduct::Args& arg
   return LaunchStreaming(context, args.product, /*is_gated=*/true);
 }
 
-INFINI_OPS_GPU_KERNEL(MatrixProduct, StreamingProduct, Level::kSm90);
-INFINI_OPS_GPU_KERNEL(GatedProduct, StreamingGatedProduct, Level::kSm90);
+INFINI_OPS_GPU_KERNEL(MatrixProduct, StreamingProduct, Level::kSm90, Features());
+INFINI_OPS_GPU_KERNEL(GatedProduct, StreamingGatedProduct, Level::kSm90, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -158,8 +158,8 @@ bool TallGatedProduct(const Context& context, const GatedProduct::Args& gated) {
                                           : LaunchTall<BFloat16, Kind::kGated>(context, args);
 }
 
-INFINI_OPS_GPU_KERNEL(MatrixProduct, TallProduct, Level::kSm90);
-INFINI_OPS_GPU_KERNEL(GatedProduct, TallGatedProduct, Level::kSm90);
+INFINI_OPS_GPU_KERNEL(MatrixProduct, TallProduct, Level::kSm90, Features());
+INFINI_OPS_GPU_KERNEL(GatedProduct, TallGatedProduct, Level::kSm90, Features());
 
 }  // namespace
 }  // namespace infini::ops::gpu::tall

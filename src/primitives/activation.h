@@ -1,0 +1,39 @@
+#pragma once
+
+// Activations and gates, which element-wise operators, norms and products share.
+
+#include <cmath>
+#include <cstdint>
+#include <string_view>
+
+#include "core/features.h"
+#include "core/float_formats.h"
+#include "infini/ops/value.h"
+
+namespace infini::ops {
+
+enum class Activation : std::int8_t { kRelu, kSigmoid, kSilu, kGelu, kGeluTanh, kSiluClamp };
+
+template <>
+inline constexpr FeatureKind kFeatureKind<Activation> = FeatureKind::kActivation;
+
+// `activation(g) * u`, for a gate value `g` and an up value `u`.
+struct Gate {
+  Activation activation = Activation::kSilu;
+  // In a row that holds both, `g` and `u` alternate. Otherwise `g` is its first half.
+  bool is_interleaved = false;
+  // `kSiluClamp` gives `c * sigmoid(alpha * c) * (clamp(u, -limit, limit) + beta)`, where
+  // `c = min(g, limit)`.
+  float limit = 0;
+  float alpha = 1;
+  float beta = 0;
+};
+
+// The activations that `GateNamed` gives.
+inline constexpr Features kGateActivations(Activation::kSilu, Activation::kGelu,
+                                           Activation::kGeluTanh, Activation::kSiluClamp);
+
+// Checks an operator's `activation` and `activation_params`.
+Gate GateNamed(std::string_view activation, Span<Scalar> parameters);
+
+}  // namespace infini::ops
