@@ -6,6 +6,7 @@
 #include "composed/vendor.h"
 #include "core/views.h"
 #include "infini/ops/copy.h"
+#include "primitives/elementwise/any_element.h"
 
 namespace infini::ops::composed {
 namespace {
@@ -13,14 +14,8 @@ namespace {
 bool ComposedMap(const Context& context, const MapElements::Args& args) {
   using Function = MapElements::Function;
   const Tensor& out = args.out;
-  if (!IsComputedInFloat(out.dtype()) || !AreAddressable({&args.input, &args.other, &out})) {
-    return false;
-  }
+  if (!AreAddressable({&args.input, &args.other, &out})) return false;
   Call call(context);
-  if (args.function == Function::kSiluAndMul) {
-    Gate(call, args.input, args.other, out);
-    return true;
-  }
   // A sum or a product of two values rounds once in any dtype; the rest needs fp32.
   const bool is_binary = args.function == Function::kAdd || args.function == Function::kMul;
   const DataType dtype = is_binary && args.alpha.real == 1 ? out.dtype() : DataType::kFloat32;
@@ -29,13 +24,23 @@ bool ComposedMap(const Context& context, const MapElements::Args& args) {
   };
   const Tensor input = operand(args.input);
   const Tensor result = call.Empty(out.shape(), dtype);
-  if (args.function == Function::kAdd) {
-    vendor::Add(call, input, operand(args.other), static_cast<float>(args.alpha.real),
-                Flat(result));
-  } else if (args.function == Function::kMul) {
-    vendor::Multiply(call, input, operand(args.other), Flat(result));
-  } else {
-    vendor::Activate(call, args.function, input, Flat(result));
+  switch (args.function) {
+    case Function::kAdd:
+      vendor::Add(call, input, operand(args.other), static_cast<float>(args.alpha.real),
+                  Flat(result));
+      break;
+    case Function::kMul:
+      vendor::Multiply(call, input, operand(args.other), Flat(result));
+      break;
+    case Function::kActivate:
+      vendor::Activate(call, args.gate.activation, input, Flat(result));
+      break;
+    case Function::kGate: {
+      const Tensor activated = call.Empty(input.shape(), dtype);
+      vendor::Activate(call, args.gate.activation, input, activated);
+      vendor::Multiply(call, activated, operand(args.other), Flat(result));
+      break;
+    }
   }
   Assign(call, result, out);
   return true;
@@ -79,9 +84,11 @@ bool ComposedTransfer(const Context& context, const Copy::Args& args) {
   return true;
 }
 
-INFINI_OPS_COMPOSED_KERNEL(MapElements, ComposedMap, Features());
-INFINI_OPS_COMPOSED_KERNEL(ConvertElements, ComposedConvert, Features());
-INFINI_OPS_COMPOSED_KERNEL(FillElements, ComposedFill, Features());
+INFINI_OPS_COMPOSED_KERNEL(MapElements, ComposedMap,
+                           Features(kFloats, kAddAndMul, MapElements::Function::kActivate,
+                                    MapElements::Function::kGate, vendor::kActivations));
+INFINI_OPS_COMPOSED_KERNEL(ConvertElements, ComposedConvert, kElementTypes);
+INFINI_OPS_COMPOSED_KERNEL(FillElements, ComposedFill, kElementTypes);
 INFINI_OPS_COMPOSED_KERNEL(Copy, ComposedTransfer, Features());
 
 }  // namespace

@@ -94,12 +94,12 @@ Tensor Scaled(Call& call, const Tensor& input, double factor) {
   return result;
 }
 
-void Gate(Call& call, const Tensor& gate, const Tensor& up, const Tensor& out) {
+void ApplyGate(Call& call, const Gate& gate, const Tensor& g, const Tensor& u, const Tensor& out) {
   const Tensor activated = call.Empty(out.shape(), DataType::kFloat32);
   const Tensor product = call.Empty(out.shape(), DataType::kFloat32);
-  vendor::Activate(call, MapElements::Function::kSilu, Flat(Dense(call, gate, DataType::kFloat32)),
+  vendor::Activate(call, gate.activation, Flat(Dense(call, g, DataType::kFloat32)),
                    Flat(activated));
-  vendor::Multiply(call, Flat(activated), Flat(Dense(call, up, DataType::kFloat32)), Flat(product));
+  vendor::Multiply(call, Flat(activated), Flat(Dense(call, u, DataType::kFloat32)), Flat(product));
   Assign(call, product, out);
 }
 

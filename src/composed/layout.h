@@ -7,6 +7,7 @@
 
 #include "composed/call.h"
 #include "infini/ops/value.h"
+#include "primitives/activation.h"
 
 namespace infini::ops::composed {
 
@@ -36,7 +37,7 @@ std::vector<char> Downloaded(Call& call, const Tensor& tensor);
 // fp32 `input * factor`, contiguous.
 Tensor Scaled(Call& call, const Tensor& input, double factor);
 
-// `out = silu(gate) * up`, computed in fp32.
-void Gate(Call& call, const Tensor& gate, const Tensor& up, const Tensor& out);
+// `out = activation(g) * u`, computed in fp32, for one of `vendor::kActivations`.
+void ApplyGate(Call& call, const Gate& gate, const Tensor& g, const Tensor& u, const Tensor& out);
 
 }  // namespace infini::ops::composed

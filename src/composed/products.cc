@@ -72,7 +72,7 @@ bool ComposedGatedProduct(const Context& context, const GatedProduct::Args& args
   if (!matrices.IsAddressable()) return false;
   Call call(context);
   const Tensor both = Dense(call, ResultOf(call, args.product, matrices, {}), args.product.dtype);
-  Gate(call, Narrow(both, 2, 0, half), Narrow(both, 2, half, half), matrices.out);
+  ApplyGate(call, Gate{}, Narrow(both, 2, 0, half), Narrow(both, 2, half, half), matrices.out);
   return true;
 }
 

@@ -23,8 +23,10 @@ void Cast(Call& call, const Tensor& input, const Tensor& out);
 void Add(Call& call, const Tensor& input, const Tensor& other, float alpha, const Tensor& out);
 void Multiply(Call& call, const Tensor& input, const Tensor& other, const Tensor& out);
 
-// fp32 vectors, and a function of one value.
-void Activate(Call& call, MapElements::Function function, const Tensor& input, const Tensor& out);
+// fp32 vectors, and one of `kActivations`.
+inline constexpr Features kActivations(Activation::kRelu, Activation::kSigmoid, Activation::kSilu,
+                                       Activation::kGelu, Activation::kGeluTanh);
+void Activate(Call& call, Activation activation, const Tensor& input, const Tensor& out);
 
 // `[B, M, K] @ [B, K, N]`, summed in fp32. `b` may also be the transpose of a contiguous tensor.
 void MultiplyMatrices(Call& call, const Tensor& a, const Tensor& b, const Tensor& out);

@@ -58,4 +58,9 @@ Gate GateNamed(std::string_view activation, Span<Scalar> parameters) {
        activation, "\"");
 }
 
+void FailOnUnhandled(Activation activation) {
+  Fail(Error::Kind::kUnsupported, "there is no implementation for activation number ",
+       static_cast<int>(activation));
+}
+
 }  // namespace infini::ops

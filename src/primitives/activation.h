@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <string_view>
+#include <type_traits>
 
 #include "core/features.h"
 #include "core/float_formats.h"
@@ -35,5 +36,31 @@ inline constexpr Features kGateActivations(Activation::kSilu, Activation::kGelu,
 
 // Checks an operator's `activation` and `activation_params`.
 Gate GateNamed(std::string_view activation, Span<Scalar> parameters);
+
+// For a kernel that was handed an activation which it has no code for.
+[[noreturn]] void FailOnUnhandled(Activation activation);
+
+template <Activation kActivation>
+using ActivationConstant = std::integral_constant<Activation, kActivation>;
+
+// Calls `body` with the `ActivationConstant` of `activation`.
+template <typename Body>
+void DispatchActivation(Activation activation, Body&& body) {
+  switch (activation) {
+    case Activation::kRelu:
+      return body(ActivationConstant<Activation::kRelu>{});
+    case Activation::kSigmoid:
+      return body(ActivationConstant<Activation::kSigmoid>{});
+    case Activation::kSilu:
+      return body(ActivationConstant<Activation::kSilu>{});
+    case Activation::kGelu:
+      return body(ActivationConstant<Activation::kGelu>{});
+    case Activation::kGeluTanh:
+      return body(ActivationConstant<Activation::kGeluTanh>{});
+    case Activation::kSiluClamp:
+      return body(ActivationConstant<Activation::kSiluClamp>{});
+  }
+  FailOnUnhandled(activation);
+}
 
 }  // namespace infini::ops

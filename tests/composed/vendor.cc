@@ -67,15 +67,15 @@ void Multiply(Call& /*call*/, const Tensor& input, const Tensor& other, const Te
   Mul::Call(OnCpu(input), OnCpu(other), OnCpu(out));
 }
 
-void Activate(Call& /*call*/, MapElements::Function function, const Tensor& input,
-              const Tensor& out) {
-  using enum MapElements::Function;
+void Activate(Call& /*call*/, Activation activation, const Tensor& input, const Tensor& out) {
+  using enum Activation;
   PromisedDense(1, {input, out});
   RequireDataType("input", input, {DataType::kFloat32});
-  if (function == kRelu) return Relu::Call(OnCpu(input), OnCpu(out));
-  if (function == kSilu) return Silu::Call(OnCpu(input), OnCpu(out));
-  if (function == kSigmoid) return Sigmoid::Call(OnCpu(input), OnCpu(out));
-  Gelu::Call(OnCpu(input), function == kGelu ? "none" : "tanh", OnCpu(out));
+  Promised(kActivations.Covers(Features(activation)), "only activations that it has");
+  if (activation == kRelu) return Relu::Call(OnCpu(input), OnCpu(out));
+  if (activation == kSilu) return Silu::Call(OnCpu(input), OnCpu(out));
+  if (activation == kSigmoid) return Sigmoid::Call(OnCpu(input), OnCpu(out));
+  Gelu::Call(OnCpu(input), activation == kGelu ? "none" : "tanh", OnCpu(out));
 }
 
 void MultiplyMatrices(Call& /*call*/, const Tensor& a, const Tensor& b, const Tensor& out) {

@@ -107,15 +107,25 @@ void Multiply(Call& call, const Tensor& input, const Tensor& other, const Tensor
   INFINI_OPS_ACLNN(call, aclnnMul, AclTensor(input), AclTensor(other), AclTensor(out));
 }
 
-void Activate(Call& call, MapElements::Function function, const Tensor& input, const Tensor& out) {
-  using Function = MapElements::Function;
+void Activate(Call& call, Activation activation, const Tensor& input, const Tensor& out) {
   const AclTensor x(input);
   const AclTensor y(out);
-  if (function == Function::kRelu) return INFINI_OPS_ACLNN(call, aclnnRelu, x, y);
-  if (function == Function::kSilu) return INFINI_OPS_ACLNN(call, aclnnSilu, x, y);
-  if (function == Function::kSigmoid) return INFINI_OPS_ACLNN(call, aclnnSigmoid, x, y);
-  const std::int64_t uses_tanh = function == Function::kGeluTanh ? 1 : 0;
-  INFINI_OPS_ACLNN(call, aclnnGeluV2, x, uses_tanh, y);
+  switch (activation) {
+    case Activation::kRelu:
+      return INFINI_OPS_ACLNN(call, aclnnRelu, x, y);
+    case Activation::kSigmoid:
+      return INFINI_OPS_ACLNN(call, aclnnSigmoid, x, y);
+    case Activation::kSilu:
+      return INFINI_OPS_ACLNN(call, aclnnSilu, x, y);
+    case Activation::kGelu:
+    case Activation::kGeluTanh: {
+      const std::int64_t uses_tanh = activation == Activation::kGeluTanh ? 1 : 0;
+      return INFINI_OPS_ACLNN(call, aclnnGeluV2, x, uses_tanh, y);
+    }
+    case Activation::kSiluClamp:
+      break;
+  }
+  FailOnUnhandled(activation);
 }
 
 void MultiplyMatrices(Call& call, const Tensor& a, const Tensor& b, const Tensor& out) {

@@ -89,6 +89,23 @@ std::optional<cnnlCastDataType_t> CastOf(DataType from, DataType to) {
   return std::nullopt;
 }
 
+cnnlActivationMode_t ModeOf(Activation activation) {
+  switch (activation) {
+    case Activation::kRelu:
+      return CNNL_ACTIVATION_RELU;
+    case Activation::kSigmoid:
+      return CNNL_ACTIVATION_SIGMOID;
+    case Activation::kSilu:
+      return CNNL_ACTIVATION_SILU;
+    case Activation::kGelu:
+    case Activation::kGeluTanh:
+      return CNNL_ACTIVATION_GELU;
+    case Activation::kSiluClamp:
+      break;
+  }
+  FailOnUnhandled(activation);
+}
+
 // `out = input op (alpha * other)`, computed in fp32.
 void Combine(Call& call, cnnlOpTensorDesc_t op, const Tensor& input, const Tensor& other,
              float alpha, const Tensor& out) {
@@ -132,17 +149,13 @@ void Multiply(Call& call, const Tensor& input, const Tensor& other, const Tensor
   Combine(call, CNNL_OP_TENSOR_MUL, input, other, 1, out);
 }
 
-void Activate(Call& call, MapElements::Function function, const Tensor& input, const Tensor& out) {
-  using Function = MapElements::Function;
-  cnnlActivationMode_t mode = CNNL_ACTIVATION_GELU;
-  if (function == Function::kRelu) mode = CNNL_ACTIVATION_RELU;
-  if (function == Function::kSilu) mode = CNNL_ACTIVATION_SILU;
-  if (function == Function::kSigmoid) mode = CNNL_ACTIVATION_SIGMOID;
+void Activate(Call& call, Activation function, const Tensor& input, const Tensor& out) {
+  const cnnlActivationMode_t mode = ModeOf(function);
   const Owned<cnnlCreateActivationDescriptor, cnnlDestroyActivationDescriptor> activation;
   INFINI_OPS_CNNL(cnnlSetActivationDescriptor_v6, activation, mode, CNNL_ACTIVATION_HIGH_PRECISION,
                   CNNL_PROPAGATE_NAN, /*coef=*/0.0F, /*sliced_dim=*/0, /*gamma=*/0.0F,
                   /*scale=*/0.0F,
-                  /*is_result=*/false, /*approximate=*/function == Function::kGeluTanh);
+                  /*is_result=*/false, /*approximate=*/function == Activation::kGeluTanh);
   const Layout vector(out);
   INFINI_OPS_CNNL(cnnlActivationForward, HandleOf(call), activation, nullptr, vector, input.data(),
                   nullptr, vector, out.data());

@@ -4,6 +4,7 @@
 #include "cpu/base/kernel.h"
 #include "cpu/base/simd.h"
 #include "cpu/base/streaming_stores.h"
+#include "cpu/elementwise/activation.h"
 #include "primitives/elementwise/element_functions.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
@@ -75,21 +76,19 @@ void Map(const MapElements::Args& args, int64_t cost, const Function& function) 
   });
 }
 
-// The polynomial is a minimax fit of the binary logarithm of the normal distribution's tail, which
-// it gives to within 5e-8. It keeps falling past the fitted interval of [0, 6].
-INFINI_OPS_SIMD_INLINE Vector Gelu(Vector x) {
-  const Vector tail =
-      Exp2(Polynomial(Abs(x), -1.19862211e-06F, 1.99410349e-05F, -9.55823918e-05F, -0.000348918137F,
-                      0.007327603F, -0.0526675155F, -0.459156057F, -1.15111101F, -0.999999917F));
-  return x * Select(x < 0, tail, 1.0F - tail);
+template <Activation kActivation>
+void MapActivated(const MapElements::Args& args) {
+  Map<1>(args, kActivation == Activation::kRelu ? kCheapElement : kCostlyElement,
+         [gate = args.gate](Vector x, Vector) { return Activate<kActivation>(gate, x); });
 }
 
-INFINI_OPS_SIMD_INLINE Vector GeluTanh(Vector x) {
-  return x * Sigmoid(x * Polynomial(x * x, element::kGeluCubic, float{element::kGeluLinear}));
+template <Activation kActivation>
+void MapGated(const MapElements::Args& args) {
+  Map<2>(args, 2 * kCostlyElement,
+         [gate = args.gate](Vector g, Vector u) { return ApplyGate<kActivation>(gate, g, u); });
 }
 
 bool MapVectors(const Context& /*context*/, const MapElements::Args& args) {
-  if (!IsComputedInFloat(args.out.dtype())) return false;
   const Vector alpha = Broadcast(static_cast<float>(args.alpha.real));
   using Function = MapElements::Function;
   switch (args.function) {
@@ -99,33 +98,23 @@ bool MapVectors(const Context& /*context*/, const MapElements::Args& args) {
     case Function::kMul:
       Map<2>(args, kCheapElement, [](Vector x, Vector y) { return x * y; });
       break;
-    case Function::kSiluAndMul:
-      Map<2>(args, 2 * kCostlyElement, [](Vector x, Vector y) { return x * Sigmoid(x) * y; });
+    case Function::kActivate:
+      DispatchActivation(args.gate.activation,
+                         [&](auto activation) { MapActivated<decltype(activation)::value>(args); });
       break;
-    case Function::kRelu:
-      Map<1>(args, kCheapElement, [](Vector x, Vector) { return Max(Vector{}, x); });
-      break;
-    case Function::kSilu:
-      Map<1>(args, kCostlyElement, [](Vector x, Vector) { return x * Sigmoid(x); });
-      break;
-    case Function::kSigmoid:
-      Map<1>(args, kCostlyElement, [](Vector x, Vector) { return Sigmoid(x); });
-      break;
-    case Function::kGelu:
-      Map<1>(args, kCostlyElement, [](Vector x, Vector) { return Gelu(x); });
-      break;
-    case Function::kGeluTanh:
-      Map<1>(args, kCostlyElement, [](Vector x, Vector) { return GeluTanh(x); });
+    case Function::kGate:
+      DispatchActivation(args.gate.activation,
+                         [&](auto activation) { MapGated<decltype(activation)::value>(args); });
       break;
   }
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(MapElements, MapVectors, Features());
+INFINI_OPS_CPU_KERNEL(MapElements, MapVectors, element::kFloatMaps, /*priority=*/3);
 
 bool ConvertVectors(const Context& /*context*/, const ConvertElements::Args& args) {
   const DataType from = args.input.dtype(), to = args.out.dtype();
-  if (from == to || !IsComputedInFloat(from) || !IsComputedInFloat(to)) return false;
+  if (from == to) return false;
   DispatchFloat(from, [&](auto input_zero) {
     DispatchFloat(to, [&](auto out_zero) {
       using In = decltype(input_zero);
@@ -140,7 +129,7 @@ bool ConvertVectors(const Context& /*context*/, const ConvertElements::Args& arg
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(ConvertElements, ConvertVectors, Features());
+INFINI_OPS_CPU_KERNEL(ConvertElements, ConvertVectors, kFloats, /*priority=*/1);
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

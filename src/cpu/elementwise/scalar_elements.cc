@@ -9,9 +9,6 @@
 namespace infini::ops::cpu::baseline {
 namespace {
 
-// Below the SIMD kernels of the same level.
-constexpr int kLastResort = -1;
-
 template <typename T, typename Function>
 void MapRun(const ElementRun& run, Function function) {
   T* const out = run.Start<T>(kOutElement);
@@ -29,20 +26,31 @@ void MapRun(const ElementRun& run, Function function) {
   }
 }
 
-bool MapScalars(const Context& /*context*/, const MapElements::Args& args) {
-  const auto map = [&](auto zero, auto function) {
+auto Mapper(const MapElements::Args& args) {
+  return [&](auto zero, auto function) {
     ForEachRun(args.out, args.input, args.other, kCostlyElement,
                [&](const ElementRun& run) { MapRun<decltype(zero)>(run, function); });
   };
-  if (IsInteger(args.out.dtype())) {
-    element::DispatchOnIntegers(args, map);
-  } else {
-    element::DispatchOnFloats<double, double>(args, map);
-  }
+}
+
+bool MapDoubles(const Context& /*context*/, const MapElements::Args& args) {
+  element::DispatchOnFloats<double>(args, Mapper(args));
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(MapElements, MapScalars, Features(), kLastResort);
+bool MapIntegers(const Context& /*context*/, const MapElements::Args& args) {
+  element::DispatchIntegerArithmetic(args, Mapper(args));
+  return true;
+}
+
+bool RectifyIntegers(const Context& /*context*/, const MapElements::Args& args) {
+  element::DispatchIntegerRelu(args, Mapper(args));
+  return true;
+}
+
+INFINI_OPS_CPU_KERNEL(MapElements, MapDoubles, element::kDoubleMaps, /*priority=*/2);
+INFINI_OPS_CPU_KERNEL(MapElements, MapIntegers, element::kIntegerArithmetic, /*priority=*/1);
+INFINI_OPS_CPU_KERNEL(MapElements, RectifyIntegers, element::kIntegerRelu);
 
 bool ConvertScalars(const Context& /*context*/, const ConvertElements::Args& args) {
   const DataType from = args.input.dtype(), to = args.out.dtype();
@@ -66,14 +74,14 @@ bool ConvertScalars(const Context& /*context*/, const ConvertElements::Args& arg
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(ConvertElements, ConvertScalars, Features(), kLastResort);
+INFINI_OPS_CPU_KERNEL(ConvertElements, ConvertScalars, kElementTypes);
 
 bool FillByCopying(const Context& context, const FillElements::Args& args) {
   const ElementBytes element(args.value, args.out.dtype());
   return ConvertScalars(context, {Tensor(element.bytes, {}, args.out.dtype()), args.out});
 }
 
-INFINI_OPS_CPU_KERNEL(FillElements, FillByCopying, Features());
+INFINI_OPS_CPU_KERNEL(FillElements, FillByCopying, kElementTypes);
 
 }  // namespace
 }  // namespace infini::ops::cpu::baseline

@@ -55,7 +55,7 @@ bool ConvertElementsByThread(const Context& context, const ConvertElements::Args
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(ConvertElements, ConvertElementsByThread, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(ConvertElements, ConvertElementsByThread, Level::kPortable, kElementTypes);
 
 bool FillElementsByThread(const Context& context, const FillElements::Args& args) {
   const Tensor& out = args.out;
@@ -74,7 +74,7 @@ bool FillElementsByThread(const Context& context, const FillElements::Args& args
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(FillElements, FillElementsByThread, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(FillElements, FillElementsByThread, Level::kPortable, kElementTypes);
 
 }  // namespace
 }  // namespace infini::ops::gpu

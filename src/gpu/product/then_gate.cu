@@ -23,8 +23,9 @@ bool ProductThenGate(const Context& context, const GatedProduct::Args& args) {
   product.out = {scratch.data(), product.batch == 1 ? 0 : matrix, product.n, 1};
   Run<MatrixProduct>(context, product);
   const Tensor both = as_tensor(product.out, product.n);
-  Run<MapElements>(context, {MapElements::Function::kSiluAndMul, Narrow(both, -1, 0, half),
-                             Narrow(both, -1, half, half), as_tensor(args.product.out, half)});
+  Run<MapElements>(
+      context, MapElements::Gated(Gate{}, Narrow(both, -1, 0, half), Narrow(both, -1, half, half),
+                                  as_tensor(args.product.out, half)));
   return true;
 }
 

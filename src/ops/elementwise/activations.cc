@@ -15,15 +15,16 @@
 namespace infini::ops {
 namespace {
 
-using Function = MapElements::Function;
+constexpr Gate kSiluGate{.activation = Activation::kSilu};
 
 void CheckUnary(const Tensor& input, const Tensor& out) {
   RequireAnyFloat("input", input);
   RequireAlike("out", out, "input", input);
 }
 
-void RunUnary(const Context& context, Function function, const Tensor& input, const Tensor& out) {
-  Run<MapElements>(context, {function, input, input, out});
+void RunUnary(const Context& context, Activation activation, const Tensor& input,
+              const Tensor& out) {
+  Run<MapElements>(context, MapElements::Activated(activation, input, out));
 }
 
 }  // namespace
@@ -37,7 +38,7 @@ void Relu::Lower(const Context& context, const Args& args) {
   if (IsInteger(args.out.dtype()) && !IsSignedInteger(args.out.dtype())) {
     return Run<ConvertElements>(context, {args.input, args.out});
   }
-  RunUnary(context, Function::kRelu, args.input, args.out);
+  RunUnary(context, Activation::kRelu, args.input, args.out);
 }
 
 INFINI_OPS_DEFINE(Relu, MapElements, ConvertElements);
@@ -45,7 +46,7 @@ INFINI_OPS_DEFINE(Relu, MapElements, ConvertElements);
 void Silu::Check(const Args& args) { CheckUnary(args.input, args.out); }
 
 void Silu::Lower(const Context& context, const Args& args) {
-  RunUnary(context, Function::kSilu, args.input, args.out);
+  RunUnary(context, Activation::kSilu, args.input, args.out);
 }
 
 INFINI_OPS_DEFINE(Silu, MapElements);
@@ -53,7 +54,7 @@ INFINI_OPS_DEFINE(Silu, MapElements);
 void Sigmoid::Check(const Args& args) { CheckUnary(args.input, args.out); }
 
 void Sigmoid::Lower(const Context& context, const Args& args) {
-  RunUnary(context, Function::kSigmoid, args.input, args.out);
+  RunUnary(context, Activation::kSigmoid, args.input, args.out);
 }
 
 INFINI_OPS_DEFINE(Sigmoid, MapElements);
@@ -65,8 +66,8 @@ void Gelu::Check(const Args& args) {
 }
 
 void Gelu::Lower(const Context& context, const Args& args) {
-  RunUnary(context, args.approximate == "tanh" ? Function::kGeluTanh : Function::kGelu, args.input,
-           args.out);
+  RunUnary(context, args.approximate == "tanh" ? Activation::kGeluTanh : Activation::kGelu,
+           args.input, args.out);
 }
 
 INFINI_OPS_DEFINE(Gelu, MapElements);
@@ -82,9 +83,8 @@ void SiluAndMul::Check(const Args& args) {
 }
 
 void SiluAndMul::Lower(const Context& context, const Args& args) {
-  const std::int64_t width = Dim(args.out, -1);
-  Run<MapElements>(context, {Function::kSiluAndMul, Narrow(args.input, -1, 0, width),
-                             Narrow(args.input, -1, width, width), args.out});
+  Run<MapElements>(context, MapElements::Gated(kSiluGate, GateValues(kSiluGate, args.input),
+                                               UpValues(kSiluGate, args.input), args.out));
 }
 
 INFINI_OPS_DEFINE(SiluAndMul, MapElements);
@@ -96,7 +96,7 @@ void Swiglu::Forward(const Context& context, const Arguments& arguments) {
   RequireFloat("input", input);
   RequireAlike("gate", gate, "input", input);
   RequireAlike("out", out, "input", input);
-  Run<MapElements>(context, {Function::kSiluAndMul, gate, input, out});
+  Run<MapElements>(context, MapElements::Gated(kSiluGate, gate, input, out));
 }
 
 INFINI_OPS_DEFINE(Swiglu, MapElements);

@@ -3,12 +3,19 @@
 // Elements whose dtype is known only at run time, on the host and on GPUs. Going through `Scalar`
 // converts between any two dtypes with one load and one store for each.
 
+#include <cmath>
 #include <cstdint>
 
+#include "core/features.h"
 #include "core/float_formats.h"
 #include "infini/ops/value.h"
 
 namespace infini::ops {
+
+// The dtypes that `LoadElement` and `StoreElement` know.
+inline constexpr Features kElementTypes(kIntegers, DataType::kBool, kFloat8s, kFloats,
+                                        DataType::kFloat64, kComplexNumbers);
+
 namespace detail {
 
 template <typename T>
@@ -72,15 +79,20 @@ INFINI_OPS_HOST_DEVICE Scalar LoadElement(const void* data, DataType dtype, std:
       return Inexact(ToFloat(Read<Float8E4M3>(data, index)));
     case DataType::kFloat8E5M2:
       return Inexact(ToFloat(Read<Float8E5M2>(data, index)));
+    case DataType::kFloat16:
+      return Inexact(ToFloat(Read<Half>(data, index)));
+    case DataType::kBFloat16:
+      return Inexact(ToFloat(Read<BFloat16>(data, index)));
+    case DataType::kFloat32:
+      return Inexact(Read<float>(data, index));
     case DataType::kFloat64:
       return Inexact(Read<double>(data, index));
     case DataType::kComplex64:
       return Inexact(Read<float>(data, 2 * index), Read<float>(data, 2 * index + 1));
     case DataType::kComplex128:
       return Inexact(Read<double>(data, 2 * index), Read<double>(data, 2 * index + 1));
-    default:
-      return Inexact(LoadFloat(data, dtype, index));
   }
+  return Inexact(NAN);
 }
 
 // Converts as PyTorch does, which reaches the narrow floats by way of `float`.

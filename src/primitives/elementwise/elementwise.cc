@@ -21,7 +21,19 @@ Tensor Arrange(const Tensor& tensor, const Tensor::Shape& shape, const Tensor::S
   return {tensor.address(), sizes, tensor.dtype(), tensor.device(), strides};
 }
 
+Tensor HalfOfRows(const Gate& gate, const Tensor& rows, std::int64_t half) {
+  const std::int64_t width = Dim(rows, -1) / 2;
+  if (!gate.is_interleaved) return Narrow(rows, -1, half * width, width);
+  const Tensor first = Narrow(rows, -1, half, width);
+  Tensor::Strides strides = rows.strides();
+  strides.back() *= 2;
+  return {first.address(), first.shape(), rows.dtype(), rows.device(), strides};
+}
+
 }  // namespace
+
+Tensor GateValues(const Gate& gate, const Tensor& rows) { return HalfOfRows(gate, rows, 0); }
+Tensor UpValues(const Gate& gate, const Tensor& rows) { return HalfOfRows(gate, rows, 1); }
 
 StridedSpace<3> ElementSpace(const Tensor& out, const Tensor& input, const Tensor& other) {
   const Tensor::Strides& strides = out.strides();

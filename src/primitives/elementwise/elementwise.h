@@ -6,28 +6,61 @@
 #include <cstdint>
 #include <string_view>
 
+#include "core/check.h"
 #include "core/data_types.h"
 #include "core/strided.h"
 #include "infini/ops/value.h"
+#include "primitives/activation.h"
 
 namespace infini::ops {
 
-// `out = function(input, other)`, all in one dtype. A function of one value ignores `other`.
+// `out = function(input, other)`, all in one dtype.
 struct MapElements {
   static constexpr std::string_view kName = "map_elements";
 
-  // All take the four float dtypes, but for `kSiluAndMul`, which lacks fp64. `kAdd` and `kMul` also
-  // take every integer, and `kRelu` the signed ones.
-  enum class Function { kAdd, kMul, kSiluAndMul, kRelu, kSilu, kSigmoid, kGelu, kGeluTanh };
+  // Each is also a feature, as are the activations.
+  enum class Function {
+    kAdd,       // `input + alpha * other`
+    kMul,       // `input * other`
+    kActivate,  // `gate.activation` of `input` alone
+    kGate,      // `gate`, where `input` is `g` and `other` is `u`
+  };
 
   struct Args {
     Function function;
     const Tensor& input;
     const Tensor& other;
     const Tensor& out;
-    Scalar alpha = Scalar::Int(1);  // Of `kAdd`; integral for integers.
+    Scalar alpha = Scalar::Int(1);  // Integral for integers.
+    Gate gate = {};
   };
+
+  static Args Activated(Activation activation, const Tensor& input, const Tensor& out) {
+    Args args{Function::kActivate, input, input, out};
+    args.gate.activation = activation;
+    return args;
+  }
+
+  // `g` and `u` are tensors of their own here, so `gate.is_interleaved` plays no part.
+  static Args Gated(const Gate& gate, const Tensor& g, const Tensor& u, const Tensor& out) {
+    Args args{Function::kGate, g, u, out};
+    args.gate = gate;
+    return args;
+  }
 };
+
+inline Features FeaturesOf(const MapElements::Args& args) {
+  using Function = MapElements::Function;
+  return Features(args.out.dtype(), args.function)
+      .AddIf(args.function == Function::kActivate || args.function == Function::kGate,
+             args.gate.activation);
+}
+
+inline constexpr Features kAddAndMul(MapElements::Function::kAdd, MapElements::Function::kMul);
+
+// The `g` or the `u` of rows that hold both, as `gate` lays them out.
+Tensor GateValues(const Gate& gate, const Tensor& rows);
+Tensor UpValues(const Gate& gate, const Tensor& rows);
 
 // `out = input`, between any two dtypes. Within one, the bits are kept.
 struct ConvertElements {
@@ -39,6 +72,10 @@ struct ConvertElements {
   };
 };
 
+inline Features FeaturesOf(const ConvertElements::Args& args) {
+  return Features(args.input.dtype(), args.out.dtype());
+}
+
 struct FillElements {
   static constexpr std::string_view kName = "fill_elements";
 
@@ -47,6 +84,8 @@ struct FillElements {
     const Tensor& out;
   };
 };
+
+inline Features FeaturesOf(const FillElements::Args& args) { return Features(args.out.dtype()); }
 
 // The tensors of `ElementSpace`.
 enum ElementOperand { kOutElement, kInputElement, kOtherElement };
@@ -64,7 +103,8 @@ void DispatchSize(std::size_t bytes, Body&& body) {
   if (bytes == 1) return body(std::uint8_t{});
   if (bytes == 2) return body(std::uint16_t{});
   if (bytes == 4) return body(std::uint32_t{});
-  return body(std::uint64_t{});
+  if (bytes == 8) return body(std::uint64_t{});
+  Fail(Error::Kind::kUnsupported, "there is no implementation for elements of ", bytes, " bytes");
 }
 
 }  // namespace infini::ops
