@@ -58,16 +58,49 @@ class _NoGradient(torch.autograd.Function):
         _refuse_gradient(context.operator)
 
 
+# In these schemas the plain name takes the defaults up to the one given here, and `short` none.
+# Saved programs hold those names. The list is closed: other schemas follow `_overloads`.
+_PLAIN_NAME_ENDS_WITH = {
+    "add": "alpha",
+    "add_rms_norm": "eps",
+    "cat": "dim",
+    "embedding": "sparse",
+    "embedding.input_first": "sparse",
+    "flash_attn_varlen_func": "return_attn_probs",
+    "flash_attn_varlen_func.upstream": "block_table",
+    "flash_attn_with_kvcache": "return_softmax_lse",
+    "flash_attn_with_kvcache.one_length": "return_softmax_lse",
+    "linear": "bias",
+    "linear_silu_and_mul": "bias",
+    "rms_norm": "eps",
+    "scaled_dot_product_attention": "enable_gqa",
+}
+
+
 def _overloads(schema: Schema) -> Iterator[tuple[str, list[Parameter]]]:
-    """PyTorch allows defaults only at the end. A schema with some before its outputs becomes two
-    overloads: one that requires them, and one that leaves them out."""
-    overload = schema.text.partition("(")[0].partition(".")[2]
+    """PyTorch allows defaults only at the end, so those before the outputs become overloads.
+
+    The schema's own name leaves them all out, and `with_<name>` takes them up to that one. Hence a
+    schema that gains one more keeps every overload that it had.
+    """
+    full_name = schema.text.partition("(")[0]
+    overload = full_name.partition(".")[2]
     required = max(i for i, parameter in enumerate(schema.parameters) if not parameter.default) + 1
     head, tail = schema.parameters[:required], schema.parameters[required:]
-    yield overload, [*(parameter._replace(default="") for parameter in head), *tail]
-    if any(parameter.default for parameter in head):
-        kept = [parameter for parameter in head if not parameter.default]
-        yield f"{overload}_short".lstrip("_"), [*kept, *tail]
+    defaults = [parameter.name for parameter in head if parameter.default]
+
+    def taking(count: int) -> list[Parameter]:
+        kept = [p._replace(default="") for p in head if p.name not in defaults[count:]]
+        return [*kept, *tail]
+
+    plain = 0
+    if full_name in _PLAIN_NAME_ENDS_WITH:
+        plain = defaults.index(_PLAIN_NAME_ENDS_WITH[full_name]) + 1
+    yield overload, taking(plain)
+    if plain:
+        yield f"{overload}_short".lstrip("_"), taking(0)
+    for count in range(plain + 1, len(defaults) + 1):
+        yield f"{overload}_with_{defaults[count - 1]}".lstrip("_"), taking(count)
 
 
 def _torch_parameters(parameters: Sequence[Parameter]) -> str:
