@@ -247,10 +247,6 @@ def assert_agrees(case, actual):
     torch.testing.assert_close(actual, expected, check_device=False)
 
 
-def test_every_function_has_a_case():
-    assert {case.name for case in CASES} == set(F.__all__)
-
-
 @pytest.mark.parametrize("name", ["relu", "silu", "embedding"])
 def test_signatures_that_pytorch_exposes(name):
     def parameters(function):

@@ -5,76 +5,35 @@ says. A result has the array type of the first argument: PyTorch, NumPy, CuPy or
 checked by the operator of the same name, and dtypes are never promoted.
 """
 
-from infini.ops.functional._attention import (
-    flash_attn_varlen_func,
-    flash_attn_with_kvcache,
-    reshape_and_cache,
-    reshape_and_cache_flash,
-    rotary_embedding,
-    scaled_dot_product_attention,
-)
-from infini.ops.functional._elementwise import (
-    add,
-    cast,
-    cat,
-    embedding,
-    gelu,
-    mul,
-    relu,
-    sigmoid,
-    silu,
-    silu_and_mul,
-)
-from infini.ops.functional._experts import (
-    grouped_topk,
-    moe_align_block_size,
-    moe_sum,
-    topk_sigmoid,
-    topk_softmax,
-)
-from infini.ops.functional._products import cutlass_scaled_mm, linear, matmul
-from infini.ops.functional._rows import (
-    apply_repetition_penalties,
-    argmax,
-    causal_softmax,
-    fused_add_rms_norm,
-    rms_norm,
-    scaled_softmax,
-    softmax,
-    top_k_top_p_sampling_from_logits,
-)
+import importlib as _importlib
+import inspect as _inspect
+import pkgutil as _pkgutil
+import typing as _typing
 
-__all__ = [
-    "add",
-    "apply_repetition_penalties",
-    "argmax",
-    "cast",
-    "cat",
-    "causal_softmax",
-    "cutlass_scaled_mm",
-    "embedding",
-    "flash_attn_varlen_func",
-    "flash_attn_with_kvcache",
-    "fused_add_rms_norm",
-    "gelu",
-    "grouped_topk",
-    "linear",
-    "matmul",
-    "moe_align_block_size",
-    "moe_sum",
-    "mul",
-    "relu",
-    "reshape_and_cache",
-    "reshape_and_cache_flash",
-    "rms_norm",
-    "rotary_embedding",
-    "scaled_dot_product_attention",
-    "scaled_softmax",
-    "sigmoid",
-    "silu",
-    "silu_and_mul",
-    "softmax",
-    "top_k_top_p_sampling_from_logits",
-    "topk_sigmoid",
-    "topk_softmax",
-]
+if _typing.TYPE_CHECKING:
+    from infini.ops.functional._attention import *  # noqa: F403
+    from infini.ops.functional._cache import *  # noqa: F403
+    from infini.ops.functional._elementwise import *  # noqa: F403
+    from infini.ops.functional._experts import *  # noqa: F403
+    from infini.ops.functional._norm import *  # noqa: F403
+    from infini.ops.functional._product import *  # noqa: F403
+    from infini.ops.functional._sampling import *  # noqa: F403
+    from infini.ops.functional._softmax import *  # noqa: F403
+
+
+def _discover() -> dict[str, object]:
+    """The public functions that the module of each family defines."""
+    found: dict[str, object] = {}
+    for family in _pkgutil.iter_modules(__path__):  # noqa: F405
+        if family.name != "_outputs":
+            module = _importlib.import_module(f"{__name__}.{family.name}")
+            for name, function in _inspect.getmembers(module, _inspect.isfunction):
+                if function.__module__ == module.__name__ and not name.startswith("_"):
+                    found[name] = function
+    return found
+
+
+if not _typing.TYPE_CHECKING:  # An `__all__` that it cannot read would hide them from a checker.
+    _FUNCTIONS = _discover()
+    globals().update(_FUNCTIONS)
+    __all__ = sorted(_FUNCTIONS)

@@ -1,66 +1,9 @@
-"""Attention, with its positions and caches."""
+"""Attention."""
 
 from collections.abc import Sequence
 
 from infini.ops._frameworks import Array, framework_of
-from infini.ops.functional._outputs import broadcast, change, compute, compute_many, shape_of
-
-
-def rotary_embedding(
-    positions: Array,
-    query: Array,
-    key: Array | None,
-    head_size: int,
-    cos_sin_cache: Array,
-    is_neox: bool,
-    rope_dim_offset: int = 0,
-    inverse: bool = False,
-) -> tuple[Array, Array | None]:
-    """Rotates `query` and `key` in place, as in vLLM, and returns them."""
-    change(
-        "rotary_embedding",
-        [query, key],
-        *(positions, query, key, head_size, cos_sin_cache, is_neox, rope_dim_offset, inverse),
-    )
-    return query, key
-
-
-def reshape_and_cache(
-    key: Array,
-    value: Array,
-    key_cache: Array,
-    value_cache: Array,
-    slot_mapping: Array,
-    kv_cache_dtype: str,
-    k_scale: Array,
-    v_scale: Array,
-) -> None:
-    """Writes `[T, G, D]` keys and values to `[N, G, D/x, P, x]` and `[N, G, D, P]`, as in vLLM."""
-    caches = [key_cache, value_cache]
-    change(
-        "reshape_and_cache",
-        caches,
-        *(key, value, *caches, slot_mapping, kv_cache_dtype, k_scale, v_scale),
-    )
-
-
-def reshape_and_cache_flash(
-    key: Array,
-    value: Array,
-    key_cache: Array,
-    value_cache: Array,
-    slot_mapping: Array,
-    kv_cache_dtype: str,
-    k_scale: Array,
-    v_scale: Array,
-) -> None:
-    """Writes `[T, G, D]` keys and values to `[N, P, G, D]` caches, as in vLLM."""
-    caches = [key_cache, value_cache]
-    change(
-        "reshape_and_cache_flash",
-        caches,
-        *(key, value, slot_mapping, k_scale, v_scale, kv_cache_dtype, *caches),
-    )
+from infini.ops.functional._outputs import broadcast, compute, compute_many, shape_of
 
 
 def scaled_dot_product_attention(

@@ -63,14 +63,25 @@ def cast(input: Array, dtype: DType) -> Array:
     return compute("cast", input, shape_of(input), input, dtype=dtype)
 
 
+def copy(input: Array, src: Array, non_blocking: bool = False) -> Array:
+    """`src` in a new array with the shape, dtype and device of `input`, as `aten.copy`."""
+    return compute("copy", input, shape_of(input), src, non_blocking)
+
+
+def fill(input: Array, value: Array | complex) -> Array:
+    """A new array like `input` that holds `value` everywhere, as `torch.fill`."""
+    return compute("fill", input, shape_of(input), input, value)
+
+
 def cat(tensors: Sequence[Array], dim: int = 0) -> Array:
     """Joins `tensors` along `dim`, as `torch.cat`."""
     if len(tensors) == 0:
         raise ArgumentError("cat: tensors must not be empty")
     # As in PyTorch, a tensor of shape [0] joins tensors of any shape.
-    shapes = [shape_of(tensor) for tensor in tensors if shape_of(tensor) != (0,)] or [(0,)]
+    rank = max([len(shape_of(tensor)) for tensor in tensors])
+    shapes = [shape_of(tensor) for tensor in tensors if len(shape_of(tensor)) == rank]
     shape = list(shapes[0])
-    if all(-len(each) <= dim < len(each) for each in shapes):
+    if -rank <= dim < rank:
         shape[dim] = sum([each[dim] for each in shapes])
     return compute("cat", tensors[0], shape, list(tensors), dim)
 

@@ -4,11 +4,11 @@ import math
 
 from infini.ops._frameworks import Array, DType
 from infini.ops.errors import ArgumentError
-from infini.ops.functional._outputs import compute, compute_many, shape_of
+from infini.ops.functional._outputs import compute, compute_many, is_known, shape_of
 
 
 def _choices(scores: Array, topk: int, *dtypes: DType) -> list[tuple[tuple[int, ...], DType]]:
-    if topk < 0:
+    if is_known(topk < 0):
         raise ArgumentError(f"topk must not be negative, got {topk}")
     return [((*shape_of(scores)[:1], topk), dtype) for dtype in dtypes]
 

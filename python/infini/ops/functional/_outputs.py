@@ -1,22 +1,75 @@
 """Allocating outputs. Shapes here need only be right for valid arguments: the operator, which sees
-the output last, names whatever is wrong with the others."""
+the output last, names whatever is wrong with the others.
 
+Under a tracer a size may depend on data, like the number of tokens routed to an expert. So branch
+on ranks and options, and on a size only through `is_known`.
+"""
+
+import sys
 from collections.abc import Sequence
 
 from infini.ops._frameworks import Array, DType, framework_of
+
+# No size is symbolic before something has imported this.
+_SYMBOLIC_SHAPES = "torch.fx.experimental.symbolic_shapes"
 
 
 def shape_of(array: Array) -> tuple[int, ...]:
     return tuple(getattr(array, "shape", ()))
 
 
+def is_known(condition: bool) -> bool:
+    """Whether a condition on sizes holds for certain. One that a tracer cannot tell does not."""
+    if _SYMBOLIC_SHAPES in sys.modules and isinstance(
+        condition, (bool, sys.modules["torch"].SymBool)
+    ):
+        certain: bool = sys.modules[_SYMBOLIC_SHAPES].statically_known_true(condition)
+        return certain
+    return bool(condition)
+
+
+def is_same_shape(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Sizes that a tracer cannot compare count as equal, and its program checks that they are."""
+    if len(first) != len(second):
+        return False
+    for one, other in zip(first, second, strict=True):
+        if is_known(one != other):
+            return False
+        if not is_known(one == other):
+            sys.modules["torch"]._check(one == other)
+    return True
+
+
+def _broadcast_size(one: int, other: int) -> int:
+    if is_known(one == 1):
+        return other
+    if is_known(one != 1) or is_known(other == 1) or is_known(one == other):
+        return one
+    if is_known(other != 1):
+        return other
+    # Either may turn out to be 1. The result is the larger, unless the other is 0.
+    torch = sys.modules["torch"]
+    size: int = torch.sym_max(one, other) * torch.sym_min(torch.sym_min(one, other), 1)
+    return size
+
+
 def broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
-    result = [1] * max(len(shape) for shape in shapes)
-    for shape in shapes:
-        for axis in range(-len(shape), 0):
-            if result[axis] == 1:
-                result[axis] = shape[axis]
+    result = list(shapes[0])
+    for shape in shapes[1:]:
+        for axis in range(-1, -len(shape) - 1, -1):
+            if -axis > len(result):
+                result.insert(0, shape[axis])
+            else:
+                result[axis] = _broadcast_size(result[axis], shape[axis])
     return tuple(result)
+
+
+def full(like: Array, shape: Sequence[int], value: float, dtype: DType = None) -> Array:
+    """An operator's input that holds one number, in the library and on the device of `like`."""
+    framework = framework_of("fill", like)
+    out = framework.empty(like, shape, dtype)
+    framework.run("fill", out, value, out)
+    return out
 
 
 def compute(

@@ -11,6 +11,29 @@ def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
     )
 
 
+def linear_silu_and_mul(input: Array, weight: Array, bias: Array | None = None) -> Array:
+    """`silu_and_mul(linear(input, weight, bias))`, for a `weight` of `[2 * N, K]`."""
+    shape = (*shape_of(input)[:-1], *[rows // 2 for rows in shape_of(weight)[:1]])
+    return compute("linear_silu_and_mul", input, shape, input, weight, bias)
+
+
+def gemm(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    trans_a: bool = False,
+    trans_b: bool = False,
+) -> Array:
+    """`alpha * op(a) @ op(b) + beta * c`, where `op` transposes on request, as ONNX's `Gemm`."""
+    left, right = shape_of(a), shape_of(b)
+    rows = left[-1:] if trans_a else left[-2:-1]
+    columns = right[-2:-1] if trans_b else right[-1:]
+    shape = broadcast(left[:-2], right[:-2]) + rows + columns
+    return compute("gemm", a, shape, a, b, c, alpha, beta, int(trans_a), int(trans_b))
+
+
 def matmul(input: Array, other: Array) -> Array:
     """`input @ other` with vectors and batch broadcast, as `torch.matmul`."""
     left, right = shape_of(input), shape_of(other)
