@@ -30,8 +30,27 @@ struct Definition {
   bool has_kernels = false;
 };
 
-void RegisterOperator(const Definition& definition,
-                      std::initializer_list<std::string_view> targets);
+// A target of which the operator always uses these features. A platform on which no kernel has them
+// does not list the operator as native.
+template <typename Target, auto... kFeatures>
+struct Using {
+  static constexpr std::string_view kName = detail::NameOf<Target>::kValue;
+  static constexpr Features kUsed{kFeatures...};
+};
+
+struct NamedTarget {
+  std::string_view name;
+  Features used;
+};
+
+template <typename Target>
+constexpr NamedTarget TargetOf() {
+  NamedTarget target{detail::NameOf<Target>::kValue, {}};
+  if constexpr (requires { Target::kUsed; }) target.used = Target::kUsed;
+  return target;
+}
+
+void RegisterOperator(const Definition& definition, std::initializer_list<NamedTarget> targets);
 
 template <typename Op, typename... Targets>
 bool Define() noexcept {
@@ -52,7 +71,7 @@ bool Define() noexcept {
       Op::Lower(context, *static_cast<const typename Op::Args*>(args));
     };
   }
-  RegisterOperator(definition, {detail::NameOf<Targets>::kValue...});
+  RegisterOperator(definition, {TargetOf<Targets>()...});
   return true;
 }
 

@@ -17,14 +17,16 @@ using detail::OperatorEntry;
 
 SlotSet NativeSchemaSlots(const OperatorEntry& entry, Device::Type platform) {
   SlotSet slots = entry.tables.empty() ? 0 : ~SlotSet{0};
-  for (const KernelTable* table : entry.tables) slots &= table->Slots(platform);
+  for (const auto& [table, used] : entry.tables) slots &= table->Slots(platform, used);
   return slots;
 }
 
 bool ServesNativeSchemas(const OperatorEntry& entry, Device::Type platform,
                          std::optional<std::size_t> slot) {
   bool is_native = slot.value_or(kNativeSlot) == kNativeSlot;
-  for (const KernelTable* table : entry.tables) is_native = is_native && table->HasNative(platform);
+  for (const auto& [table, used] : entry.tables) {
+    is_native = is_native && table->HasNative(platform, used);
+  }
   if (is_native) return true;
   return (NativeSchemaSlots(entry, platform) & (slot ? SlotBit(*slot) : ~SlotSet{0})) != 0;
 }
@@ -41,8 +43,7 @@ std::vector<OperatorEntry*> NativeOperators() {
   return entries;
 }
 
-void RegisterOperator(const Definition& definition,
-                      std::initializer_list<std::string_view> targets) {
+void RegisterOperator(const Definition& definition, std::initializer_list<NamedTarget> targets) {
   OperatorEntry& entry = detail::FindOperator(definition.name);
   entry.call = definition.call;
   for (const std::string_view text : definition.schemas) {
@@ -51,11 +52,11 @@ void RegisterOperator(const Definition& definition,
       if (const int i = schema.Find(name); i >= 0) schema.parameters[i].may_be_on_host = true;
     }
   }
-  for (const std::string_view target : targets) entry.tables.push_back(&KernelTableOf(target));
+  for (const auto& [name, used] : targets) entry.tables.push_back({&KernelTableOf(name), used});
   if (definition.has_kernels) {
     KernelTable& own = KernelTableOf(definition.name);
     own.SetLowering(definition.lower, entry.tables);
-    entry.tables = {&own};
+    entry.tables = {{&own, {}}};
   }
 }
 

@@ -25,27 +25,31 @@ void KernelTable::Add(const Kernel& kernel) {
   });
 }
 
-void KernelTable::SetLowering(Lowering lower, std::vector<const KernelTable*> targets) {
+void KernelTable::SetLowering(Lowering lower, std::vector<Target> targets) {
   lower_ = lower;
   targets_ = std::move(targets);
 }
 
 bool KernelTable::CanLower(Device::Type platform) const {
-  for (const KernelTable* target : targets_) {
-    if (!target->HasNative(platform)) return false;
+  for (const auto& [table, used] : targets_) {
+    if (!table->HasNative(platform, used)) return false;
   }
   return lower_ != nullptr;
 }
 
-bool KernelTable::HasNative(Device::Type platform) const {
-  const auto first = kernels(platform).begin();
-  return (first != kernels(platform).end() && (*first).slot == kNativeSlot) || CanLower(platform);
+bool KernelTable::HasNative(Device::Type platform, const Features& used) const {
+  for (const Kernel& kernel : kernels(platform)) {
+    if (kernel.slot == kNativeSlot && kernel.supported.Covers(used)) return true;
+  }
+  return CanLower(platform);
 }
 
-SlotSet KernelTable::Slots(Device::Type platform) const {
-  SlotSet slots = HasNative(platform) ? SlotBit(kNativeSlot) : 0;
+SlotSet KernelTable::Slots(Device::Type platform, const Features& used) const {
+  SlotSet slots = HasNative(platform, used) ? SlotBit(kNativeSlot) : 0;
   for (const Kernel& kernel : kernels(platform)) {
-    if (kernel.slot != kNativeSlot && IsAvailable(kernel)) slots |= SlotBit(kernel.slot);
+    if (kernel.slot != kNativeSlot && kernel.supported.Covers(used) && IsAvailable(kernel)) {
+      slots |= SlotBit(kernel.slot);
+    }
   }
   return slots;
 }

@@ -21,17 +21,22 @@ class KernelTable {
  public:
   using Lowering = void (*)(const Context& context, const void* args);
 
+  struct Target {
+    const KernelTable* table;
+    Features used;
+  };
+
   void Add(const Kernel& kernel);
 
   // `lower` is the last resort of the native slot, wherever all of `targets` are native.
-  void SetLowering(Lowering lower, std::vector<const KernelTable*> targets);
+  void SetLowering(Lowering lower, std::vector<Target> targets);
 
   const AtomicList<Kernel>& kernels(Device::Type platform) const {
     return kernels_[static_cast<std::size_t>(platform)];
   }
 
-  bool HasNative(Device::Type platform) const;
-  SlotSet Slots(Device::Type platform) const;
+  bool HasNative(Device::Type platform, const Features& used = {}) const;
+  SlotSet Slots(Device::Type platform, const Features& used = {}) const;
 
   void Run(const Context& context, const void* args) const;
 
@@ -41,7 +46,7 @@ class KernelTable {
 
   AtomicList<Kernel> kernels_[kPlatformCount];
   Lowering lower_ = nullptr;
-  std::vector<const KernelTable*> targets_;
+  std::vector<Target> targets_;
 };
 
 // Every kernel of this build and of the plug-ins loaded, whether or not this machine can run it.
