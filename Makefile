@@ -15,18 +15,23 @@ export CMAKE_ARGS
 
 PIP := $(PY) -m pip --disable-pip-version-check install --quiet --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=$(BUILD)
+PYTEST := $(PY) -m pytest --numprocesses logical --dist worksteal
 PORTABILITY := "$(BIN)/cmake" -S . -B build/portability -G Ninja -DWITH_CPU=OFF -DWITH_NVIDIA=OFF -DWITH_PORTABILITY_TESTS=ON
 
 CXX_FILES = $(shell find include src tests examples -regex '.*\.\(h\|cc\|cu\|cuh\)')
 
-.PHONY: run test bench lint format check-all compile-cuda compile-hip test-emulator docs install install-dev clean
+.PHONY: run test test-gpu bench lint format check-all compile-cuda compile-hip test-emulator docs install install-dev clean
 
 run: install
 	$(PY) -m infini.ops generate --prompt "What is the capital of France, and what is it known for?" $(ARGS)
 
 test: install-dev
 	"$(BIN)/ctest" --test-dir $(BUILD) --output-on-failure
-	$(PY) -m pytest $(ARGS)
+	$(PYTEST) $(or $(ARGS),--every-kernel)
+
+# With the Python that is already there, and no download.
+test-gpu:
+	PYTHON=$(PYTHON) scripts/test_gpu.sh $(ARGS)
 
 bench: install-dev
 	$(PY) -m benchmarks $(ARGS)
@@ -53,7 +58,7 @@ compile-cuda: $(VENV)/tools
 test-emulator: install-dev
 	$(PORTABILITY)
 	"$(BIN)/cmake" --build build/portability --target emulator
-	$(PY) -m pytest tests/emulator tests/ops --emulator build/portability/tests/emulator $(ARGS)
+	$(PYTEST) tests/emulator tests/ops --emulator build/portability/tests/emulator $(or $(ARGS),--every-kernel)
 
 # Needs hipcc but no GPU.
 compile-hip: $(VENV)/tools
@@ -66,8 +71,9 @@ docs: install-dev
 	$(PY) scripts/build_docs.py build/site
 
 check-all: test test-emulator compile-cuda lint compile-hip docs
-	$(PY) -m pytest -m slow
-	PROPERTY_EXAMPLES=100 $(PY) -m pytest tests/properties
+	$(PYTEST) -m "slow and not alone"
+	$(PY) -m pytest -m alone
+	PROPERTY_EXAMPLES=100 $(PYTEST) tests/properties
 	PYTHON=$(PY) scripts/check_packages.sh
 	PYTHON=$(PY) scripts/check_ascend_headers.sh
 	scripts/check_sanitizers.sh

@@ -1,5 +1,6 @@
 """Runs each test that takes `target` on every device, level and slot."""
 
+import os
 import zlib
 
 import pytest
@@ -7,8 +8,12 @@ import torch
 
 from infini import ops
 from infini.ops import _core
-from tests.support import emulator
+from tests.support import coverage, emulator
 from tests.support.target import Target
+
+# For pytest-xdist's workers. With two threads each, kernels still split their work, and a thread
+# that sleeps while it waits leaves its core to another worker. All must collect in one order.
+WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive", "PYTHONHASHSEED": "0"}
 
 
 def pytest_addoption(parser):
@@ -18,6 +23,16 @@ def pytest_addoption(parser):
     parser.addoption("--workspace", action="store_true", help="lend each GPU call a workspace")
     parser.addoption("--grid-limit", type=int, help="make GPU kernels loop past this many blocks")
     parser.addoption("--shard", default="1/1", help="I/N: run the I-th of N shares of the tests")
+    parser.addoption("--every-kernel", action="store_true", help="fail if a kernel never ran")
+
+
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        os.environ.update(WORKER_ENVIRONMENT | dict(os.environ))
+    if config.getoption("every_kernel"):
+        config.pluginmanager.register(coverage.Recorder())
+        if not hasattr(config, "workerinput"):
+            config.pluginmanager.register(coverage.Judge(_expected_to_run(config)))
 
 
 def _devices(config):
@@ -28,13 +43,30 @@ def _has_torch_backend(device):
     return 1 in ops.Add.active_implementation_indices(device)
 
 
+def _levels(config, device):
+    wanted = config.getoption("level")
+    return [level for level in _core.levels(device, 0) if not wanted or level in wanted]
+
+
+def _expected_to_run(config):
+    if folder := config.getoption("emulator"):
+        emulator.load(folder, emulator.ONE_WIDTH)
+        platform = emulator.PLATFORMS[emulator.ONE_WIDTH]
+        return coverage.expected_on("emulator", platform, ["portable"], has_other_slots=False)
+    expected = set()
+    for device in _devices(config):
+        platform = "cpu" if device == "cpu" else _core.built_platforms()[-1]
+        has_other_slots = not config.getoption("level")
+        expected |= coverage.expected_on(device, platform, _levels(config, device), has_other_slots)
+    return expected
+
+
 def _targets(config, slots):
     """`(device, level, slot)`: the native slot at each level, and `slots` at the highest."""
-    wanted = config.getoption("level")
     for device in _devices(config):
-        levels = _core.levels(device, 0)
-        yield from ((device, level, 0) for level in levels if not wanted or level in wanted)
-        if slots and not wanted and _has_torch_backend(device):
+        levels = _levels(config, device)
+        yield from ((device, level, 0) for level in levels)
+        if slots and not config.getoption("level") and _has_torch_backend(device):
             yield from ((device, levels[-1], slot) for slot in slots)
 
 
@@ -56,8 +88,12 @@ def pytest_generate_tests(metafunc):
 
 def _can_run(config, item):
     if config.getoption("emulator"):
-        is_emulated = {"target", "warp_size"} & set(item.fixturenames)
-        return is_emulated and not item.get_closest_marker("cuda")
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        width = parameters.get("target") or parameters.get("warp_size")
+        widths = (
+            [emulator.ONE_WIDTH] if item.get_closest_marker("one_width") else emulator.PLATFORMS
+        )
+        return width in widths and not item.get_closest_marker("cuda")
     if item.get_closest_marker("cuda"):
         return "cuda" in _devices(config)
     return "warp_size" not in item.fixturenames

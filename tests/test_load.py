@@ -21,6 +21,7 @@ def device_bytes(device):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_million_calls_over_100000_shapes_do_not_grow_memory(device):
     a, b, out = (torch.ones(1 << 16, device=device) for _ in range(3))
 
@@ -62,6 +63,7 @@ def test_the_interpreter_exits_while_threads_are_in_calls():
 
 @pytest.mark.cuda
 @pytest.mark.slow
+@pytest.mark.alone
 def test_running_out_of_device_memory_is_an_error_that_passes():
     q = torch.zeros(1, 1, 8, 128, dtype=torch.bfloat16, device="cuda")
     cache = torch.ones(1, 65536, 1, 128, dtype=q.dtype, device="cuda")

@@ -14,7 +14,7 @@ from benchmarks.bench import Bench
 from benchmarks.suites.scaling import FACTOR, WORKLOADS, Workload
 from infini import ops
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 # Allocators round up, and the device's pool takes 32 MiB at a time.
 SLACK_BYTES = 2**26

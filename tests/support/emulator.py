@@ -15,6 +15,8 @@ from tests.support.target import Target
 # The platform that each warp width registers as, as in `tests/emulator/CMakeLists.txt`.
 PLATFORMS = {32: "iluvatar", 64: "hygon", 128: "moore"}
 WIDTH_WITH_WORKSPACE, WIDTH_WITH_SMALL_GRIDS = 64, 128
+# For the tests marked `one_width`. Most vendors have it, and NVIDIA's GPUs cover 32.
+ONE_WIDTH = 64
 
 
 @functools.cache
@@ -30,7 +32,7 @@ class EmulatedTarget(Target):
     def __init__(self, warp_size):
         # To PyTorch this is the CPU; a test that compares it with "cpu" expects a GPU's ways.
         super().__init__("cpu:0", "portable", 0, lends_workspace=warp_size == WIDTH_WITH_WORKSPACE)
-        self.platform = PLATFORMS[warp_size]
+        self.platform, self.counts_as = PLATFORMS[warp_size], "emulator"
 
     def _call(self, operator, args, kwargs):
         args = [self._disguise(value) for value in args]

@@ -8,7 +8,7 @@ import torch
 
 from infini import ops
 from infini.ops import _core
-from tests.support import sanitizer
+from tests.support import coverage, sanitizer
 
 _GUARD_BYTES = 0 if sanitizer.IS_ACTIVE else 256
 # NaN in every float type that has one, so that a stray read shows too; -1 as an integer.
@@ -40,6 +40,7 @@ class Target:
 
     def __init__(self, device, level, slot, lends_workspace=False):
         self.device, self.level, self.slot = device, level, slot
+        self.counts_as = device
         self._lends_workspace = lends_workspace
         self._buffers = []
 
@@ -63,9 +64,11 @@ class Target:
         """Calls, and gives the kernels that ran, such as `["avx2/Name"]`."""
         before = self._snapshot()
         try:
-            return self._call(operator, args, kwargs)
+            kernels = self._call(operator, args, kwargs)
         finally:
             self._verify(before, allow_writes=True)
+        coverage.note(self.counts_as, operator, kernels)
+        return kernels
 
     def refuses(self, error, pattern, operator, *args, **kwargs):
         """The call raises `error` with a message that matches, and writes nothing."""

@@ -188,6 +188,7 @@ def check_schema(entry, found):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_every_operator_matches_torch(device, subtests, capsys):
+    pytest.importorskip("expecttest")  # For torch's own samples.
     ran, left_out = collections.Counter(), {}
     for name, entries in BY_OPERATOR.items():
         if name in NEEDS_OTHER_LAYOUT:
