@@ -12,50 +12,43 @@ from pathlib import Path
 
 import numpy as np
 
-from infini.ops.runner.arrays import Array
-from infini.ops.runner.weights import Weights
+from infini.ops.runner.blocks import Decoder, Heads
+from infini.ops.runner.devices import Array
 
 
 def is_installed() -> bool:
     return shutil.which("llama-bench") is not None and importlib.util.find_spec("gguf") is not None
 
 
-def _named_tensors(weights: Weights) -> Iterator[tuple[str, Array]]:
-    yield "token_embd", weights.embedding
-    yield "output_norm", weights.final_norm
-    if weights.head is not weights.embedding:
-        yield "output", weights.head
-    cuts = np.cumsum([weights.num_heads, weights.num_kv_heads]) * weights.config.head_dim
-    for index, layer in enumerate(weights.layers):
-        tensors = {
-            "attn_norm": layer.attention_norm,
-            **dict(zip(("attn_q", "attn_k", "attn_v"), np.split(layer.qkv, cuts), strict=True)),
-            "attn_output": layer.output,
-            "ffn_norm": layer.mlp_norm,
-            **dict(zip(("ffn_gate", "ffn_up"), np.split(layer.gate_up, 2), strict=True)),
-            "ffn_down": layer.down,
-        }
-        yield from ((f"blk.{index}.{name}", tensor) for name, tensor in tensors.items())
+def _named_tensors(model: Decoder) -> Iterator[tuple[str, Array]]:
+    embedding, head = model.vocabulary.embedding, model.vocabulary.head.weight
+    for weight in model.scope.weights.declared:
+        if weight is not head or head.array is not embedding.array:
+            yield from ((piece.name, rows) for piece, rows in weight.rows_by_piece())
 
 
-def write_gguf(weights: Weights, path: Path) -> None:
+def write_gguf(model: Decoder, path: Path) -> None:
     gguf = importlib.import_module("gguf")
-    config, writer = weights.config, gguf.GGUFWriter(path, "llama")
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    settings = model.scope.config
+    heads = Heads.parse(settings)
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.context)
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_feed_forward_length(settings.count("intermediate_size"))
     writer.add_block_count(config.num_layers)
-    writer.add_head_count(config.num_heads)
-    writer.add_head_count_kv(config.num_kv_heads)
-    writer.add_layer_norm_rms_eps(config.eps)
-    for name, tensor in _named_tensors(weights):
+    writer.add_head_count(heads.num_heads)
+    writer.add_head_count_kv(heads.num_kv_heads)
+    writer.add_layer_norm_rms_eps(settings.number("rms_norm_eps"))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_layers)
+    for stored_name, tensor in _named_tensors(model):
+        name = names.get_name(stored_name, try_suffixes=[".weight"])
         if tensor.ndim == 1:
-            writer.add_tensor(f"{name}.weight", tensor.astype(np.float32))
+            writer.add_tensor(name, tensor.astype(np.float32))
         else:
             bf16 = gguf.GGMLQuantizationType.BF16
-            writer.add_tensor(f"{name}.weight", tensor.view(np.uint8), raw_dtype=bf16)
+            writer.add_tensor(name, tensor.view(np.uint8), raw_dtype=bf16)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

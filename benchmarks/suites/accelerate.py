@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks.bench import OURS, Bench, Result
-from infini.ops.runner.random_weights import PRESETS
+from infini.ops.runner.checkpoint import PRESETS
 
 PROMPT_TOKENS = 512
 NEW_TOKENS = 24

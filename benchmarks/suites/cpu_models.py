@@ -13,12 +13,10 @@ import torch
 from benchmarks import llama_cpp
 from benchmarks.bench import OURS, Bench, Result
 from benchmarks.suites.model import bytes_read_per_token
-from infini.ops.runner.arrays import arrays_for
-from infini.ops.runner.config import Sampling
+from infini.ops.runner.checkpoint import PRESETS, RandomWeights, Sampling
+from infini.ops.runner.devices import Ranks, arrays_for
 from infini.ops.runner.engine import Engine
-from infini.ops.runner.random_weights import PRESETS, RandomWeights
-from infini.ops.runner.ranks import Ranks
-from infini.ops.runner.weights import load_weights
+from infini.ops.runner.models import load_weights
 
 MODELS = ("smollm2-135m", "llama-3.2-1b")
 PROMPT = list(range(512))

@@ -21,14 +21,11 @@ import torch
 from benchmarks import timing
 from benchmarks.bench import OURS, Bench, Result
 from infini import ops
-from infini.ops.runner import engine as engine_module
-from infini.ops.runner import model as model_module
-from infini.ops.runner.arrays import arrays_for
-from infini.ops.runner.config import Sampling
+from infini.ops.runner.blocks import Decoder
+from infini.ops.runner.checkpoint import PRESETS, RandomWeights, Sampling
+from infini.ops.runner.devices import Ranks, arrays_for, choose_device
 from infini.ops.runner.engine import Engine
-from infini.ops.runner.random_weights import PRESETS, RandomWeights
-from infini.ops.runner.ranks import Ranks, choose_device
-from infini.ops.runner.weights import Weights, load_weights
+from infini.ops.runner.models import load_weights
 
 PROMPT_TOKENS = 512
 # Model, dtype and batch.
@@ -60,9 +57,9 @@ def per_token(moments: list[float]) -> float:
     return statistics.median(end - start for start, end in itertools.pairwise(moments[4:])) * 1e6
 
 
-def bytes_read_per_token(weights: Weights) -> int:
-    layers = [array for layer in weights.layers for array in vars(layer).values()]
-    return sum(array.nbytes for array in [*layers, weights.head] if array is not None)
+def bytes_read_per_token(model: Decoder) -> int:
+    embedding = model.vocabulary.embedding
+    return sum(w.array.nbytes for w in model.scope.weights.declared if w is not embedding)
 
 
 def time_runner(
@@ -104,8 +101,9 @@ def calls_of_a_step(engine: Engine) -> dict[str, list[timing.Call]]:
             return record
 
     with contextlib.ExitStack() as stack:
-        for module in (engine_module, model_module):
-            stack.enter_context(mock.patch.object(module, "ops", Recorder()))
+        for name, module in list(sys.modules.items()):
+            if name.startswith("infini.ops.runner.") and getattr(module, "ops", None) is ops:
+                stack.enter_context(mock.patch.object(module, "ops", Recorder()))
         engine.decode_step()
     # The step opens by advancing its positions. Repeating that would move them past the cache.
     del calls["add"][:2]

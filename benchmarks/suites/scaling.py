@@ -20,13 +20,10 @@ from benchmarks import timing
 from benchmarks.bench import Bench
 from benchmarks.timing import Call
 from infini import ops
-from infini.ops.runner.arrays import arrays_for
-from infini.ops.runner.checkpoint import Checkpoint
-from infini.ops.runner.config import Sampling
+from infini.ops.runner.checkpoint import PRESETS, Checkpoint, RandomWeights, Sampling
+from infini.ops.runner.devices import Ranks, arrays_for, choose_device
 from infini.ops.runner.engine import Engine
-from infini.ops.runner.random_weights import PRESETS, RandomWeights
-from infini.ops.runner.ranks import Ranks, choose_device
-from infini.ops.runner.weights import load_weights
+from infini.ops.runner.models import load_weights
 
 FACTOR = 10
 HIDDEN, HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE, EXPERTS, TOP_K = 2048, 8, 2, 128, 16, 128, 8

@@ -6,12 +6,10 @@ import torch
 import transformers
 
 from infini.ops._commands.generate import DEFAULT_MODEL
-from infini.ops.runner.arrays import arrays_for
-from infini.ops.runner.checkpoint import Checkpoint
-from infini.ops.runner.config import Sampling
+from infini.ops.runner.checkpoint import Checkpoint, Sampling
+from infini.ops.runner.devices import Ranks, arrays_for, choose_device
 from infini.ops.runner.engine import Engine
-from infini.ops.runner.ranks import Ranks, choose_device
-from infini.ops.runner.weights import load_weights
+from infini.ops.runner.models import load_weights
 from tests.support.tiny_models import FAMILIES, random_prompt, save, tiny_model
 
 TOKENS = 32

@@ -12,11 +12,10 @@ from safetensors import safe_open
 from safetensors.torch import load, load_file, save_file
 
 from infini.ops._commands import main
-from infini.ops.runner.arrays import NumpyArrays
 from infini.ops.runner.checkpoint import Checkpoint
-from infini.ops.runner.ranks import Ranks
-from infini.ops.runner.torch_arrays import TorchArrays
-from infini.ops.runner.weights import load_weights
+from infini.ops.runner.devices import NumpyArrays, Ranks
+from infini.ops.runner.devices.torch_arrays import TorchArrays
+from infini.ops.runner.models import load_weights
 from tests.support.tiny_models import BEGIN, LLAMA3_ROPE, save, tiny_model
 
 INDEX = "model.safetensors.index.json"
@@ -90,13 +89,13 @@ def test_sharded(folder, assert_same):
 
 def test_tensors_larger_than_one_read(folder, generate, monkeypatch):
     whole = generate(folder)[1]
-    monkeypatch.setattr("infini.ops.runner.checkpoint._ELEMENTS_PER_READ", 10_000)
+    monkeypatch.setattr("infini.ops.runner.checkpoint.folder._ELEMENTS_PER_READ", 10_000)
     assert generate(folder)[1] == whole != ""
 
 
 def test_a_header_is_parsed_once_and_not_for_each_tensor(folder, generate, monkeypatch):
     opened = mock.Mock(wraps=safe_open)
-    monkeypatch.setattr("infini.ops.runner.checkpoint.safe_open", opened)
+    monkeypatch.setattr("infini.ops.runner.checkpoint.folder.safe_open", opened)
     assert generate(folder)[0] == 0
     assert opened.call_count == 1
 
@@ -108,18 +107,25 @@ def test_tensors_at_odd_offsets(folder, arrays):
     end = 8 + int.from_bytes(data[:8], "little")
     header = data[8:end] + b" "
     (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + data[end:])
-    head = load_weights(Checkpoint(str(folder)), arrays, Ranks()).head
+    head = load_weights(Checkpoint(str(folder)), arrays, Ranks()).vocabulary.head.weight.array
     assert head.tolist() == load(data)["lm_head.weight"].tolist()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_bom_and_crlf(folder, assert_same, encoding):
+def test_bom_and_crlf(folder, assert_same):
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "chat_template.jinja").write_text(settings["chat_template"])
     edit(folder / "tokenizer_config.json", remove=["chat_template"])
     for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
-        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert_same(folder)
+
+
+def test_utf_16(folder, assert_same, assert_refused):
+    for path in folder.glob("*config.json"):
+        path.write_text(path.read_text(), encoding="utf-16")
+    assert_same(folder)
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}", encoding="utf-16")
+    assert_refused(folder, "chat_template.jinja", "not UTF-8")
 
 
 @pytest.mark.parametrize("type_key", ["rope_type", "type"])

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from infini.ops._commands import main
-from infini.ops.runner.random_weights import PRESETS
+from infini.ops.runner.checkpoint import PRESETS
 from tests.support.tiny_models import save, tiny_model
 
 GENERATE = [sys.executable, "-m", "infini.ops", "generate"]

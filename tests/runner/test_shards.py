@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 
-from infini.ops.runner.arrays import NumpyArrays
 from infini.ops.runner.checkpoint import Checkpoint
+from infini.ops.runner.devices import NumpyArrays, Ranks
 from infini.ops.runner.errors import RunnerError
-from infini.ops.runner.ranks import Ranks
-from infini.ops.runner.weights import load_weights
+from infini.ops.runner.models import load_weights
 from tests.support.tiny_models import save, tiny_model
 
 
@@ -26,7 +25,9 @@ def test_each_rank_reads_only_its_share(tmp_path):
     heads = []
     for rank in range(3):
         arrays = CountingArrays()
-        heads.append(load_weights(checkpoint, arrays, Ranks("cpu", rank, 3)).head)
+        heads.append(
+            load_weights(checkpoint, arrays, Ranks("cpu", rank, 3)).vocabulary.head.weight.array
+        )
         assert arrays.matrix_elements == total // 3
     np.testing.assert_array_equal(np.hstack(heads), model.lm_head.weight.detach())
 

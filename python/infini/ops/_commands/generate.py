@@ -15,8 +15,8 @@ from infini import ops
 from infini.ops._commands import CommandError
 
 if TYPE_CHECKING:
-    from infini.ops.runner.ranks import Ranks
-    from infini.ops.runner.text import Text
+    from infini.ops.runner.checkpoint.text import Text
+    from infini.ops.runner.devices.ranks import Ranks
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PROMPT = "Explain in a few sentences why the sky is blue."
@@ -61,8 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from infini.ops.runner.devices import join
     from infini.ops.runner.errors import RunnerError
-    from infini.ops.runner.ranks import join
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
@@ -77,12 +77,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
-    from infini.ops.runner.arrays import arrays_for
-    from infini.ops.runner.checkpoint import Checkpoint, Source
+    from infini.ops.runner.checkpoint import Checkpoint, GenerationConfig, RandomWeights, Source
+    from infini.ops.runner.devices import arrays_for
     from infini.ops.runner.engine import Engine, room_to_generate
-    from infini.ops.runner.generation import GenerationConfig
-    from infini.ops.runner.random_weights import RandomWeights
-    from infini.ops.runner.weights import load_weights
+    from infini.ops.runner.models import build_model
 
     source: Source
     if arguments.random_weights is None:
@@ -90,10 +88,11 @@ def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
     else:
         source = RandomWeights(arguments.random_weights)
 
+    model = build_model(source, ranks)
     text = source.text()
     prompts = [text.encode(p, chat=not arguments.raw) for p in arguments.prompt or [DEFAULT_PROMPT]]
     prompts = [prompt for prompt in prompts for _ in range(arguments.batch)]
-    max_tokens = min(arguments.max_tokens, room_to_generate(source.config, prompts))
+    max_tokens = min(arguments.max_tokens, room_to_generate(model.config, prompts))
     generation = GenerationConfig() if arguments.ignore_generation_config else source.generation
     sampling = generation.sampling(
         arguments.temperature,
@@ -104,8 +103,8 @@ def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
     )
 
     arrays = arrays_for(ranks)
-    weights = load_weights(source, arrays, ranks, arguments.dtype)
-    engine = Engine(weights, arrays, ranks, prompts, max_tokens, sampling)
+    model.load(source, arrays, arguments.dtype)
+    engine = Engine(model, arrays, ranks, prompts, max_tokens, sampling)
 
     end_tokens = text.end_tokens | source.generation.end_tokens
     steps = engine.generate(end_tokens)
@@ -117,7 +116,7 @@ def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
     if max_tokens < arguments.max_tokens:
         print(f"note: the model's context leaves room for {max_tokens} tokens", file=sys.stderr)
     prompt_tokens = sum(map(len, prompts))
-    place = f"{ranks.device}, {weights.dtype}"
+    place = f"{ranks.device}, {model.dtype}"
     print(f"[{place}] {prompt_tokens} prompt tokens {summary}", file=sys.stderr)
 
 

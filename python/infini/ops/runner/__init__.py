@@ -1,5 +1,24 @@
 """The small engine behind `python -m infini.ops generate`: a worked example, not a public API.
 
-Start with `model` (the forward pass) and `engine` (the paged cache, sampling and the CUDA graph).
-The other modules read checkpoints and allocate memory.
+Each part imports only from those above it:
+
+- `devices`: memory, CUDA graphs and ranks.
+- `checkpoint`: where settings, text and tensors come from.
+- `blocks`: the parts of a model, each with its weights, sharding, state and forward pass.
+- `models`: one file for each family, which puts blocks together.
+- `engine`: pages, prefill, decode and sampling.
 """
+
+import importlib
+import sys
+
+# Other names of the modules through which a program loads a model and sets up an `Engine`.
+for _alias, _module in {
+    "arrays": "devices",
+    "config": "checkpoint.generation",
+    "random_weights": "checkpoint.random_weights",
+    "ranks": "devices",
+    "weights": "models",
+}.items():
+    globals()[_alias] = importlib.import_module(f"{__name__}.{_module}")
+    sys.modules[f"{__name__}.{_alias}"] = globals()[_alias]

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from infini import ops
-from infini.ops.runner.arrays import Array, Arrays, require_memory, upload
-from infini.ops.runner.config import ModelConfig, Sampling
+from infini.ops.runner.blocks import Decoder, ModelConfig
+from infini.ops.runner.blocks.state import PAGE_SIZE, Capacity
+from infini.ops.runner.blocks.step import Decode, Prefill
+from infini.ops.runner.checkpoint import Sampling
+from infini.ops.runner.devices import Array, Arrays, Ranks, upload
 from infini.ops.runner.errors import RunnerError
-from infini.ops.runner.model import PAGE_SIZE, Activations, Decode, Model, Prefill
-from infini.ops.runner.ranks import Ranks
-from infini.ops.runner.weights import Weights
 
 
 def room_to_generate(config: ModelConfig, prompts: Sequence[Sequence[int]]) -> int:
@@ -63,26 +63,23 @@ class Engine:
 
     def __init__(
         self,
-        weights: Weights,
+        model: Decoder,
         arrays: Arrays,
         ranks: Ranks,
         prompts: Sequence[Sequence[int]],
         max_tokens: int,
         sampling: Sampling,
     ) -> None:
-        self._weights, self._arrays, self._ranks = weights, arrays, ranks
+        self._model, self._arrays, self._ranks = model, arrays, ranks
         self._prompts, self._max_tokens = prompts, max_tokens
-        config, batch = weights.config, len(prompts)
+        config, batch = model.config, len(prompts)
 
         # Nothing is ever freed, so each sequence gets a run of pages, and its next slot is its last
         # plus one. A server would deal pages from a free list and fill `slots` for each step.
         positions = max(map(len, prompts)) + max_tokens
         pages = -(-positions // PAGE_SIZE)
         self._first_slots = np.arange(batch) * pages * PAGE_SIZE
-        token_elements = 2 * config.num_layers * weights.num_kv_heads * config.head_dim
-        cache_bytes = batch * pages * PAGE_SIZE * token_elements * np.dtype(weights.dtype).itemsize
-        require_memory(arrays, cache_bytes, f"a cache of {batch} x {positions} tokens")
-        self._model = Model(weights, arrays, ranks, batch * pages, positions)
+        self._state = model.new_state(arrays, Capacity(batch, positions, batch * pages))
 
         self._counters = self._array([np.zeros(batch), self._first_slots], "int64")
         self._decode = Decode(
@@ -92,8 +89,8 @@ class Engine:
             block_table=self._array(np.arange(batch * pages).reshape(batch, pages), "int32"),
             lengths=arrays.zeros((batch,), "int32"),
         )
-        self._activations = Activations(weights, arrays, batch)
-        self.logits = arrays.zeros((batch, config.vocab_size), weights.dtype)
+        self._decode_buffers = model.new_buffers(arrays, batch)
+        self.logits = arrays.zeros((batch, config.vocab_size), model.dtype)
 
         self._one_int32, self._one_int64 = self._array([1], "int32"), self._array([1], "int64")
         self._top_k = self._array([sampling.top_k], "int32")
@@ -120,7 +117,7 @@ class Engine:
     def prefill(self) -> None:
         """Fills the cache from the prompts and samples each sequence's first token."""
         chunk = self._arrays.prefill_chunk
-        activations = self._activations
+        buffers = self._decode_buffers
         for sequence, prompt in enumerate(self._prompts):
             row = slice(sequence, sequence + 1)
             for start in range(0, len(prompt), chunk):
@@ -135,10 +132,10 @@ class Engine:
                     key_offsets=self._array([0, end], "int32"),
                     length=end,
                 )
-                if activations.tokens != end - start:
-                    activations = Activations(self._weights, self._arrays, end - start)
+                if buffers.tokens != end - start:
+                    buffers = self._model.new_buffers(self._arrays, end - start)
                 logits = self.logits[row] if end == len(prompt) else None
-                self._model.forward(step, activations, logits)
+                self._model.forward(step, buffers, self._state, logits)
 
         lengths = np.array([len(prompt) for prompt in self._prompts])
         self._arrays.write(self._decode.lengths, lengths)
@@ -152,7 +149,7 @@ class Engine:
         """Runs each sequence's latest token through the model and samples the next."""
         ops.add(self._counters, self._one_int64, self._counters)
         ops.add(self._decode.lengths, self._one_int32, self._decode.lengths)
-        self._model.forward(self._decode, self._activations, self.logits)
+        self._model.forward(self._decode, self._decode_buffers, self._state, self.logits)
         self._sample()
 
     def _sample(self) -> None:

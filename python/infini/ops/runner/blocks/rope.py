@@ -1,9 +1,12 @@
-"""Rotary position settings, and the table that `rotary_embedding` reads."""
+"""Rotary position embedding: its settings, and the table of angles that attention reads."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from infini.ops.runner.settings import Settings
+from infini.ops.runner.blocks.scope import Scope
+from infini.ops.runner.blocks.state import Capacity, StateArray
+from infini.ops.runner.checkpoint import Settings
+from infini.ops.runner.devices.arrays import Layout
 
 _KEYS_OF_EVERY_TYPE = {"type", "rope_type", "rope_theta", "partial_rotary_factor"}
 _KEYS_BY_TYPE = {
@@ -13,7 +16,26 @@ _KEYS_BY_TYPE = {
 }
 
 
-def rope_frequencies(config: Settings, head_dim: int, context: int) -> NDArray[np.float32]:
+class Rope:
+    """One table, shared by the layers that rotate alike."""
+
+    def __init__(self, scope: Scope, head_dim: int) -> None:
+        scope.config.require(partial_rotary_factor=1, rope_interleaved=False)
+        self._frequencies = _frequencies(scope.config, head_dim)
+        scope.keep_state(self)
+
+    def state(self, capacity: Capacity, dtype: str) -> list[StateArray]:
+        """`[positions, head_dim]`: the cosines, then the sines. Angles are fp32, as in training."""
+
+        def table() -> NDArray[np.float32]:
+            angles = np.outer(np.arange(capacity.positions, dtype=np.float32), self._frequencies)
+            return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+
+        shape = capacity.positions, 2 * len(self._frequencies)
+        return [StateArray(Layout(shape, "float32"), initial=table)]
+
+
+def _frequencies(config: Settings, head_dim: int) -> NDArray[np.float32]:
     """Radians per position for each pair of a head.
 
     Before transformers 5 the settings were `rope_theta` and `rope_scaling`; since, they are
@@ -28,7 +50,7 @@ def rope_frequencies(config: Settings, head_dim: int, context: int) -> NDArray[n
     for key in sorted(rope.values.keys() - _KEYS_OF_EVERY_TYPE - _KEYS_BY_TYPE[kind]):
         if rope.has(key):
             raise rope.error(key, f"absent when the rope type is {kind}")
-    rope.choice("partial_rotary_factor", (1,), 1)
+    rope.require(partial_rotary_factor=1)
 
     theta = (rope if rope.has("rope_theta") else config).number("rope_theta", 10000)
     frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
@@ -40,13 +62,8 @@ def rope_frequencies(config: Settings, head_dim: int, context: int) -> NDArray[n
         low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
         if high <= low:
             raise rope.error("high_freq_factor", f"above low_freq_factor ({low})")
+        context = config.count("max_position_embeddings")
         turns = rope.count("original_max_position_embeddings", context) * frequencies / (2 * np.pi)
         kept = np.clip((turns - low) / (high - low), 0, 1)
         frequencies *= kept + (1 - kept) / rope.number("factor")
     return frequencies.astype(np.float32)
-
-
-def cos_sin_table(frequencies: NDArray[np.float32], positions: int) -> NDArray[np.float32]:
-    """`[positions, head_dim]`: the cosines, then the sines. Angles are fp32, as in training."""
-    angles = np.outer(np.arange(positions, dtype=np.float32), frequencies)
-    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)

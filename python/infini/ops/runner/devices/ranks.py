@@ -1,14 +1,31 @@
 """The processes that share a model, and the device of this one."""
 
-import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from infini.ops import _core
 from infini.ops.runner.errors import RunnerError
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of a dimension that one rank holds."""
+
+    whole: int
+    held: range
+
+    @staticmethod
+    def all(size: int) -> "Share":
+        return Share(size, range(size))
+
+    @property
+    def size(self) -> int:
+        return len(self.held)
+
+    @property
+    def index(self) -> slice:
+        return slice(self.held.start, self.held.stop)
 
 
 @dataclass(frozen=True)
@@ -25,10 +42,15 @@ class Ranks:
     def is_first(self) -> bool:
         return self.rank == 0
 
-    def share(self, count: int, unit: int = 1) -> slice:
+    def share(self, count: int, unit: int = 1) -> Share:
         """This rank's part of `count` items, each `unit` long. Parts differ by at most one item."""
         first, end = count * self.rank // self.size, count * (self.rank + 1) // self.size
-        return slice(first * unit, end * unit)
+        return Share(count * unit, range(first * unit, end * unit))
+
+    def aligned_share(self, width: int) -> Share:
+        """Cuts at multiples of 64 where it can, so that the kernels keep their vector loads."""
+        unit = 64 if width % 64 == 0 and width >= 64 * self.size else 1
+        return self.share(width // unit, unit)
 
     def sum(self, array: Any) -> None:
         """Replaces `array` by its sum over the ranks."""
@@ -63,19 +85,3 @@ def choose_device(requested: str | None, default_index: int = 0) -> str:
     if cause := _why_no_gpu(index):
         raise RunnerError(f"cannot run on cuda:{index}: {cause}")
     return f"cuda:{index}"
-
-
-@contextmanager
-def join(device: str | None, tensor_parallel: bool) -> Iterator[Ranks]:
-    if not tensor_parallel:
-        yield Ranks(choose_device(device))
-        return
-    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-        raise RunnerError(
-            "--tensor-parallel needs a launcher: "
-            "torchrun --nproc-per-node N -m infini.ops generate --tensor-parallel"
-        )
-    from infini.ops.runner.distributed import process_group
-
-    with process_group(choose_device(device, int(os.environ.get("LOCAL_RANK", "0")))) as ranks:
-        yield ranks

@@ -5,46 +5,23 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Protocol
 
 import ml_dtypes  # noqa: F401  (Teaches NumPy bfloat16.)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from infini.ops.runner.arrays import Array, Arrays
-from infini.ops.runner.config import ModelConfig
+from infini.ops.runner.checkpoint.generation import GenerationConfig
+from infini.ops.runner.checkpoint.hub import ModelFiles
+from infini.ops.runner.checkpoint.settings import Settings
+from infini.ops.runner.checkpoint.source import Shapes
+from infini.ops.runner.checkpoint.text import TOKENIZER_FILES, Text, TokenizerText
+from infini.ops.runner.devices.arrays import Array, Arrays
 from infini.ops.runner.errors import RunnerError
-from infini.ops.runner.generation import GenerationConfig
-from infini.ops.runner.hub import ModelFiles
-from infini.ops.runner.settings import Settings
-from infini.ops.runner.text import TOKENIZER_FILES, Text, TokenizerText
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _ELEMENTS_PER_READ = 4 << 20
-
-Shapes = dict[str, tuple[int, ...]]
-
-
-class Source(Protocol):
-    """Where a model comes from."""
-
-    config: ModelConfig
-    generation: GenerationConfig
-
-    def text(self) -> Text: ...
-
-    def dtype(self) -> str:
-        """The dtype that the weights are stored in."""
-
-    def has(self, name: str) -> bool: ...
-
-    def check(self, expected: Shapes) -> None:
-        """Raises unless the tensors are exactly the expected ones."""
-
-    def read(self, name: str, part: tuple[slice, ...], arrays: Arrays, out: Array) -> None:
-        """Copies a part of a tensor into `out`."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +62,7 @@ class Checkpoint:
         # Checkpoints from before that file have their advice in the config.
         advice_file = self._folder / "generation_config.json"
         advice = Settings.read(advice_file) if advice_file.exists() else config
-        self.config = ModelConfig.parse(config)
+        self.config = config
         self.generation = GenerationConfig.parse(advice, config)
 
     def text(self) -> Text:

@@ -10,8 +10,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from infini.ops.runner.checkpoint.settings import Settings, read_text
 from infini.ops.runner.errors import RunnerError
-from infini.ops.runner.settings import Settings, read_text
 
 TOKENIZER_FILES = [
     "tokenizer.json",

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from infini.ops.runner.arrays import Array, Loop, eager_loop, host_memory_bytes
+from infini.ops.runner.devices.arrays import Array, Loop, eager_loop, host_memory_bytes
 
 
 class TorchArrays:

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from infini.ops.runner.arrays import Array, Arrays
-from infini.ops.runner.checkpoint import Shapes
-from infini.ops.runner.config import DTYPES, ModelConfig
+from infini.ops.runner.checkpoint.generation import GenerationConfig
+from infini.ops.runner.checkpoint.settings import Settings
+from infini.ops.runner.checkpoint.source import DTYPES, Shapes
+from infini.ops.runner.checkpoint.text import Text
+from infini.ops.runner.devices.arrays import Array, Arrays
 from infini.ops.runner.errors import RunnerError
-from infini.ops.runner.generation import GenerationConfig
-from infini.ops.runner.settings import Settings
-from infini.ops.runner.text import Text
 
 PRESETS: dict[str, dict[str, Any]] = {
     "llama-3-8b": {
@@ -78,20 +77,19 @@ class RandomWeights:
     def __init__(self, shape: str) -> None:
         path = Path(shape)
         if shape in PRESETS:
-            self._settings = Settings(shape, PRESETS[shape])
+            self.config = Settings(shape, PRESETS[shape])
         elif path.exists():
-            self._settings = Settings.read(path / "config.json" if path.is_dir() else path)
+            self.config = Settings.read(path / "config.json" if path.is_dir() else path)
         else:
             presets = ", ".join(PRESETS)
             raise RunnerError(f"--random-weights must be {presets} or a config.json, got {shape!r}")
-        self.config = ModelConfig.parse(self._settings)
 
     def text(self) -> Text:
-        return _NumberedText(self.config.vocab_size)
+        return _NumberedText(self.config.count("vocab_size"))
 
     def dtype(self) -> str:
-        key = "dtype" if self._settings.has("dtype") else "torch_dtype"
-        return self._settings.choice(key, DTYPES, "bfloat16")
+        key = "dtype" if self.config.has("dtype") else "torch_dtype"
+        return self.config.choice(key, DTYPES, "bfloat16")
 
     def has(self, name: str) -> bool:
         return False

@@ -14,15 +14,12 @@ T = TypeVar("T")
 
 
 def read_text(path: Path) -> str:
-    """Reads UTF-8, UTF-16 or UTF-32, with or without a BOM, and with any line ends."""
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise RunnerError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise RunnerError(f"{path} is not UTF-8 text: {error}") from error
-    return text.replace("\r\n", "\n")
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,9 @@ class Settings:
         if optional and not path.exists():
             return Settings(str(path), {})
         try:
-            values = json.loads(read_text(path))
+            values = json.loads(path.read_bytes())
+        except OSError as error:
+            raise RunnerError(f"cannot read {path}: {error.strerror}") from error
         except (ValueError, RecursionError) as error:
             raise RunnerError(f"{path} is not valid JSON: {error}") from error
         if not isinstance(values, dict):
@@ -77,6 +76,11 @@ class Settings:
         if value not in supported:
             raise self.error(key, " or ".join(json.dumps(option) for option in supported))
         return supported[supported.index(value)]
+
+    def require(self, **implemented: object) -> None:
+        """Refuses each key that is set to another value than the one given."""
+        for key, value in implemented.items():
+            self.choice(key, (value,), value)
 
     def section(self, key: str) -> Settings:
         value = self._get(key, {})

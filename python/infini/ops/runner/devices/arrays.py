@@ -2,14 +2,13 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeAlias
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import ml_dtypes  # noqa: F401  (Teaches NumPy bfloat16.)
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-
-from infini.ops.runner.ranks import Ranks
 
 Array: TypeAlias = Any  # A NumPy array or a torch tensor: both slice and reshape alike.
 
@@ -82,22 +81,29 @@ class NumpyArrays:
         return eager_loop(step, tokens)
 
 
-def arrays_for(ranks: Ranks) -> Arrays:
-    """NumPy for one CPU process. PyTorch for a GPU's memory, and for `torch.distributed`."""
-    if ranks.device == "cpu" and not ranks.needs_torch:
-        return NumpyArrays()
-    from infini.ops.runner.torch_arrays import TorchArrays
-
-    return TorchArrays(ranks.device)
-
-
 def upload(arrays: Arrays, values: ArrayLike, dtype: str) -> Array:
     array = arrays.zeros(np.shape(values), dtype)
     arrays.write(array, np.asarray(values, dtype))
     return array
 
 
-def require_memory(arrays: Arrays, size_bytes: int, what: str) -> None:
-    """Fails now, with the numbers, where the system might otherwise kill the process later."""
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+def allocate(arrays: Arrays, layouts: Sequence[Layout], what: str) -> list[Array]:
+    """Zeros of each layout. Fails now, where the system might otherwise kill the process later."""
+    size_bytes = sum(layout.size_bytes for layout in layouts)
     if size_bytes > (free := arrays.free_bytes()):
         raise MemoryError(f"{size_bytes / 1e9:.1f} GB needed for {what}, {free / 1e9:.1f} GB there")
+    # Arrays of one layout share an allocation, large enough for the system to use huge pages.
+    stacks = {
+        layout: iter(arrays.zeros((count, *layout.shape), layout.dtype))
+        for layout, count in Counter(layouts).items()
+    }
+    return [next(stacks[layout]) for layout in layouts]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import distributed
 
+from infini.ops.runner.devices.ranks import Ranks
 from infini.ops.runner.errors import RunnerError
-from infini.ops.runner.ranks import Ranks
 
 
 @contextmanager

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from infini.ops.runner.config import Sampling
+from infini.ops.runner.checkpoint.settings import Settings
 from infini.ops.runner.errors import RunnerError
-from infini.ops.runner.settings import Settings
 
 # Settings of transformers that change the text and that we lack, with the values that are off.
 UNIMPLEMENTED: dict[str, object] = {
@@ -42,6 +41,15 @@ UNIMPLEMENTED_FILTERS: dict[str, object] = {
     "top_h": None,
     "typical_p": 1,
 }
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    seed: int = 0
 
 
 @dataclass(frozen=True)

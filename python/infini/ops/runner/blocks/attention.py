@@ -1,0 +1,182 @@
+"""Causal attention with grouped heads, over a paged KV cache.
+
+A rank holds some KV heads with their query heads: the rows of Q, K and V that make them, and the
+columns of the output projection that consume them.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from infini import ops
+from infini.ops.runner.blocks.config import ModelConfig
+from infini.ops.runner.blocks.linear import Linear
+from infini.ops.runner.blocks.norm import RmsNorm
+from infini.ops.runner.blocks.rope import Rope
+from infini.ops.runner.blocks.scope import Scope
+from infini.ops.runner.blocks.state import PAGE_SIZE, Capacity, State, StateArray
+from infini.ops.runner.blocks.step import Buffers, Decode, Prefill, Step
+from infini.ops.runner.checkpoint import Settings
+from infini.ops.runner.devices.arrays import Array, Layout
+from infini.ops.runner.devices.ranks import Share
+from infini.ops.runner.errors import RunnerError
+
+
+class Heads(NamedTuple):
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+    @staticmethod
+    def parse(config: Settings) -> Heads:
+        num_heads = config.count("num_attention_heads")
+        num_kv_heads = config.count("num_key_value_heads", num_heads)
+        if num_heads % num_kv_heads:
+            raise config.error("num_key_value_heads", f"a divisor of the {num_heads} heads")
+        head_dim = config.count("head_dim", config.count("hidden_size") // num_heads)
+        if head_dim % 2 or head_dim > 512:
+            raise config.error("head_dim", f"even and at most 512 (it comes to {head_dim})")
+        return Heads(num_heads, num_kv_heads, head_dim)
+
+
+def sliding_windows(config: Settings, *, enabled: bool, first_layer: int = 0) -> list[int | None]:
+    """Each layer's window: by `layer_types`, or else `sliding_window` from `first_layer` on."""
+    num_layers = ModelConfig.parse(config).num_layers
+    window = config.count("sliding_window") if enabled and config.has("sliding_window") else None
+    kinds = config.values.get("layer_types")
+    if kinds is None:
+        return [window if layer >= first_layer else None for layer in range(num_layers)]
+    known = ["full_attention", "sliding_attention"] if window else ["full_attention"]
+    if (
+        not isinstance(kinds, list)
+        or len(kinds) != num_layers
+        or any(kind not in known for kind in kinds)
+    ):
+        raise config.error("layer_types", f"a list of {num_layers} of {' or '.join(known)}")
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+class _Activations:
+    """Two buffers, with every view of them made once."""
+
+    def __init__(self, buffers: Buffers, heads: Heads) -> None:
+        num_heads, num_kv_heads, head_dim = heads
+        self.qkv = buffers.new((num_heads + 2 * num_kv_heads) * head_dim)
+        self.attended = buffers.new(num_heads * head_dim)
+
+        by_head = self.qkv.reshape(buffers.tokens, -1, head_dim)
+        self.query = by_head[:, :num_heads]
+        self.key = by_head[:, num_heads : num_heads + num_kv_heads]
+        self.value = by_head[:, num_heads + num_kv_heads :]
+        self.attended_heads = self.attended.reshape(buffers.tokens, num_heads, head_dim)
+        # Decode attention takes [sequences, 1, heads, head_dim].
+        self.decode_query = self.query[:, None]
+        self.decode_attended = self.attended_heads[:, None]
+
+
+class Attention:
+    """With a `window`, a token sees that many keys, its own included."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        heads: Heads,
+        rope: Rope,
+        *,
+        window: int | None = None,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        qk_norm: bool = False,
+    ) -> None:
+        scope.config.require(
+            is_causal=True,
+            attention_chunk_size=None,
+            attn_logit_softcapping=None,
+            dual_chunk_attention_config=None,
+        )
+        num_heads, num_kv_heads, head_dim = heads
+        ranks = scope.ranks
+        if ranks.size > num_kv_heads:
+            raise RunnerError(f"{ranks.size} ranks cannot share {num_kv_heads} KV heads")
+        hidden = Share.all(scope.config.count("hidden_size"))
+        query = ranks.share(num_kv_heads, unit=num_heads // num_kv_heads * head_dim)
+        kv = ranks.share(num_kv_heads, unit=head_dim)
+
+        self._ranks, self._rope = ranks, rope
+        self._heads = Heads(query.size // head_dim, kv.size // head_dim, head_dim)
+        self._window_size = (-1 if window is None else window - 1, -1)
+        projections = {"q_proj": query, "k_proj": kv, "v_proj": kv}
+        self._qkv = Linear(scope, hidden, projections, bias=qkv_bias)
+        self._query_norm = RmsNorm(scope / "q_norm", head_dim) if qk_norm else None
+        self._key_norm = RmsNorm(scope / "k_norm", head_dim) if qk_norm else None
+        self._output = Linear(scope, query, {"o_proj": hidden}, bias=output_bias)
+        scope.keep_state(self)
+
+    def state(self, capacity: Capacity, dtype: str) -> list[StateArray]:
+        """The keys and the values."""
+        shape = capacity.pages, PAGE_SIZE, self._heads.num_kv_heads, self._heads.head_dim
+        return [StateArray(Layout(shape, dtype))] * 2
+
+    def forward(self, step: Step, buffers: Buffers, state: State) -> None:
+        x = buffers.shared(_Activations, self._heads)
+        keys, values = state[self]
+        (cos_sin,) = state[self._rope]
+
+        self._qkv.forward(buffers.hidden, x.qkv)
+        if self._query_norm and self._key_norm:
+            self._query_norm.forward(x.query, x.query)
+            self._key_norm.forward(x.key, x.key)
+        ops.rotary_embedding_and_cache(
+            step.positions,
+            x.query,
+            x.key,
+            x.value,
+            self._heads.head_dim,
+            cos_sin,
+            is_neox=True,
+            slot_mapping=step.slots,
+            kv_cache_dtype="auto",
+            key_cache=keys,
+            value_cache=values,
+        )
+        if isinstance(step, Decode):
+            self._decode(step, x, keys, values)
+        elif isinstance(step, Prefill):
+            self._prefill(step, x, keys, values)
+        self._output.forward(x.attended, buffers.hidden)
+        self._ranks.sum(buffers.hidden)
+
+    def _decode(self, step: Decode, x: _Activations, keys: Array, values: Array) -> None:
+        ops.flash_attn_with_kvcache(
+            x.decode_query,
+            keys,
+            values,
+            cache_seqlens=step.lengths,
+            block_table=step.block_table,
+            causal=True,
+            window_size=self._window_size,
+            softcap=0.0,
+            rotary_interleaved=False,
+            num_splits=0,
+            return_softmax_lse=False,
+            out=x.decode_attended,
+        )
+
+    def _prefill(self, step: Prefill, x: _Activations, keys: Array, values: Array) -> None:
+        ops.flash_attn_varlen_func(
+            x.query,
+            keys,
+            values,
+            step.query_offsets,
+            step.key_offsets,
+            block_table=step.block_table,
+            max_seqlen_q=len(x.query),
+            max_seqlen_k=step.length,
+            dropout_p=0.0,
+            causal=True,
+            window_size=self._window_size,
+            softcap=0.0,
+            deterministic=False,
+            return_attn_probs=False,
+            out=x.attended_heads,
+        )

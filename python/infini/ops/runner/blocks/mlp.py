@@ -1,0 +1,23 @@
+"""The gated MLP. A rank holds a part of its width: rows of gate and up, and columns of down."""
+
+from infini.ops.runner.blocks.linear import Linear
+from infini.ops.runner.blocks.scope import Scope
+from infini.ops.runner.blocks.state import State
+from infini.ops.runner.blocks.step import Buffers, Step
+from infini.ops.runner.devices.ranks import Share
+
+
+class Mlp:
+    def __init__(self, scope: Scope, width: int, *, bias: bool = False) -> None:
+        scope.config.choice("hidden_act", ("silu", "swish"), "silu")
+        hidden = Share.all(scope.config.count("hidden_size"))
+        inner = scope.ranks.aligned_share(width)
+        self._ranks, self._width = scope.ranks, inner.size
+        self._gate_up = Linear(scope, hidden, {"gate_proj": inner, "up_proj": inner}, bias=bias)
+        self._down = Linear(scope, inner, {"down_proj": hidden}, bias=bias)
+
+    def forward(self, step: Step, buffers: Buffers, state: State) -> None:
+        gated = buffers.shared(Buffers.new, self._width)
+        self._gate_up.forward_gated(buffers.hidden, gated)
+        self._down.forward(gated, buffers.hidden)
+        self._ranks.sum(buffers.hidden)

@@ -1,0 +1,20 @@
+"""Where a model's settings, text and tensors come from. Nothing here knows a family or a block."""
+
+from infini.ops.runner.checkpoint.folder import Checkpoint
+from infini.ops.runner.checkpoint.generation import GenerationConfig, Sampling
+from infini.ops.runner.checkpoint.random_weights import PRESETS, RandomWeights
+from infini.ops.runner.checkpoint.settings import Settings
+from infini.ops.runner.checkpoint.source import Shapes, Source
+from infini.ops.runner.checkpoint.text import Text
+
+__all__ = [
+    "PRESETS",
+    "Checkpoint",
+    "GenerationConfig",
+    "RandomWeights",
+    "Sampling",
+    "Settings",
+    "Shapes",
+    "Source",
+    "Text",
+]
