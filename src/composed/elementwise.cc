@@ -7,6 +7,7 @@
 #include "core/views.h"
 #include "infini/ops/copy.h"
 #include "primitives/elementwise/any_element.h"
+#include "primitives/elementwise/operators.h"
 
 namespace infini::ops::composed {
 namespace {
@@ -89,7 +90,7 @@ INFINI_OPS_COMPOSED_KERNEL(MapElements, ComposedMap,
                                     MapElements::Function::kGate, vendor::kActivations));
 INFINI_OPS_COMPOSED_KERNEL(ConvertElements, ComposedConvert, kElementTypes);
 INFINI_OPS_COMPOSED_KERNEL(FillElements, ComposedFill, kElementTypes);
-INFINI_OPS_COMPOSED_KERNEL(Copy, ComposedTransfer, Features());
+INFINI_OPS_COMPOSED_KERNEL(Copy, ComposedTransfer, kElementTypes);
 
 }  // namespace
 }  // namespace infini::ops::composed

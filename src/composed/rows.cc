@@ -7,6 +7,7 @@
 #include "composed/vendor.h"
 #include "core/check.h"
 #include "infini/ops/embedding.h"
+#include "primitives/elementwise/operators.h"
 #include "primitives/norm/normalize_rows.h"
 #include "primitives/softmax/row_softmax.h"
 
@@ -41,7 +42,7 @@ bool ComposedNorm(const Context& context, const NormalizeRows::Args& args) {
 }
 
 bool ComposedSoftmax(const Context& context, const RowSoftmax::Args& args) {
-  if (!IsComputedInFloat(args.dtype) || std::abs(args.scale) > FLT_MAX) return false;
+  if (std::abs(args.scale) > FLT_MAX) return false;
   const auto view = [&](const void* data, int which, std::int64_t column_stride) {
     Tensor::Shape shape;
     Tensor::Strides strides;
@@ -98,9 +99,10 @@ bool ComposedEmbedding(const Context& context, const Embedding::Args& args) {
   return true;
 }
 
-INFINI_OPS_COMPOSED_KERNEL(NormalizeRows, ComposedNorm, Features());
-INFINI_OPS_COMPOSED_KERNEL(RowSoftmax, ComposedSoftmax, Features());
-INFINI_OPS_COMPOSED_KERNEL(Embedding, ComposedEmbedding, Features());
+INFINI_OPS_COMPOSED_KERNEL(NormalizeRows, ComposedNorm,
+                           Features(kFloats, NormalizeRows::Feature::kResidual));
+INFINI_OPS_COMPOSED_KERNEL(RowSoftmax, ComposedSoftmax, Features(kFloats, kScaleAndCausal));
+INFINI_OPS_COMPOSED_KERNEL(Embedding, ComposedEmbedding, Features(kFloats, kIndexTypes));
 
 }  // namespace
 }  // namespace infini::ops::composed

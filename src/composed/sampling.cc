@@ -48,7 +48,7 @@ bool SampleOnHost(const Context& context, const Sampling::Args& args) {
   return true;
 }
 
-INFINI_OPS_COMPOSED_KERNEL(Sampling, SampleOnHost, Features());
+INFINI_OPS_COMPOSED_KERNEL(Sampling, SampleOnHost, Features(kTopKTopPSampling, DataType::kFloat64));
 
 }  // namespace
 }  // namespace infini::ops::composed

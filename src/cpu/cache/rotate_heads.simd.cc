@@ -127,7 +127,7 @@ bool RotateHeadsByToken(const Context& /*context*/, const RotateHeads::Args& arg
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(RotateHeads, RotateHeadsByToken, Features());
+INFINI_OPS_CPU_KERNEL(RotateHeads, RotateHeadsByToken, kPlainRotations);
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

@@ -100,12 +100,14 @@ bool WriteCacheByToken(const Context& /*context*/, const WriteCache::Args& args)
     using T = decltype(zero);
     if (args.format == DataType::kFloat8E4M3) return WriteTokens<T, Float8E4M3>(args);
     if (args.format == DataType::kFloat8E5M2) return WriteTokens<T, Float8E5M2>(args);
+    if (args.format != args.key.source.dtype()) FailOnUnhandled(args.format);
     WriteTokens<T, T>(args);
   });
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(WriteCache, WriteCacheByToken, Features());
+INFINI_OPS_CPU_KERNEL(WriteCache, WriteCacheByToken,
+                      Features(kSlotWrites, WriteCache::Feature::kAppend));
 
 }  // namespace
 }  // namespace infini::ops::cpu::baseline

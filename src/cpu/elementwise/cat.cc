@@ -10,6 +10,8 @@
 #include "cpu/base/kernel.h"
 #include "cpu/base/parallel.h"
 #include "cpu/base/streaming_stores.h"
+#include "primitives/elementwise/any_element.h"
+#include "primitives/elementwise/operators.h"
 
 namespace infini::ops::cpu::baseline {
 namespace {
@@ -57,7 +59,7 @@ bool CatContiguous(const Context& /*context*/, const Cat::Args& args) {
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(Cat, CatContiguous, Features());
+INFINI_OPS_CPU_KERNEL(Cat, CatContiguous, kElementTypes);
 
 }  // namespace
 }  // namespace infini::ops::cpu::baseline

@@ -9,6 +9,7 @@
 #include "cpu/base/parallel.h"
 #include "cpu/base/streaming_stores.h"
 #include "primitives/elementwise/limit_row_norms.h"
+#include "primitives/elementwise/operators.h"
 
 namespace infini::ops::cpu::baseline {
 namespace {
@@ -49,7 +50,7 @@ bool GatherRows(const Context& /*context*/, const Embedding::Args& args) {
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(Embedding, GatherRows, Features());
+INFINI_OPS_CPU_KERNEL(Embedding, GatherRows, Features(kFloats, kIndexTypes));
 
 template <typename T>
 void LimitRow(const RankedView<T, 2>& weight, std::int64_t row, std::int64_t width,
@@ -81,7 +82,7 @@ bool LimitDistinctRows(const Context& /*context*/, const LimitRowNorms::Args& ar
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(LimitRowNorms, LimitDistinctRows, Features());
+INFINI_OPS_CPU_KERNEL(LimitRowNorms, LimitDistinctRows, Features(kFloats, kIndexTypes));
 
 }  // namespace
 }  // namespace infini::ops::cpu::baseline

@@ -148,9 +148,13 @@ bool Align(const Context& /*context*/, const ExpertAlignment::Args& args) {
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(ExpertRouting, Route, Features());
-INFINI_OPS_CPU_KERNEL(ExpertSum, Sum, Features());
-INFINI_OPS_CPU_KERNEL(ExpertAlignment, Align, Features());
+INFINI_OPS_CPU_KERNEL(ExpertRouting, Route,
+                      Features(kRoutingRules, ExpertRouting::Feature::kGroups));
+INFINI_OPS_CPU_KERNEL(ExpertSum, Sum,
+                      Features(kFloats, experts::kIdTypes, ExpertSum::Feature::kIds,
+                               ExpertSum::Feature::kExpertMap));
+INFINI_OPS_CPU_KERNEL(ExpertAlignment, Align,
+                      Features(experts::kIdTypes, ExpertAlignment::Feature::kExpertMap));
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

@@ -96,7 +96,8 @@ bool NormalizeRowsInTwoPasses(const Context& /*context*/, const Op::Args& args) 
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(NormalizeRows, NormalizeRowsInTwoPasses, Features());
+INFINI_OPS_CPU_KERNEL(NormalizeRows, NormalizeRowsInTwoPasses,
+                      Features(kFloats, Op::Feature::kResidual));
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

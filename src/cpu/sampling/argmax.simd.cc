@@ -98,7 +98,7 @@ bool Argmax(const Context& /*context*/, const FirstMaximum::Args& args) {
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(FirstMaximum, Argmax, Features());
+INFINI_OPS_CPU_KERNEL(FirstMaximum, Argmax, FirstMaximum::kRealTypes);
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

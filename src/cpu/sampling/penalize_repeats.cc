@@ -27,7 +27,8 @@ bool PenalizeRows(const Context& /*context*/, const PenalizeRepeats::Args& args)
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(PenalizeRepeats, PenalizeRows, Features());
+INFINI_OPS_CPU_KERNEL(PenalizeRepeats, PenalizeRows,
+                      Features(kFloats, kIndexTypes, PenalizeRepeats::Feature::kLastTokens));
 
 }  // namespace
 }  // namespace infini::ops::cpu::baseline

@@ -273,7 +273,7 @@ bool SampleRows(const Context& /*context*/, const Sampling::Args& args) {
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(Sampling, SampleRows, Features());
+INFINI_OPS_CPU_KERNEL(Sampling, SampleRows, Features(kTopKTopPSampling, DataType::kFloat64));
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

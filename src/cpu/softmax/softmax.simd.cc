@@ -131,7 +131,7 @@ void SoftmaxSideBySide(const RowSoftmax::Args& args, std::int64_t row, int count
 }
 
 bool SoftmaxAcrossRows(const Context& /*context*/, const RowSoftmax::Args& args) {
-  if (!args.HasScatteredColumns() || args.dtype == DataType::kFloat64) return false;
+  if (!args.HasScatteredColumns()) return false;
   const auto side_by_side =
       DispatchFloat(args.dtype, [](auto x) { return SoftmaxSideBySide<decltype(x)>; });
   const std::int64_t run = args.rows.dimensions[0].size;
@@ -146,7 +146,8 @@ bool SoftmaxAcrossRows(const Context& /*context*/, const RowSoftmax::Args& args)
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(RowSoftmax, SoftmaxAcrossRows, Features(), 1);
+INFINI_OPS_CPU_KERNEL(RowSoftmax, SoftmaxAcrossRows, Features(kFloats, RowSoftmax::Feature::kScale),
+                      /*priority=*/1);
 
 bool SoftmaxAlongRows(const Context& /*context*/, const RowSoftmax::Args& args) {
   if (args.dtype == DataType::kFloat64) {
@@ -157,7 +158,8 @@ bool SoftmaxAlongRows(const Context& /*context*/, const RowSoftmax::Args& args) 
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(RowSoftmax, SoftmaxAlongRows, Features());
+INFINI_OPS_CPU_KERNEL(RowSoftmax, SoftmaxAlongRows,
+                      Features(kFloats, DataType::kFloat64, kScaleAndCausal));
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

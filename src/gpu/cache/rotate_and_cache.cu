@@ -32,7 +32,7 @@ struct Problem {
     using Vec = Vector<T, kVectorSize<T>>;
     const std::int64_t slot = SlotOf(token);
 #pragma unroll 1
-    for (; head < kv_heads; head += value_teams) {
+    for (; head < kv_heads; head += value_splits) {
       const Vec values = Vec::Load(value.Source(token, 0, head, column));
       const CachePlace place = places.Locate(slot, token, 0);
       if (place.page < 0) return;
@@ -48,7 +48,7 @@ struct Problem {
   CacheSide<T, kVectorSize<T>> key, value;
   Divisor turning_items, value_items;  // Of one token.
   Divisor vectors;
-  std::int64_t kv_heads, value_teams;
+  std::int64_t kv_heads, value_splits;
   std::int64_t turning_width;
   std::int64_t slots;
   std::int64_t all_turning_items, items;
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kItemThreads) RotateAndCacheKernel(const Probl
       share.head = in_token;
       share.columns[0] = problem.vectors.Split(share.head) * kVectorSize<T>;
 #pragma unroll 1
-      for (std::int64_t head = share.head; head < problem.kv_heads; head += problem.value_teams) {
+      for (std::int64_t head = share.head; head < problem.kv_heads; head += problem.value_splits) {
         Prefetch(problem.value.Source(token, 0, head, share.columns[0]));
       }
     }
@@ -90,21 +90,22 @@ void LaunchFused(const Context& context, const RotateHeads::Args& turn,
   const Rotation<T, kVectorSize<T>> rotation(context, turn);
   const std::int64_t vectors = Dim(write.value.source, 3) / kVectorSize<T>;
   const std::int64_t kv_heads = Dim(turn.key, 2);
-  const std::int64_t value_teams = TeamsFor(kv_heads, turn.query.numel() / (2 * kVectorSize<T>));
+  const std::int64_t value_splits =
+      HeadSplitsFor(kv_heads, turn.query.numel() / (2 * kVectorSize<T>));
   const std::int64_t tokens = Dim(turn.query, 1), turning_items = rotation.items_per_token();
   const Problem<T> problem{rotation,
                            {context, write},
                            {write.key, write.format},
                            {write.value, write.format},
                            Divisor(turning_items),
-                           Divisor(value_teams * vectors),
+                           Divisor(value_splits * vectors),
                            Divisor(vectors),
                            kv_heads,
-                           value_teams,
+                           value_splits,
                            Dim(turn.key, 3),
                            Dim(write.indices, 0),
                            tokens * turning_items,
-                           tokens * (turning_items + value_teams * vectors)};
+                           tokens * (turning_items + value_splits * vectors)};
   Launch(context,
          write.quantizes() ? RotateAndCacheKernel<T, true> : RotateAndCacheKernel<T, false>,
          ShapeForItems(problem.items), problem);
@@ -119,7 +120,8 @@ bool RotateAndCacheByGroup(const Context& context, const RotaryEmbeddingAndCache
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(RotaryEmbeddingAndCache, RotateAndCacheByGroup, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(RotaryEmbeddingAndCache, RotateAndCacheByGroup, Level::kPortable,
+                      Features(kSlotWrites, RotateHeads::Feature::kInterleaved));
 
 }  // namespace
 }  // namespace infini::ops::gpu

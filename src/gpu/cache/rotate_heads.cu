@@ -27,13 +27,13 @@ void LaunchRotation(const Context& context, const RotateHeads::Args& args) {
 bool RotateHeadsByGroup(const Context& context, const RotateHeads::Args& args) {
   DispatchFloat(args.query.dtype(), [&](auto zero) {
     using T = decltype(zero);
-    HasVectors(args) ? LaunchRotation<T, kVectorSize<T>>(context, args)
-                     : LaunchRotation<T, 1>(context, args);
+    if (HasVectors(args)) return LaunchRotation<T, kVectorSize<T>>(context, args);
+    LaunchRotation<T, 1>(context, args);
   });
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(RotateHeads, RotateHeadsByGroup, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(RotateHeads, RotateHeadsByGroup, Level::kPortable, kPlainRotations);
 
 }  // namespace
 }  // namespace infini::ops::gpu

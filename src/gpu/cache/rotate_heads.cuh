@@ -29,11 +29,12 @@ inline bool HasVectors(const RotateHeads::Args& args) {
   return is_aligned;
 }
 
-// A token's heads are dealt to teams of threads, in turn. Each team has a thread for each group.
+// Into how many parts a token's heads are split. Head `h` is in part `h % splits`, and a part has a
+// thread for each group.
 //
-// On an H100, 8192 tokens of 40 heads take 64, 59 and 62 µs with 1, 2 and 4 heads a team; a call
+// On an H100, 8192 tokens of 40 heads take 64, 59 and 62 µs with 1, 2 and 4 heads a part; a call
 // that does not fill the device is fastest with 1.
-inline std::int64_t TeamsFor(std::int64_t heads, std::int64_t all_groups) {
+inline std::int64_t HeadSplitsFor(std::int64_t heads, std::int64_t all_groups) {
   constexpr std::int64_t kFillsDevice = 1 << 17;
   return CeilDiv<std::int64_t>(heads, all_groups < kFillsDevice ? 1 : 2);
 }
@@ -68,7 +69,7 @@ class Rotation {
         is_neox_(args.is_neox) {}
 
   INFINI_OPS_HOST_DEVICE std::int64_t items_per_token() const {
-    return (sides_[0].teams + sides_[1].teams) * groups_.value();
+    return (sides_[0].splits + sides_[1].splits) * groups_.value();
   }
 
   // Touches no memory but to prefetch it.
@@ -78,9 +79,9 @@ class Rotation {
     share.entry = entry;
     share.step = step;
     share.group = groups_.Split(item);
-    share.is_key = item >= sides_[0].teams;
+    share.is_key = item >= sides_[0].splits;
     const Side& side = sides_[share.is_key];
-    share.head = item - (share.is_key ? sides_[0].teams : 0);
+    share.head = item - (share.is_key ? sides_[0].splits : 0);
     const bool are_neighbours = kSize == 1 && !is_neox_;
     share.columns[0] = share.group * (are_neighbours ? 2 : kSize);
     share.columns[1] = share.columns[0] + (are_neighbours ? 1 : pairs_);
@@ -89,7 +90,7 @@ class Rotation {
     Prefetch(positions_.AddressOf(entry, step));
     const T* source = share.source;
 #pragma unroll 1
-    for (std::int64_t head = share.head; head < side.heads; head += side.teams) {
+    for (std::int64_t head = share.head; head < side.heads; head += side.splits) {
       Prefetch(source);
       Prefetch(source + Step(side.source, share.columns[1] - share.columns[0]));
       source += side.source_step;
@@ -120,13 +121,16 @@ class Rotation {
 #pragma unroll 1
     for (std::int64_t head = share.head;;) {
       if (turns) {
-        kSize == 1 || is_neox_ ? TurnPairs<true>(group, cos, sin)
-                               : TurnPairs<false>(group, cos, sin);
+        if (kSize == 1 || is_neox_) {
+          TurnPairs<true>(group, cos, sin);
+        } else {
+          TurnPairs<false>(group, cos, sin);
+        }
         group[0].Store(target);
         group[1].Store(target + Step(side.target, gap));
       }
       then(head, group);
-      head += side.teams;
+      head += side.splits;
       if (head >= side.heads) return;
       source += side.source_step;
       target += side.target_step;
@@ -139,15 +143,15 @@ class Rotation {
   struct Side {
     RankedView<const T, 4> source;
     RankedView<T, 4> target;
-    std::int64_t heads, teams;
-    std::int64_t source_step, target_step;  // From one head of a team to its next.
+    std::int64_t heads, splits;
+    std::int64_t source_step, target_step;  // From one of a thread's heads to its next.
   };
 
   static Side SideOf(const RotateHeads::Args& args, const Tensor& source, const Tensor& target) {
     const auto all_groups = static_cast<std::int64_t>(args.query.numel() / (2 * kSize));
-    const std::int64_t teams = TeamsFor(Dim(source, 2), all_groups);
-    return {RankedView<const T, 4>(source), RankedView<T, 4>(target), Dim(source, 2), teams,
-            teams * source.stride(2),       teams * target.stride(2)};
+    const std::int64_t splits = HeadSplitsFor(Dim(source, 2), all_groups);
+    return {RankedView<const T, 4>(source), RankedView<T, 4>(target), Dim(source, 2), splits,
+            splits * source.stride(2),      splits * target.stride(2)};
   }
 
   template <typename View>
@@ -180,7 +184,8 @@ class Rotation {
         }
       };
       if (table_dtype_ == DataType::kFloat32) return load(0.0F);
-      table_dtype_ == DataType::kBFloat16 ? load(BFloat16{}) : load(Half{});
+      if (table_dtype_ == DataType::kBFloat16) return load(BFloat16{});
+      load(Half{});
     }
   }
 

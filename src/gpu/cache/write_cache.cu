@@ -54,13 +54,14 @@ bool WriteCacheByVector(const Context& context, const WriteCache::Args& args) {
   const bool moves_vectors = HasVectors(args) && !IsTokenMinor(args);
   DispatchFloat(args.key.source.dtype(), [&](auto zero) {
     using T = decltype(zero);
-    moves_vectors ? LaunchWrite<T, kVectorSize<T>>(context, args)
-                  : LaunchWrite<T, 1>(context, args);
+    if (moves_vectors) return LaunchWrite<T, kVectorSize<T>>(context, args);
+    LaunchWrite<T, 1>(context, args);
   });
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(WriteCache, WriteCacheByVector, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(WriteCache, WriteCacheByVector, Level::kPortable,
+                      Features(kSlotWrites, WriteCache::Feature::kAppend));
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -98,10 +98,7 @@ bool WriteCacheByTile(const Context& context, const WriteCache::Args& args) {
   // A thread for each element is quicker until that gives every multiprocessor a block.
   const bool is_small =
       tokens * width <= std::int64_t{kItemThreads} * FactsOf(context).multiprocessors;
-  if (args.addressing != WriteCache::Addressing::kSlots || !IsTokenMinor(args) ||
-      !HasVectors(args) || is_small) {
-    return false;
-  }
+  if (!IsTokenMinor(args) || !HasVectors(args) || is_small) return false;
   return DispatchFloat(source.dtype(), [&](auto zero) {
     using T = decltype(zero);
     const auto tiles_across = CeilDiv<std::int64_t>(width, kTileSide * kVectorSize<T>);
@@ -121,7 +118,7 @@ bool WriteCacheByTile(const Context& context, const WriteCache::Args& args) {
   });
 }
 
-INFINI_OPS_GPU_KERNEL(WriteCache, WriteCacheByTile, Level::kPortable, Features(), 1);
+INFINI_OPS_GPU_KERNEL(WriteCache, WriteCacheByTile, Level::kPortable, kSlotWrites, /*priority=*/1);
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -8,6 +8,8 @@
 
 #include "gpu/base/items.cuh"
 #include "gpu/base/vector.cuh"
+#include "primitives/elementwise/any_element.h"
+#include "primitives/elementwise/operators.h"
 
 namespace infini::ops::gpu {
 namespace {
@@ -77,7 +79,7 @@ bool CatInBatches(const Context& context, const Cat::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(Cat, CatInBatches, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(Cat, CatInBatches, Level::kPortable, kElementTypes);
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -6,6 +6,7 @@
 #include "gpu/base/scratch.h"
 #include "gpu/base/vector.cuh"
 #include "primitives/elementwise/limit_row_norms.h"
+#include "primitives/elementwise/operators.h"
 
 namespace infini::ops::gpu {
 namespace {
@@ -66,16 +67,15 @@ bool GatherRows(const Context& context, const Embedding::Args& args) {
   const bool has_vectors = args.weight.size(1) * args.weight.element_size() % kVectorBytes == 0 &&
                            HasAlignedRows(args.weight, kVectorBytes) &&
                            HasAlignedRows(args.out, kVectorBytes);
-  const auto launch = [&](auto zero) {
-    using T = decltype(zero);
-    has_vectors ? LaunchGather<T, kVectorSize<T>>(context, args)
-                : LaunchGather<T, 1>(context, args);
-  };
-  args.weight.element_size() == 2 ? launch(std::uint16_t{}) : launch(std::uint32_t{});
+  DispatchFloat(args.weight.dtype(), [&](auto zero) {
+    using T = Word<sizeof(zero)>;
+    if (has_vectors) return LaunchGather<T, kVectorSize<T>>(context, args);
+    LaunchGather<T, 1>(context, args);
+  });
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(Embedding, GatherRows, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(Embedding, GatherRows, Level::kPortable, Features(kFloats, kIndexTypes));
 
 // Of the tokens that name a row, whichever writes last owns it. Other entries are never read, so
 // `owners` needs no clearing.
@@ -133,7 +133,8 @@ bool LimitOwnedRows(const Context& context, const LimitRowNorms::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(LimitRowNorms, LimitOwnedRows, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(LimitRowNorms, LimitOwnedRows, Level::kPortable,
+                      Features(kFloats, kIndexTypes));
 
 }  // namespace
 }  // namespace infini::ops::gpu

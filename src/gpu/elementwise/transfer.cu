@@ -7,7 +7,9 @@
 #include "gpu/base/launch.h"
 #include "gpu/base/scratch.h"
 #include "infini/ops/copy.h"
+#include "primitives/elementwise/any_element.h"
 #include "primitives/elementwise/elementwise.h"
+#include "primitives/elementwise/operators.h"
 
 namespace infini::ops::gpu {
 namespace {
@@ -71,7 +73,7 @@ bool CopyAcrossTheBus(const Context& context, const Copy::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(Copy, CopyAcrossTheBus, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(Copy, CopyAcrossTheBus, Level::kPortable, kElementTypes);
 
 }  // namespace
 }  // namespace infini::ops::gpu

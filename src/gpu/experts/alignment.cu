@@ -1,5 +1,5 @@
-// Each block places one stretch of the positions. From the counts of all stretches it knows where
-// each expert's run starts, and how much of it the stretches before its own fill. A first kernel
+// Each block places one chunk of the positions. From the counts of all chunks it knows where
+// each expert's run starts, and how much of it the chunks before its own fill. A first kernel
 // takes those counts, unless the ids are so few that every block counts them itself.
 
 #include <algorithm>
@@ -29,16 +29,16 @@ __device__ int ExpertAt(const ExpertAlignment::Args& args, const Guards& guards,
   return id >= 0 && guards.expert_map.Check(id, args.num_experts) ? static_cast<int>(id) : -1;
 }
 
-// Fills row `blockIdx.x` of `table`, `[stretch, expert]`.
+// Fills row `blockIdx.x` of `table`, `[chunk, expert]`.
 __global__ void __launch_bounds__(kThreads)
-    CountKernel(const ExpertAlignment::Args args, const Guards guards, int stretch, int* table) {
+    CountKernel(const ExpertAlignment::Args args, const Guards guards, int chunk_size, int* table) {
   int* const counts = DynamicSharedMemory<int>();
-  const int begin = min(args.size, static_cast<int>(blockIdx.x) * stretch);
+  const int begin = min(args.size, static_cast<int>(blockIdx.x) * chunk_size);
   for (int i = threadIdx.x; i < args.num_experts; i += kThreads) counts[i] = 0;
   __syncthreads();
   AllowNextKernel();
   WaitForPreviousKernel();
-  for (int i = begin + threadIdx.x; i < min(args.size, begin + stretch); i += kThreads) {
+  for (int i = begin + threadIdx.x; i < min(args.size, begin + chunk_size); i += kThreads) {
     if (const int expert = ExpertAt(args, guards, i); expert >= 0) atomicAdd(&counts[expert], 1);
   }
   __syncthreads();
@@ -75,16 +75,16 @@ __device__ void Pad(const ExpertAlignment::Args& args, const int* counts, const 
 }
 
 __global__ void __launch_bounds__(kThreads)
-    AlignKernel(const ExpertAlignment::Args args, const Guards guards, int stretch,
+    AlignKernel(const ExpertAlignment::Args args, const Guards guards, int chunk_size,
                 const int* table) {
   __shared__ BlockReduceStorage<int> scan;
   __shared__ int tile[kThreads];
   int* const counts = DynamicSharedMemory<int>();
   int* const starts = counts + args.num_experts;
-  int* const placed = starts + args.num_experts;  // By earlier stretches and tiles.
+  int* const placed = starts + args.num_experts;  // By earlier chunks and tiles.
   const int thread = threadIdx.x;
-  const int begin = min(args.size, static_cast<int>(blockIdx.x) * stretch);
-  const int end = min(args.size, begin + stretch);
+  const int begin = min(args.size, static_cast<int>(blockIdx.x) * chunk_size);
+  const int end = min(args.size, begin + chunk_size);
   for (int i = thread; i < args.num_experts; i += kThreads) counts[i] = placed[i] = 0;
   __syncthreads();
   AllowNextKernel();
@@ -149,7 +149,7 @@ bool AlignInBlocks(const Context& context, const ExpertAlignment::Args& args) {
                                                      CeilDiv(args.sorted_size, kFillPerBlock));
   const int most = std::min(FactsOf(context).multiprocessors, kLargestTable / args.num_experts);
   const int blocks = static_cast<int>(std::clamp<std::int64_t>(wanted, 1, most));
-  const int stretch = CeilDiv(args.size, blocks);
+  const int chunk_size = CeilDiv(args.size, blocks);
   const std::size_t row_bytes = args.num_experts * sizeof(int);
   const Guards guards{IndexGuard(context, "topk_ids"), IndexGuard(context, "expert_map")};
 
@@ -157,13 +157,14 @@ bool AlignInBlocks(const Context& context, const ExpertAlignment::Args& args) {
   int* table =
       args.size > kFewIds ? scratch.emplace(context, blocks * row_bytes).data<int>() : nullptr;
   if (table != nullptr) {
-    Launch(context, CountKernel, {blocks, kThreads, row_bytes}, args, guards, stretch, table);
+    Launch(context, CountKernel, {blocks, kThreads, row_bytes}, args, guards, chunk_size, table);
   }
-  Launch(context, AlignKernel, {blocks, kThreads, 3 * row_bytes}, args, guards, stretch, table);
+  Launch(context, AlignKernel, {blocks, kThreads, 3 * row_bytes}, args, guards, chunk_size, table);
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(ExpertAlignment, AlignInBlocks, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(ExpertAlignment, AlignInBlocks, Level::kPortable,
+                      Features(experts::kIdTypes, ExpertAlignment::Feature::kExpertMap));
 
 }  // namespace
 }  // namespace infini::ops::gpu

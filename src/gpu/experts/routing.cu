@@ -105,7 +105,8 @@ bool RouteInWarps(const Context& context, const ExpertRouting::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(ExpertRouting, RouteInWarps, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(ExpertRouting, RouteInWarps, Level::kPortable,
+                      Features(kRoutingRules, ExpertRouting::Feature::kGroups));
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -71,7 +71,9 @@ bool SumInThreads(const Context& context, const ExpertSum::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(ExpertSum, SumInThreads, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(ExpertSum, SumInThreads, Level::kPortable,
+                      Features(kFloats, experts::kIdTypes, ExpertSum::Feature::kIds,
+                               ExpertSum::Feature::kExpertMap));
 
 }  // namespace
 }  // namespace infini::ops::gpu

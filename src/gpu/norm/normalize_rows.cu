@@ -1,8 +1,8 @@
-// A team of threads owns a row: part of a warp, or whole warps. A block is `blockDim.y` teams. Each
-// thread keeps its share in registers between the sum of squares and the scaling, so a row is read
-// once; only what exceeds that share is read again.
+// A group of threads owns a row: part of a warp, or whole warps. A block is `blockDim.y` groups.
+// Each thread keeps its share in registers between the sum of squares and the scaling, so a row is
+// read once; only what exceeds that share is read again.
 //
-// The team's size follows from the width alone, so a row's bits do not depend on the batch.
+// The group's size follows from the width alone, so a row's bits do not depend on the batch.
 
 #include "primitives/norm/normalize_rows.h"
 
@@ -18,7 +18,7 @@ namespace {
 
 using Op = NormalizeRows;
 
-constexpr int kSharedBlockThreads = 256;  // The most in a block that several teams share.
+constexpr int kSharedBlockThreads = 256;  // The most in a block that several groups share.
 constexpr int kEarlyBlocks = 256;  // Only the first can start before the previous kernel ends.
 // Rows that prefetch the weight. If all did, they would queue at its lines: 4 µs on an H100.
 constexpr int kWeightPrefetchers = 4;
@@ -63,17 +63,17 @@ struct Problem {
   std::int64_t weight_stride;
 };
 
-// The sum of each warp of each team. Using it again takes a barrier in between.
+// The sum of each warp of each group. Using it again takes a barrier in between.
 struct alignas(16) WarpSums {
   static constexpr int kWarps = kMaxBlockThreads / kWarpSize;
 
-  float of_team[kSharedBlockThreads / (2 * kWarpSize)][kWarps];
+  float of_group[kSharedBlockThreads / (2 * kWarpSize)][kWarps];
 };
 
-__device__ __forceinline__ float SumOverTeam(float value, WarpSums& sums) {
+__device__ __forceinline__ float SumOverGroup(float value, WarpSums& sums) {
   if (blockDim.x <= kWarpSize) return GroupReduce(value, static_cast<int>(blockDim.x), Sum{});
   const unsigned warps = blockDim.x / kWarpSize;
-  float* const of_warp = sums.of_team[threadIdx.y];
+  float* const of_warp = sums.of_group[threadIdx.y];
   if (threadIdx.x >= warps && threadIdx.x < WarpSums::kWarps) of_warp[threadIdx.x] = 0;
   value = WarpReduce(value, Sum{});
   if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize] = value;
@@ -203,7 +203,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
       squares += SumOfSquares(x);
     });
 
-    squares = SumOverTeam(squares, sums[turn]);
+    squares = SumOverGroup(squares, sums[turn]);
     const float scale = rsqrtf(fmaf(squares, problem.inverse_width, problem.eps));
     for_each_held([&](int h, Index vector) {
       Scale(held[h], scale, weights[h]).Store(at(Op::kOut, vector));
@@ -220,8 +220,8 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
 }
 
 template <typename T, int kSize, bool kFits, int kHeldVectors>
-void LaunchTeams(const Context& context, const Op::Args& args, const StridedSpace<4>& rows,
-                 const LaunchShape& shape) {
+void LaunchGroups(const Context& context, const Op::Args& args, const StridedSpace<4>& rows,
+                  const LaunchShape& shape) {
   using Task = Problem<T, kFits>;
   const std::int64_t width = Dim(args.input, -1);
   Task problem{{},
@@ -246,8 +246,8 @@ void LaunchTeams(const Context& context, const Op::Args& args, const StridedSpac
          shape, problem);
 }
 
-// The smallest team that holds `vectors`, or else the largest there is.
-int TeamSizeFor(std::int64_t vectors, int held_vectors) {
+// The smallest group that holds `vectors`, or else the largest there is.
+int GroupSizeFor(std::int64_t vectors, int held_vectors) {
   const auto wanted = CeilDiv<std::int64_t>(vectors, held_vectors);
   if (wanted > kMaxBlockThreads) return kMaxBlockThreads;
   if (wanted > kWarpSize) return RoundUp(static_cast<int>(wanted), kWarpSize);
@@ -260,28 +260,28 @@ template <typename T, int kSize>
 void LaunchRows(const Context& context, const Op::Args& args) {
   const StridedSpace<4> rows = args.Rows();
   const std::int64_t vectors = Dim(args.input, -1) / kSize;
-  // Two vectors each, or three if a third of the team would idle, with too few loads in flight.
+  // Two vectors each, or three if a third of the group would idle, with too few loads in flight.
   // Single elements take more for the same reason.
   constexpr int kUsuallyHeld = kSize > 1 ? 2 : 6;
-  const bool holds_three = kSize > 1 && 3 * vectors < 4 * std::int64_t{TeamSizeFor(vectors, 2)};
+  const bool holds_three = kSize > 1 && 3 * vectors < 4 * std::int64_t{GroupSizeFor(vectors, 2)};
   const int held_vectors = holds_three ? 3 : kUsuallyHeld;
-  const int team_size = TeamSizeFor(vectors, held_vectors);
+  const int group_size = GroupSizeFor(vectors, held_vectors);
 
-  // Teams share a block, since starting one takes longer than a narrow row. Few rows spread out.
+  // Groups share a block, since starting one takes longer than a narrow row. Few rows spread out.
   const std::int64_t multiprocessors = FactsOf(context).multiprocessors;
-  int teams = CeilDiv(kWarpSize, team_size);
-  while (2 * teams * team_size <= kSharedBlockThreads && rows.count > teams * multiprocessors) {
-    teams *= 2;
+  int groups = CeilDiv(kWarpSize, group_size);
+  while (2 * groups * group_size <= kSharedBlockThreads && rows.count > groups * multiprocessors) {
+    groups *= 2;
   }
-  const auto blocks = CeilDiv<std::int64_t>(rows.count, teams);
-  const LaunchShape shape{GridFor(blocks), dim3(team_size, teams)};
+  const auto blocks = CeilDiv<std::int64_t>(rows.count, groups);
+  const LaunchShape shape{GridFor(blocks), dim3(group_size, groups)};
   if constexpr (kSize > 1) {
-    if (rows.rank <= 2 && vectors <= held_vectors * team_size && blocks == GridFor(blocks)) {
-      return holds_three ? LaunchTeams<T, kSize, true, 3>(context, args, rows, shape)
-                         : LaunchTeams<T, kSize, true, 2>(context, args, rows, shape);
+    if (rows.rank <= 2 && vectors <= held_vectors * group_size && blocks == GridFor(blocks)) {
+      return holds_three ? LaunchGroups<T, kSize, true, 3>(context, args, rows, shape)
+                         : LaunchGroups<T, kSize, true, 2>(context, args, rows, shape);
     }
   }
-  LaunchTeams<T, kSize, false, kUsuallyHeld>(context, args, rows, shape);
+  LaunchGroups<T, kSize, false, kUsuallyHeld>(context, args, rows, shape);
 }
 
 bool NormalizeRowsInRegisters(const Context& context, const Op::Args& args) {
@@ -292,12 +292,14 @@ bool NormalizeRowsInRegisters(const Context& context, const Op::Args& args) {
   }
   DispatchFloat(args.input.dtype(), [&](auto zero) {
     using T = decltype(zero);
-    is_aligned ? LaunchRows<T, kVectorSize<T>>(context, args) : LaunchRows<T, 1>(context, args);
+    if (is_aligned) return LaunchRows<T, kVectorSize<T>>(context, args);
+    LaunchRows<T, 1>(context, args);
   });
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(NormalizeRows, NormalizeRowsInRegisters, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(NormalizeRows, NormalizeRowsInRegisters, Level::kPortable,
+                      Features(kFloats, Op::Feature::kResidual));
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -113,7 +113,7 @@ bool ArgmaxInWarps(const Context& context, const FirstMaximum::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(FirstMaximum, ArgmaxInWarps, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(FirstMaximum, ArgmaxInWarps, Level::kPortable, FirstMaximum::kRealTypes);
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -2,14 +2,14 @@
 
 #include <cstdint>
 
-#include "gpu/base/team.cuh"
+#include "gpu/base/cluster.cuh"
 #include "primitives/order_key.h"
 
 namespace infini::ops::gpu {
 
 // A short list of keys in a block's shared memory, in no order. Apart from `Append`, the whole
 // block calls together.
-template <typename Team, int kThreads>
+template <typename Cluster, int kThreads>
 class CandidateList {
  public:
   static constexpr int kCapacity = 2048;
@@ -42,24 +42,25 @@ class CandidateList {
     return own_count_;
   }
 
-  // Gives the length of the team's lists together. If that fits, each block now has all of them.
+  // Gives the length of the cluster's lists together. If that fits, each block now has all of them.
   __device__ int Share() {
-    Team::Sync();
-    if (threadIdx.x < Team::kMaxSize) {
+    Cluster::Sync();
+    if (threadIdx.x < Cluster::kMaxSize) {
       const int steps = threadIdx.x;
-      counts_[steps] = steps < Team::Size() ? Team::Read(Team::Rank() + steps, own_count_) : 0;
+      counts_[steps] =
+          steps < Cluster::Size() ? Cluster::Read(Cluster::Rank() + steps, own_count_) : 0;
     }
     __syncthreads();
     int total = 0;
     for (const int count : counts_) total += count;
-    if constexpr (Team::kMaxSize > 1) {
+    if constexpr (Cluster::kMaxSize > 1) {
       for (int i = counts_[0] + threadIdx.x; i < total && total <= kCapacity; i += kThreads) {
         int steps = 0;
         int place = i;
         while (place >= counts_[steps]) place -= counts_[steps++];
-        keys_[i] = Team::Read(Team::Rank() + steps, keys_[place]);
+        keys_[i] = Cluster::Read(Cluster::Rank() + steps, keys_[place]);
       }
-      Team::Sync();
+      Cluster::Sync();
     }
     return total;
   }
@@ -109,7 +110,7 @@ class CandidateList {
  private:
   alignas(16) OrderKey keys_[kCapacity];
   std::uint32_t sizes_[kThreads];
-  int counts_[Team::kMaxSize];  // Of this block and the next ones, in a circle.
+  int counts_[Cluster::kMaxSize];  // Of this block and the next ones, in a circle.
   int own_count_;
 };
 

@@ -7,9 +7,10 @@
 
 namespace infini::ops::gpu {
 
-// 64-bit sums in shared memory, one histogram in each block of a team. Apart from adding, the whole
-// team calls together. The halves are apart because only 32-bit shared atomics are one instruction.
-// Reading another block is slow, so a search takes only the sums of groups and one group's bins.
+// 64-bit sums in shared memory, one histogram in each block of a cluster. Apart from adding, the
+// whole cluster calls together. The halves are apart because only 32-bit shared atomics are one
+// instruction. Reading another block is slow, so a search takes only the sums of groups and one
+// group's bins.
 template <int kSize, int kThreads>
 class Histogram {
  public:
@@ -18,10 +19,10 @@ class Histogram {
 
   struct Place {
     int bin;
-    std::uint64_t before;  // The team's total in the earlier bins.
+    std::uint64_t before;  // The cluster's total in the earlier bins.
   };
 
-  // The team must have synchronized since it last read this histogram.
+  // The cluster must have synchronized since it last read this histogram.
   __device__ void Clear() {
 #pragma unroll
     for (int i = threadIdx.x; i < kSize + kSpareBins; i += kThreads) low_[i] = high_[i] = 0;
@@ -35,8 +36,8 @@ class Histogram {
   // Adds 1, in a histogram of nothing else.
   __device__ void Count(int bin) { atomicAdd(&low_[bin], 1U); }
 
-  // Ends the adding, and gives the team's total.
-  template <typename Team>
+  // Ends the adding, and gives the cluster's total.
+  template <typename Cluster>
   __device__ std::uint64_t Close() {
     constexpr int kPerThread = kSize / kThreads;
     constexpr int kLanes = kGroupSize / kPerThread;
@@ -48,17 +49,18 @@ class Histogram {
     }
     sum = WarpReduce<kLanes>(sum, Sum{});
     if (threadIdx.x % kLanes == 0) own_groups_[threadIdx.x / kLanes] = sum;
-    Team::Sync();
-    Scan<Team, kGroups>([&](int rank, int group) { return Team::Read(rank, own_groups_[group]); },
-                        [&](int group, std::uint64_t before, std::uint64_t size) {
-                          through_group_[group] = before + size;
-                        });
+    Cluster::Sync();
+    Scan<Cluster, kGroups>(
+        [&](int rank, int group) { return Cluster::Read(rank, own_groups_[group]); },
+        [&](int group, std::uint64_t before, std::uint64_t size) {
+          through_group_[group] = before + size;
+        });
     return through_group_[kGroups - 1];
   }
 
-  // Where the team's running total reaches `goal`, which is in `[1, total]`. Searching again takes
-  // a barrier in between.
-  template <typename Team>
+  // Where the cluster's running total reaches `goal`, which is in `[1, total]`. Searching again
+  // takes a barrier in between.
+  template <typename Cluster>
   __device__ Place Find(std::uint64_t goal) {
     int group = 0;
 #pragma unroll
@@ -67,9 +69,9 @@ class Histogram {
     }
     const int first = group * kGroupSize;
     const std::uint64_t start = group == 0 ? 0 : through_group_[group - 1];
-    Scan<Team, kGroupSize>(
+    Scan<Cluster, kGroupSize>(
         [&](int rank, int i) {
-          return Join(Team::Read(rank, high_[first + i]), Team::Read(rank, low_[first + i]));
+          return Join(Cluster::Read(rank, high_[first + i]), Cluster::Read(rank, low_[first + i]));
         },
         [&](int i, std::uint64_t before, std::uint64_t size) {
           before += start;
@@ -87,9 +89,9 @@ class Histogram {
     return std::uint64_t{high} << 32 | low;
   }
 
-  // The first warp sums `read(rank, i)` over the team, and calls `visit(i, before, sum)` for each
-  // `i`. It ends in a barrier.
-  template <typename Team, int kCount, typename Read, typename Visit>
+  // The first warp sums `read(rank, i)` over the cluster, and calls `visit(i, before, sum)` for
+  // each `i`. It ends in a barrier.
+  template <typename Cluster, int kCount, typename Read, typename Visit>
   __device__ static void Scan(const Read& read, const Visit& visit) {
     constexpr int kPerLane = CeilDiv(kCount, kWarpSize);
     if (threadIdx.x < kWarpSize) {
@@ -99,10 +101,10 @@ class Histogram {
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) {
 #pragma unroll
-        for (int rank = 0; rank < Team::kMaxSize; ++rank) {
+        for (int rank = 0; rank < Cluster::kMaxSize; ++rank) {
           // Reading without a branch keeps all the loads in flight.
           const std::uint64_t part = read(rank, (first + i) % kCount);
-          sums[i] += rank < Team::Size() ? part : 0;
+          sums[i] += rank < Cluster::Size() ? part : 0;
         }
         own += sums[i];
       }
@@ -118,7 +120,7 @@ class Histogram {
   alignas(16) std::uint32_t low_[kSize + kSpareBins];
   std::uint32_t high_[kSize + kSpareBins];
   std::uint64_t own_groups_[kGroups];
-  std::uint64_t through_group_[kGroups];  // Running totals of the team.
+  std::uint64_t through_group_[kGroups];  // Running totals of the cluster.
   Place found_;
 };
 

@@ -14,13 +14,13 @@ namespace infini::ops::gpu {
 inline constexpr int kBatchSize = 32;  // A token for each bit of a word.
 
 // The dynamic shared memory in which a block can keep a tag of one byte for each of its tokens.
-inline std::size_t TagBytes(std::size_t vocabulary, std::size_t team_size, std::size_t threads) {
-  return RoundUp(CeilDiv(vocabulary, team_size), threads * kBatchSize);
+inline std::size_t TagBytes(std::size_t vocabulary, std::size_t cluster_size, std::size_t threads) {
+  return RoundUp(CeilDiv(vocabulary, cluster_size), threads * kBatchSize);
 }
 
-// One row of logits, as the sampler's team reads it. A thread always gets the same tokens, in
+// One row of logits, as the sampler's cluster reads it. A thread always gets the same tokens, in
 // batches that it loads at once. Batch `i` belongs to part `i % kParts` of its share.
-template <typename T, typename Team, int kThreads>
+template <typename T, typename Cluster, int kThreads>
 struct LogitRow {
   static constexpr int kParts = 8;
   static constexpr unsigned kAllParts = (1U << kParts) - 1;
@@ -47,7 +47,7 @@ struct LogitRow {
   __device__ void PrefetchStart() const {
     constexpr int kVectorsPerLine = 8;
     const int i = threadIdx.x * kVectorsPerLine;
-    const int vector = i / kThreads * Threads() + Team::Rank() * kThreads + i % kThreads;
+    const int vector = i / kThreads * Threads() + Cluster::Rank() * kThreads + i % kThreads;
     if (vector < vectors) Prefetch(logits + IdOfVector(vector));
   }
 
@@ -187,8 +187,8 @@ struct LogitRow {
     return static_cast<std::uint32_t>(fmaf(FastExp2(depth * slope), top, 0.5F));
   }
 
-  __device__ static int Threads() { return Team::Size() * kThreads; }
-  __device__ static int Thread() { return Team::Rank() * kThreads + threadIdx.x; }
+  __device__ static int Threads() { return Cluster::Size() * kThreads; }
+  __device__ static int Thread() { return Cluster::Rank() * kThreads + threadIdx.x; }
 
   const T* logits;
   std::int64_t stride;

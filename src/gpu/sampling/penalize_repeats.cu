@@ -27,7 +27,8 @@ bool PenalizeInThreads(const Context& context, const PenalizeRepeats::Args& args
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(PenalizeRepeats, PenalizeInThreads, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(PenalizeRepeats, PenalizeInThreads, Level::kPortable,
+                      Features(kFloats, kIndexTypes, PenalizeRepeats::Feature::kLastTokens));
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -48,30 +48,31 @@ bool SampleInBlocks(const Context& context, const Sampling::Args& args) {
   const bool is_alone = args.batch <= facts.multiprocessors ||
                         (!HasTopK(args) && 2 * shared_bytes > facts.shared_bytes_per_block);
   if (args.dtype == DataType::kFloat64) {
-    LaunchSampler(context, SampleKernel<double, SoloTeam, kThreads, 1>, kThreads, 1, args);
+    LaunchSampler(context, SampleKernel<double, SingleBlock, kThreads, 1>, kThreads, 1, args);
   } else if (is_alone && args.vocabulary > 2 * kThreads * kBatchSize) {
-    LaunchSampler<SoloTeam, 2 * kThreads>(context, args, 1);
+    LaunchSampler<SingleBlock, 2 * kThreads>(context, args, 1);
   } else {
-    LaunchSampler<SoloTeam, kThreads>(context, args, 1);
+    LaunchSampler<SingleBlock, kThreads>(context, args, 1);
   }
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(Sampling, SampleInBlocks, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(Sampling, SampleInBlocks, Level::kPortable,
+                      Features(kTopKTopPSampling, DataType::kFloat64));
 
 }  // namespace
 
 void LaunchSampler(const Context& context, void (*kernel)(Sampling::Args, IndexGuard, bool),
-                   int threads, int team_size, Sampling::Args args) {
+                   int threads, int cluster_size, Sampling::Args args) {
   std::optional<Scratch> filters;
   if (args.k.on_host || args.p.on_host) {
     filters.emplace(context,
                     RoundUp<std::size_t>(args.batch, FilterParcel::kSize) * sizeof(Filters));
     DeliverFilters(context, args, filters->data<Filters>());
   }
-  const std::size_t tag_bytes = TagBytesFor(context, args, team_size, threads);
-  Launch(context, kernel, {GridFor(args.batch) * team_size, threads, tag_bytes, team_size}, args,
-         IndexGuard(context, "indices"), tag_bytes > 0);
+  const std::size_t tag_bytes = TagBytesFor(context, args, cluster_size, threads);
+  Launch(context, kernel, {GridFor(args.batch) * cluster_size, threads, tag_bytes, cluster_size},
+         args, IndexGuard(context, "indices"), tag_bytes > 0);
 }
 
 }  // namespace infini::ops::gpu

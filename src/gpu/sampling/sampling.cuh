@@ -1,14 +1,14 @@
 #pragma once
 
-// A team of blocks samples a row. It reads the row once to find the best logit, and again for a
+// A cluster of blocks samples a row. It reads the row once to find the best logit, and again for a
 // histogram. Shared memory holds the histograms, a short list of candidates and, where there is
 // room, a byte of each token's bin, which saves reading the row a third time to list one bin.
-// All blocks of a team reach the same decisions, so none has to tell the others.
+// All blocks of a cluster reach the same decisions, so none has to tell the others.
 
 #include <cstdint>
 
+#include "gpu/base/cluster.cuh"
 #include "gpu/base/index_guard.h"
-#include "gpu/base/team.cuh"
 #include "gpu/sampling/candidate_list.cuh"
 #include "gpu/sampling/histogram.cuh"
 #include "gpu/sampling/logit_row.cuh"
@@ -16,7 +16,7 @@
 
 namespace infini::ops::gpu {
 
-template <typename T, typename Team, int kThreads>
+template <typename T, typename Cluster, int kThreads>
 class Sampler {
  public:
   __device__ static void Sample(const Sampling::Args& args, std::int64_t output,
@@ -34,7 +34,7 @@ class Sampler {
     const Survey survey = row.TakeSurvey();
     // Any earlier, the next kernel's prefetching would compete with the survey.
     AllowNextKernel();
-    row.best = TeamReduce<Team>(survey.has_nan ? HUGE_VALF : survey.best, Max{});
+    row.best = ClusterReduce<Cluster>(survey.has_nan ? HUGE_VALF : survey.best, Max{});
     row.depth_scale = settings.DepthScale();
 
     const auto store = [&](std::uint32_t id) { args.Store(output, id); };
@@ -47,7 +47,7 @@ class Sampler {
       const int count = GatherTopK(row, survey, settings.k);
       if (count <= kThreads) {
         const std::uint64_t whole_mass = settings.NeedsWholeMass() ? MassUpTo(row, kLastKey) : 0;
-        if (Team::Rank() == 0) SampleFromList(row, count, settings, whole_mass, store);
+        if (Cluster::Rank() == 0) SampleFromList(row, count, settings, whole_mass, store);
         return;
       }
     }
@@ -55,12 +55,12 @@ class Sampler {
     if (IsLeader()) store(id);
   }
 
-  __device__ static bool IsLeader() { return Team::Rank() == 0 && threadIdx.x == 0; }
+  __device__ static bool IsLeader() { return Cluster::Rank() == 0 && threadIdx.x == 0; }
 
  private:
-  using Row = LogitRow<T, Team, kThreads>;
+  using Row = LogitRow<T, Cluster, kThreads>;
   using Survey = typename Row::Survey;
-  using List = CandidateList<Team, kThreads>;
+  using List = CandidateList<Cluster, kThreads>;
   using Cut = sampling::Cut;
   using Place = typename Histogram<sampling::kBins, kThreads>::Place;
 
@@ -109,15 +109,15 @@ class Sampler {
       const double logit = row.logits[id * row.stride] * row.sign;
       if (logit > best && logit < HUGE_VAL) best = logit;
     }
-    best = TeamReduce<Team>(best, Max{});
+    best = ClusterReduce<Cluster>(best, Max{});
     return isinf(best) ? 0 : best;
   }
 
   __device__ static std::uint32_t FirstBest(const Row& row, const Survey& survey) {
     float best = row.best;
     if (best == HUGE_VALF) {  // It may stand for a NaN.
-      Team::Sync();
-      best = TeamReduce<Team>(survey.best, Max{});
+      Cluster::Sync();
+      best = ClusterReduce<Cluster>(survey.best, Max{});
     }
     const auto is_best = [&](float logit) { return logit == best; };
     int first = INT32_MAX;
@@ -126,8 +126,8 @@ class Sampler {
           is_best, [&](float /*logit*/, int id) { first = min(first, id); },
           Row::PartsWith(survey, is_best));
     }
-    first = -TeamReduce<Team>(-first, Max{});
-    Team::Sync();
+    first = -ClusterReduce<Cluster>(-first, Max{});
+    Cluster::Sync();
     return first == INT32_MAX ? 0 : first;
   }
 
@@ -140,8 +140,8 @@ class Sampler {
     const float own_depth = row.Depth(survey.best);
     if (own_depth < kBins) memory.by_depth.Count(Row::BinAt(own_depth));
     float too_deep = kBins;
-    if (memory.by_depth.template Close<Team>() >= k) {
-      too_deep = static_cast<float>(memory.by_depth.template Find<Team>(k).bin + 1);
+    if (memory.by_depth.template Close<Cluster>() >= k) {
+      too_deep = static_cast<float>(memory.by_depth.template Find<Cluster>(k).bin + 1);
     }
     const auto is_high = [&](float logit) { return row.Depth(logit) < too_deep; };
     if (is_high(survey.best)) {
@@ -175,7 +175,7 @@ class Sampler {
   __device__ static std::uint32_t SampleBySelecting(const Row& row, const Survey& survey,
                                                     const sampling::Settings& settings) {
     const auto select = [&](Measure measure, std::uint64_t goal) {
-      const Place place = shared().by_depth.template Find<Team>(goal);
+      const Place place = shared().by_depth.template Find<Cluster>(goal);
       const auto reaches_bin = [&](float logit) { return row.Depth(logit) < place.bin + 1.0F; };
       return Select(row, Row::PartsWith(survey, reaches_bin), place, measure, goal);
     };
@@ -210,8 +210,8 @@ class Sampler {
         [&](float tie, int id) {
           mass += KeyOf(tie, id) <= last ? Row::MassAt(row.Depth(tie)) : 0;
         });
-    mass = TeamReduce<Team>(mass, Sum{});
-    Team::Sync();
+    mass = ClusterReduce<Cluster>(mass, Sum{});
+    Cluster::Sync();
     return mass;
   }
 
@@ -230,7 +230,7 @@ class Sampler {
       histogram.Add(Row::BinAt(depth), Row::MassAt(depth, slope, top));
       return Row::BinAt(depth);
     });
-    return histogram.template Close<Team>();
+    return histogram.template Close<Cluster>();
   }
 
   // The token at which the running total of `Tally` reaches `goal`, which it does in `place`.
@@ -259,15 +259,15 @@ class Sampler {
       }
       count = memory.list.Share();
       if (count <= List::kCapacity) break;
-      Narrow<Team>(row, measure, goal, window, [&](const auto& visit) {
+      Narrow<Cluster>(row, measure, goal, window, [&](const auto& visit) {
         row.ForEach([&](float logit, int id) {
           if (is_in_bin(logit) && window.Holds(KeyOf(logit, id))) visit(KeyOf(logit, id));
         });
       });
     }
     while (count > kWorthRanking) {
-      Narrow<SoloTeam>(row, measure, goal, window,
-                       [&](const auto& visit) { memory.list.ForEach(count, visit); });
+      Narrow<SingleBlock>(row, measure, goal, window,
+                          [&](const auto& visit) { memory.list.ForEach(count, visit); });
       memory.list.Rewrite(count, [&](OrderKey key) { return window.Holds(key) ? key : kLastKey; });
       count = memory.list.OwnCount();
     }
@@ -303,7 +303,7 @@ class Sampler {
   }
 
   // Splits the window evenly, and keeps the part that holds the goal.
-  template <typename Who, typename ForEachKey>
+  template <typename Scope, typename ForEachKey>
   __device__ static void Narrow(const Row& row, Measure measure, std::uint64_t goal, Window& window,
                                 const ForEachKey& for_each_key) {
     struct Min {
@@ -317,9 +317,9 @@ class Sampler {
       lowest = min(lowest, static_cast<std::uint32_t>(key >> 32));
       highest = max(highest, static_cast<std::uint32_t>(key >> 32));
     });
-    const OrderKey first = max(window.first, OrderKey{TeamReduce<Who>(lowest, Min{})} << 32);
+    const OrderKey first = max(window.first, OrderKey{ClusterReduce<Scope>(lowest, Min{})} << 32);
     const OrderKey last =
-        min(window.last, OrderKey{TeamReduce<Who>(highest, Max{})} << 32 | row.size);
+        min(window.last, OrderKey{ClusterReduce<Scope>(highest, Max{})} << 32 | row.size);
     const int shift = 64 - __clzll(static_cast<long long>((last - first) / kThreads));
 
     auto& histogram = shared().by_key;
@@ -328,21 +328,21 @@ class Sampler {
       histogram.Add(static_cast<int>((key - first) >> shift) & (kThreads - 1),
                     SizeOf(row, key, measure));
     });
-    histogram.template Close<Who>();
-    const auto part = histogram.template Find<Who>(goal - window.before);
+    histogram.template Close<Scope>();
+    const auto part = histogram.template Find<Scope>(goal - window.before);
     window.first = first + (static_cast<OrderKey>(part.bin) << shift);
     window.last = window.first + ((OrderKey{1} << shift) - 1);
     window.before += part.before;
   }
 };
 
-template <typename T, typename Team, int kThreads, int kBlocksPerMultiprocessor>
+template <typename T, typename Cluster, int kThreads, int kBlocksPerMultiprocessor>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     SampleKernel(const Sampling::Args args, const IndexGuard guard, bool has_tags) {
-  using RowSampler = Sampler<T, Team, kThreads>;
-  if (!args.indices) LogitRow<T, Team, kThreads>(args, Team::Index()).PrefetchStart();
+  using RowSampler = Sampler<T, Cluster, kThreads>;
+  if (!args.indices) LogitRow<T, Cluster, kThreads>(args, Cluster::Index()).PrefetchStart();
   WaitForPreviousKernel();
-  for (std::int64_t output = Team::Index(); output < args.batch; output += Team::Count()) {
+  for (std::int64_t output = Cluster::Index(); output < args.batch; output += Cluster::Count()) {
     const std::int64_t row = args.indices ? args.indices.Integer(output) : output;
     if (row >= 0 && row < args.logit_rows) {
       RowSampler::Sample(args, output, row, has_tags);
@@ -358,24 +358,24 @@ inline bool HasTopK(const Sampling::Args& args) { return args.k || args.common.k
 inline constexpr std::size_t kMostStaticSharedBytes = 48 * 1024;
 
 // The memory for a launch's tags, or 0 if they would not fit or not pay: a top-k seldom selects.
-inline std::size_t TagBytesFor(const Context& context, const Sampling::Args& args, int team_size,
+inline std::size_t TagBytesFor(const Context& context, const Sampling::Args& args, int cluster_size,
                                int threads) {
-  const std::size_t bytes = TagBytes(args.vocabulary, team_size, threads);
+  const std::size_t bytes = TagBytes(args.vocabulary, cluster_size, threads);
   const bool fits = bytes + kMostStaticSharedBytes <= FactsOf(context).shared_bytes_per_block;
   return fits && args.token_stride == 1 && !HasTopK(args) ? bytes : 0;
 }
 
 // Launches a `SampleKernel`, after sending it the settings that are on the host.
 void LaunchSampler(const Context& context, void (*kernel)(Sampling::Args, IndexGuard, bool),
-                   int threads, int team_size, Sampling::Args args);
+                   int threads, int cluster_size, Sampling::Args args);
 
 // For fp16, bf16 and fp32.
-template <typename Team, int kThreads>
-void LaunchSampler(const Context& context, const Sampling::Args& args, int team_size) {
+template <typename Cluster, int kThreads>
+void LaunchSampler(const Context& context, const Sampling::Args& args, int cluster_size) {
   const auto kernel = DispatchFloat(args.dtype, [](auto x) {
-    return SampleKernel<decltype(x), Team, kThreads, kMaxBlockThreads / kThreads>;
+    return SampleKernel<decltype(x), Cluster, kThreads, kMaxBlockThreads / kThreads>;
   });
-  LaunchSampler(context, kernel, kThreads, team_size, args);
+  LaunchSampler(context, kernel, kThreads, cluster_size, args);
 }
 
 }  // namespace infini::ops::gpu

@@ -12,11 +12,12 @@ void LaunchWithinWarps(const Context& context, const RowSoftmax::Args& args) {
   int lanes_log2 = 0;
   while (kValues << lanes_log2 < args.width) ++lanes_log2;
   const unsigned blocks = GridFor(CeilDiv<std::int64_t>(args.rows.count, kThreads >> lanes_log2));
-  LaunchSoftmaxInRegisters<kValues, false, SoloTeam>(context, args, {blocks, kThreads}, lanes_log2);
+  LaunchSoftmaxInRegisters<kValues, false, SingleBlock>(context, args, {blocks, kThreads},
+                                                        lanes_log2);
 }
 
 bool SoftmaxInRegisters(const Context& context, const RowSoftmax::Args& args) {
-  if (args.dtype == DataType::kFloat64 || args.width > kWidestBlockRow) return false;
+  if (args.width > kWidestBlockRow) return false;
   const int width = static_cast<int>(args.width);
   if (width <= kWarpSize * kNarrowShare) {
     LaunchWithinWarps<kNarrowShare>(context, args);
@@ -26,13 +27,14 @@ bool SoftmaxInRegisters(const Context& context, const RowSoftmax::Args& args) {
     LaunchWithinWarps<kWideShare>(context, args);
   } else {
     const int threads = RoundUp(CeilDiv(width, kWideShare), kWarpSize);
-    LaunchSoftmaxInRegisters<kWideShare, true, SoloTeam>(context, args,
-                                                         {GridFor(args.rows.count), threads});
+    LaunchSoftmaxInRegisters<kWideShare, true, SingleBlock>(context, args,
+                                                            {GridFor(args.rows.count), threads});
   }
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxInRegisters, Level::kPortable, Features(), 1);
+INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxInRegisters, Level::kPortable,
+                      Features(kFloats, kScaleAndCausal), /*priority=*/2);
 
 // The result for this thread's row, where thread `t` of the block has row `t % kRows`.
 template <int kRows, typename Real, typename Combine>
@@ -114,18 +116,24 @@ void LaunchPasses(const Context& context, const RowSoftmax::Args& args) {
 bool SoftmaxAcrossRows(const Context& context, const RowSoftmax::Args& args) {
   if (!args.HasScatteredColumns()) return false;
   const auto launch = [&](auto x) { LaunchPasses<decltype(x), 32>(context, args); };
-  args.dtype == DataType::kFloat64 ? launch(0.0) : DispatchFloat(args.dtype, launch);
+  if (args.dtype == DataType::kFloat64) {
+    launch(0.0);
+  } else {
+    DispatchFloat(args.dtype, launch);
+  }
   return true;
 }
 
 bool SoftmaxOfDoubles(const Context& context, const RowSoftmax::Args& args) {
-  if (args.dtype != DataType::kFloat64) return false;
   LaunchPasses<double, 1>(context, args);
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxAcrossRows, Level::kPortable, Features(), 2);
-INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxOfDoubles, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxAcrossRows, Level::kPortable,
+                      Features(kFloats, DataType::kFloat64, RowSoftmax::Feature::kScale),
+                      /*priority=*/3);
+INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxOfDoubles, Level::kPortable,
+                      Features(DataType::kFloat64, kScaleAndCausal));
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -1,15 +1,19 @@
 #pragma once
 
 // A softmax that holds each row in registers, so that it is read once. A row belongs to part of a
-// warp, a block or a team of blocks. Each warp takes exponentials against its own maximum, and the
-// warps then exchange (maximum, sum) once. The layout depends on the width alone.
+// warp, a block or a cluster of blocks. Each warp takes exponentials against its own maximum, and
+// the warps then exchange (maximum, sum) once.
+//
+// A block holds up to 32768 columns, and a Hopper cluster up to 262144. A wider row is read twice
+// (`chunks.cu`), and fp64 three times. The layout depends on the width and the column strides
+// alone, so a row's bits do not depend on the batch.
 
 #include <cmath>
 #include <cstdint>
 
+#include "gpu/base/cluster.cuh"
 #include "gpu/base/fast_math.cuh"
 #include "gpu/base/reduce.cuh"
-#include "gpu/base/team.cuh"
 #include "gpu/base/vector.cuh"
 #include "primitives/softmax/row_softmax.h"
 
@@ -137,8 +141,8 @@ __device__ __forceinline__ SoftmaxTerms Merge(SoftmaxTerms own, float log2_facto
   return {maximum, WarpReduce<kLanes>(own.SumAgainst(maximum, log2_factor), Sum{})};
 }
 
-// What turns a warp's exponentials into probabilities. The whole team calls, and later `Wait`s.
-template <typename Team>
+// What turns a warp's exponentials into probabilities. The whole cluster calls, and later `Wait`s.
+template <typename Cluster>
 __device__ __forceinline__ float ScaleAmongWarps(SoftmaxTerms own, float log2_factor) {
   constexpr SoftmaxTerms kNothing{-HUGE_VALF, 0};
   __shared__ SoftmaxTerms of_warp[kMaxBlockThreads / kWarpSize];
@@ -148,22 +152,22 @@ __device__ __forceinline__ float ScaleAmongWarps(SoftmaxTerms own, float log2_fa
   SoftmaxTerms row = kNothing;
   if (lane < blockDim.x / kWarpSize) row = of_warp[lane];
   row = Merge<kWarpSize>(row, log2_factor);
-  if constexpr (Team::kMaxSize > 1) {
+  if constexpr (Cluster::kMaxSize > 1) {
     __shared__ SoftmaxTerms of_block;
     if (threadIdx.x == 0) of_block = row;
-    Team::Sync();
-    const int rank = threadIdx.x % Team::kMaxSize;
+    Cluster::Sync();
+    const int rank = threadIdx.x % Cluster::kMaxSize;
     row = kNothing;
-    if (rank < Team::Size()) row = Team::Read(rank, of_block);
-    row = Merge<Team::kMaxSize>(row, log2_factor);
+    if (rank < Cluster::Size()) row = Cluster::Read(rank, of_block);
+    row = Merge<Cluster::kMaxSize>(row, log2_factor);
   }
-  Team::Arrive();
+  Cluster::Arrive();
   return FastExp2((own.maximum - row.maximum) * log2_factor) / row.sum;
 }
 
-// With `kSpansWarps` a row has the whole team, and each warp one stretch of it. Otherwise it has a
+// With `kSpansWarps` a row has the whole cluster, and each warp one chunk of it. Otherwise it has a
 // warp, or with narrow shares `1 << narrow_lanes_log2` lanes of one.
-template <typename T, int kSize, int kValues, bool kSpansWarps, typename Team>
+template <typename T, int kSize, int kValues, bool kSpansWarps, typename Cluster>
 __global__ void __launch_bounds__(kMaxBlockThreads)
     SoftmaxInRegistersKernel(const RowSoftmax::Args args, int narrow_lanes_log2, float sign,
                              float log2_factor) {
@@ -172,14 +176,14 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   const auto groups_in = [&](unsigned threads) {
     return kValues > kNarrowShare ? threads / kWarpSize : threads >> narrow_lanes_log2;
   };
-  const int group = groups_in(Team::Rank() * blockDim.x + threadIdx.x);
+  const int group = groups_in(Cluster::Rank() * blockDim.x + threadIdx.x);
   const int first =
       (kSpansWarps ? group * lanes * kValues : 0) + (threadIdx.x & (lanes - 1)) * kSize;
-  const std::int64_t rows_per_team = kSpansWarps ? 1 : groups_in(blockDim.x);
+  const std::int64_t rows_per_cluster = kSpansWarps ? 1 : groups_in(blockDim.x);
   AllowNextKernel();
 
-  for (std::int64_t first_row = rows_per_team * Team::Index(); first_row < args.rows.count;
-       first_row += rows_per_team * Team::Count()) {
+  for (std::int64_t first_row = rows_per_cluster * Cluster::Index(); first_row < args.rows.count;
+       first_row += rows_per_cluster * Cluster::Count()) {
     const std::int64_t row = first_row + (kSpansWarps ? 0 : group);
     const bool exists = row < args.rows.count;
     const Offsets<2> offsets = args.rows[exists ? row : 0];
@@ -188,7 +192,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     RowShare<T, kSize, kValues> share(
         lanes * kSize, exists ? static_cast<int>(args.width) - first : 0,
         exists ? static_cast<int>(args.VisibleColumns(row)) - first : 0);
-    if (kSize > 1 && !kSpansWarps && first_row < kEarlyBlocks * rows_per_team) {
+    if (kSize > 1 && !kSpansWarps && first_row < kEarlyBlocks * rows_per_cluster) {
       share.StartLoading(input, args.input_stride);
     }
     WaitForPreviousKernel();
@@ -196,20 +200,20 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     const float maximum = GroupReduce(share.Load(input, args.input_stride, sign), lanes, Max{});
     const float sum = GroupReduce(share.Exponentiate(maximum, log2_factor), lanes, Sum{});
     share.Store(out, args.out_stride,
-                kSpansWarps ? ScaleAmongWarps<Team>({maximum, sum}, log2_factor) : 1 / sum);
-    if (kSpansWarps) Team::Wait();
+                kSpansWarps ? ScaleAmongWarps<Cluster>({maximum, sum}, log2_factor) : 1 / sum);
+    if (kSpansWarps) Cluster::Wait();
   }
 }
 
 // For fp16, bf16 and fp32. The threads must hold the row between them.
-template <int kValues, bool kSpansWarps, typename Team>
+template <int kValues, bool kSpansWarps, typename Cluster>
 void LaunchSoftmaxInRegisters(const Context& context, const RowSoftmax::Args& args,
                               const LaunchShape& shape, int narrow_lanes_log2 = 0) {
   const auto kernel = DispatchFloat(args.dtype, [&](auto x) {
     using T = decltype(x);
     return args.width % kVectorSize<T> == 0
-               ? SoftmaxInRegistersKernel<T, kVectorSize<T>, kValues, kSpansWarps, Team>
-               : SoftmaxInRegistersKernel<T, 1, kValues, kSpansWarps, Team>;
+               ? SoftmaxInRegistersKernel<T, kVectorSize<T>, kValues, kSpansWarps, Cluster>
+               : SoftmaxInRegistersKernel<T, 1, kValues, kSpansWarps, Cluster>;
   });
   Launch(context, kernel, shape, args, narrow_lanes_log2, args.Sign(), args.Factor() * kLog2E);
 }

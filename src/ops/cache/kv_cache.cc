@@ -113,7 +113,34 @@ void CheckHeadMajorCaches(const Tensor& k, const Tensor& k_cache, const Tensor& 
   RequireAlike("v_cache", v_cache, "k_cache", k_cache);
 }
 
+template <typename Args>
+Features SlotWriteFeatures(const Args& args) {
+  Features features(args.key.dtype(), args.slot_mapping.dtype());
+  const std::optional<DataType> format = Float8Format(args.kv_cache_dtype);
+  return format ? features.Add(*format).Add(WriteCache::Feature::kScales) : features;
+}
+
 }  // namespace
+
+Features FeaturesOf(const WriteCache::Args& args) {
+  Features features(args.key.source.dtype(), args.format, args.indices.dtype());
+  switch (args.addressing) {
+    case WriteCache::Addressing::kSlots:
+      break;
+    case WriteCache::Addressing::kAppend:
+      features.Add(WriteCache::Feature::kAppend);
+      break;
+  }
+  return features.AddIf(args.quantizes(), WriteCache::Feature::kScales);
+}
+
+Features FeaturesOf(const ReshapeAndCache::Args& args) { return SlotWriteFeatures(args); }
+
+Features FeaturesOf(const ReshapeAndCacheFlash::Args& args) { return SlotWriteFeatures(args); }
+
+Features FeaturesOf(const RotaryEmbeddingAndCache::Args& args) {
+  return SlotWriteFeatures(args).Add(FeaturesOf(FirstStep(args)));
+}
 
 void WriteCache::Args::RequireIndicesInRange() const {
   const IndexView<1> index_of(indices);

@@ -13,7 +13,24 @@ Tensor WithBatch(const Tensor& tensor, std::size_t rank) {
   return tensor.ndim() == rank ? tensor : Unsqueeze(tensor, 0);
 }
 
+template <typename Args>
+Features RotationFeatures(const Args& args, DataType angles) {
+  using enum RotateHeads::Feature;
+  return Features(args.query.dtype(), args.positions.dtype())
+      .Add(angles == DataType::kFloat64 ? Features(kDoubleAngles) : Features(angles))
+      .AddIf(!args.is_neox, kInterleaved)
+      .AddIf(args.inverse, kInverse);
+}
+
 }  // namespace
+
+Features FeaturesOf(const RotateHeads::Args& args) {
+  return RotationFeatures(args, args.cos.dtype());
+}
+
+Features FeaturesOf(const RotaryEmbedding::Args& args) {
+  return RotationFeatures(args, args.cos_sin_cache.dtype());
+}
 
 std::int64_t RequireHeads(std::string_view name, const Tensor& tensor, const Tensor& positions,
                           std::int64_t head_size) {

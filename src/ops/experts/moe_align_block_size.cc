@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/define.h"
-#include "primitives/experts/experts.h"
+#include "primitives/experts/operators.h"
 
 namespace infini::ops {
 namespace {
@@ -27,7 +27,24 @@ void CheckIdsOnHost(const ExpertAlignment::Args& args) {
   }
 }
 
+ExpertAlignment::Args AlignmentOf(const MoeAlignBlockSize::Args& args) {
+  using experts::Table;
+  return {.ids = Table(args.topk_ids),
+          .expert_map = Table(args.expert_map),
+          .sorted = Table(args.sorted_token_ids),
+          .block_experts = Table(args.experts_ids),
+          .padded_size = Table(args.num_tokens_post_pad),
+          .size = static_cast<int>(args.topk_ids.numel()),
+          .top_k = static_cast<int>(args.topk_ids.size(1)),
+          .num_experts = static_cast<int>(args.num_experts),
+          .block_size = static_cast<int>(args.block_size),
+          .sorted_size = Dim(args.sorted_token_ids, 0),
+          .num_blocks = Dim(args.experts_ids, 0)};
+}
+
 }  // namespace
+
+Features FeaturesOf(const MoeAlignBlockSize::Args& args) { return FeaturesOf(AlignmentOf(args)); }
 
 void MoeAlignBlockSize::Check(const Args& args) {
   experts::RequireIds("topk_ids", args.topk_ids);
@@ -53,18 +70,7 @@ void MoeAlignBlockSize::Check(const Args& args) {
 }
 
 void MoeAlignBlockSize::Lower(const Context& context, const Args& args) {
-  using experts::Table;
-  const ExpertAlignment::Args alignment{.ids = Table(args.topk_ids),
-                                        .expert_map = Table(args.expert_map),
-                                        .sorted = Table(args.sorted_token_ids),
-                                        .block_experts = Table(args.experts_ids),
-                                        .padded_size = Table(args.num_tokens_post_pad),
-                                        .size = static_cast<int>(args.topk_ids.numel()),
-                                        .top_k = static_cast<int>(args.topk_ids.size(1)),
-                                        .num_experts = static_cast<int>(args.num_experts),
-                                        .block_size = static_cast<int>(args.block_size),
-                                        .sorted_size = Dim(args.sorted_token_ids, 0),
-                                        .num_blocks = Dim(args.experts_ids, 0)};
+  const ExpertAlignment::Args alignment = AlignmentOf(args);
   if (context.device.type() == Device::Type::kCpu) CheckIdsOnHost(alignment);
   Run<ExpertAlignment>(context, alignment);
 }

@@ -3,7 +3,7 @@
 #include "infini/ops/topk_sigmoid.h"
 #include "infini/ops/topk_softmax.h"
 #include "infini/ops/topksoftmax_infinilm.h"
-#include "primitives/experts/experts.h"
+#include "primitives/experts/operators.h"
 
 namespace infini::ops {
 namespace {
@@ -75,11 +75,60 @@ ExpertRouting::Args DescribeGating(const Args& args, const std::optional<Tensor>
   return routing;
 }
 
+ExpertRouting::Args RoutingOf(const TopkSoftmax::Args& args) {
+  return DescribeGating(args, args.bias, args.topk_indices, Scoring::kSoftmax);
+}
+
+ExpertRouting::Args RoutingOf(const TopkSigmoid::Args& args) {
+  ExpertRouting::Args routing =
+      DescribeGating(args, args.e_score_correction_bias, args.topk_ids, Scoring::kSigmoid);
+  routing.factor = static_cast<float>(args.routed_scaling_factor);
+  return routing;
+}
+
+ExpertRouting::Args RoutingOf(const GroupedTopk::Args& args) {
+  ExpertRouting::Args routing =
+      Describe(args.scores, args.topk_values, args.topk_indices,
+               args.scoring_func == 0 ? Scoring::kAsGiven : Scoring::kSigmoid, args.renormalize);
+  routing.bias = Table(args.bias);
+  routing.factor = static_cast<float>(args.routed_scaling_factor);
+  routing.num_groups = static_cast<int>(args.num_expert_group);
+  routing.kept_groups = static_cast<int>(args.topk_group);
+  routing.skips_non_finite = true;
+  return routing;
+}
+
 void Route(const Context& context, const ExpertRouting::Args& args) {
   if (args.num_tokens > 0 && args.top_k > 0) Run<ExpertRouting>(context, args);
 }
 
 }  // namespace
+
+Features FeaturesOf(const ExpertRouting::Args& args) {
+  using Feature = ExpertRouting::Feature;
+  Features features(args.logits.dtype, args.weights.dtype, args.ids.dtype,
+                    args.sources.FeaturesIfPresent(Feature::kSources),
+                    args.bias.FeaturesIfPresent(Feature::kBias));
+  switch (args.scoring) {
+    case Scoring::kAsGiven:
+      break;
+    case Scoring::kSigmoid:
+      features.Add(Feature::kSigmoid);
+      break;
+    case Scoring::kSoftmax:
+      features.Add(Feature::kSoftmax);
+      break;
+  }
+  return features.AddIf(args.renormalize, Feature::kRenormalize)
+      .AddIf(args.is_padding.present, Feature::kPadding)
+      .AddIf(args.factor != 1, Feature::kFactor)
+      .AddIf(args.num_groups != 1, Feature::kGroups)
+      .AddIf(args.skips_non_finite, Feature::kSkipsNonFinite);
+}
+
+Features FeaturesOf(const TopkSoftmax::Args& args) { return FeaturesOf(RoutingOf(args)); }
+Features FeaturesOf(const TopkSigmoid::Args& args) { return FeaturesOf(RoutingOf(args)); }
+Features FeaturesOf(const GroupedTopk::Args& args) { return FeaturesOf(RoutingOf(args)); }
 
 void TopkSoftmax::Check(const Args& args) {
   CheckGating(args, {"topk_indices", args.topk_indices});
@@ -87,7 +136,7 @@ void TopkSoftmax::Check(const Args& args) {
 }
 
 void TopkSoftmax::Lower(const Context& context, const Args& args) {
-  Route(context, DescribeGating(args, args.bias, args.topk_indices, Scoring::kSoftmax));
+  Route(context, RoutingOf(args));
 }
 
 INFINI_OPS_DEFINE(TopkSoftmax, ExpertRouting);
@@ -100,10 +149,7 @@ void TopkSigmoid::Check(const Args& args) {
 }
 
 void TopkSigmoid::Lower(const Context& context, const Args& args) {
-  ExpertRouting::Args routing =
-      DescribeGating(args, args.e_score_correction_bias, args.topk_ids, Scoring::kSigmoid);
-  routing.factor = static_cast<float>(args.routed_scaling_factor);
-  Route(context, routing);
+  Route(context, RoutingOf(args));
 }
 
 INFINI_OPS_DEFINE(TopkSigmoid, ExpertRouting);
@@ -127,15 +173,7 @@ void GroupedTopk::Check(const Args& args) {
 }
 
 void GroupedTopk::Lower(const Context& context, const Args& args) {
-  ExpertRouting::Args routing =
-      Describe(args.scores, args.topk_values, args.topk_indices,
-               args.scoring_func == 0 ? Scoring::kAsGiven : Scoring::kSigmoid, args.renormalize);
-  routing.bias = Table(args.bias);
-  routing.factor = static_cast<float>(args.routed_scaling_factor);
-  routing.num_groups = static_cast<int>(args.num_expert_group);
-  routing.kept_groups = static_cast<int>(args.topk_group);
-  routing.skips_non_finite = true;
-  Route(context, routing);
+  Route(context, RoutingOf(args));
 }
 
 INFINI_OPS_DEFINE(GroupedTopk, ExpertRouting);

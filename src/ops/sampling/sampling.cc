@@ -104,6 +104,32 @@ void Sample(const Context& context, const Sampling::Args& args) {
 
 }  // namespace
 
+Features FeaturesOf(const Sampling::Args& args) {
+  using Feature = Sampling::Feature;
+  Features features(args.dtype, args.out_dtype);
+  for (const Column* column :
+       {&args.k, &args.p, &args.temperature, &args.seed, &args.offset, &args.indices}) {
+    if (!*column) continue;
+    features.Add(column->dtype == DataType::kFloat64 ? Features(Feature::kDoubleSettings)
+                                                     : Features(column->dtype));
+  }
+  switch (args.common.filter) {
+    case sampling::Filter::kTopKFirst:
+      break;
+    case sampling::Filter::kJoint:
+      features.Add(Feature::kJointFilter);
+      break;
+    case sampling::Filter::kClipped:
+      features.Add(Feature::kClippedFilter);
+      break;
+  }
+  return features.AddIf(args.k || args.common.k > 0, Feature::kTopK)
+      .AddIf(args.p || args.common.p < 1, Feature::kTopP)
+      .AddIf(args.temperature || args.common.temperature != 1, Feature::kTemperature)
+      .AddIf(static_cast<bool>(args.indices), Feature::kIndices)
+      .AddIf(args.seed || args.offset, Feature::kSeedTensors);
+}
+
 void TopKTopPSampleInfinilm::Forward(const Context& context, const Arguments& arguments) {
   Sampling::Args args = DescribeBatch(arguments["logits"], arguments["out"]);
   SetTopK(args, "k", arguments["k"]);

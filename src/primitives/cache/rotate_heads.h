@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "infini/ops/rotary_embedding.h"
+#include "primitives/indices.h"
 
 namespace infini::ops {
 
@@ -10,6 +11,8 @@ namespace infini::ops {
 // turn, and each output is exactly its input or apart from it.
 struct RotateHeads {
   static constexpr std::string_view kName = "rotate_heads";
+
+  enum class Feature { kInterleaved, kInverse, kDoubleAngles };
 
   struct Args {
     const char* positions_name;  // For errors; a string literal.
@@ -21,6 +24,14 @@ struct RotateHeads {
     bool inverse;
   };
 };
+
+Features FeaturesOf(const RotateHeads::Args& args);
+Features FeaturesOf(const RotaryEmbedding::Args& args);
+
+// Pairs of either style, turned either way, by angles of any float dtype.
+inline constexpr Features kPlainRotations(kFloats, kIndexTypes, RotateHeads::Feature::kInterleaved,
+                                          RotateHeads::Feature::kInverse,
+                                          RotateHeads::Feature::kDoubleAngles);
 
 // `args` must have passed their check.
 RotateHeads::Args RotationOf(const RotaryEmbedding::Args& args);

@@ -7,6 +7,7 @@
 #include "core/ranked_view.h"
 #include "core/views.h"
 #include "infini/ops/reshape_and_cache.h"
+#include "infini/ops/reshape_and_cache_flash.h"
 #include "infini/ops/rotary_embedding_and_cache.h"
 #include "primitives/cache/rotate_heads.h"
 
@@ -15,6 +16,9 @@ namespace infini::ops {
 // The primitive behind every write to a KV cache: entry `b` is a run of `S` tokens.
 struct WriteCache {
   static constexpr std::string_view kName = "write_cache";
+
+  // Numbered apart from `RotateHeads::Feature`, since the fused operator has both.
+  enum class Feature { kAppend = 32, kScales };
 
   enum class Addressing {
     kSlots,   // S is 1, and the token goes to slot `indices[b]` of the whole cache; -1 is padding.
@@ -50,6 +54,14 @@ struct WriteCache {
     void RequireIndicesInRange() const;
   };
 };
+
+Features FeaturesOf(const WriteCache::Args& args);
+Features FeaturesOf(const ReshapeAndCache::Args& args);
+Features FeaturesOf(const ReshapeAndCacheFlash::Args& args);
+Features FeaturesOf(const RotaryEmbeddingAndCache::Args& args);
+
+// Writes by slot, to a cache of the tokens' dtype or of scaled fp8.
+inline constexpr Features kSlotWrites(kFloats, kFloat8s, kIndexTypes, WriteCache::Feature::kScales);
 
 // What an fp8 cache holds for `value`, as a float that narrowing will not overflow. NaN stays.
 INFINI_OPS_HOST_DEVICE float ScaleForFloat8(float value, float scale, DataType format) {

@@ -6,6 +6,7 @@
 
 #include "core/float_formats.h"
 #include "infini/ops/tensor.h"
+#include "primitives/indices.h"
 
 namespace infini::ops {
 
@@ -47,5 +48,9 @@ struct LimitRowNorms {
     Limit limit;
   };
 };
+
+inline Features FeaturesOf(const LimitRowNorms::Args& args) {
+  return Features(args.weight.dtype(), args.indices.dtype());
+}
 
 }  // namespace infini::ops

@@ -9,6 +9,7 @@
 
 #include "core/check.h"
 #include "core/float_formats.h"
+#include "primitives/indices.h"
 #include "primitives/order_key.h"
 
 namespace infini::ops {
@@ -16,6 +17,8 @@ namespace experts {
 
 // A word or two for each expert then fit a GPU block's shared memory.
 inline constexpr std::int64_t kMaxExperts = 4096;
+
+inline constexpr Features kIdTypes(kIndexTypes, DataType::kUInt32);
 
 inline void RequireIds(std::string_view name, const Tensor& ids) {
   RequireDataType(name, ids, {DataType::kInt32, DataType::kUInt32, DataType::kInt64});
@@ -33,6 +36,12 @@ struct Table {
   explicit Table(const std::optional<Tensor>& tensor) : Table(tensor ? Table(*tensor) : Table()) {}
 
   INFINI_OPS_HOST_DEVICE explicit operator bool() const { return present; }
+
+  // The dtype, and `option`, if the table is there.
+  template <typename... Option>
+  Features FeaturesIfPresent(Option... option) const {
+    return present ? Features(dtype, option...) : Features();
+  }
 
   INFINI_OPS_HOST_DEVICE std::int64_t Offset(std::int64_t row, std::int64_t column = 0) const {
     return row * row_stride + column * column_stride;
@@ -77,6 +86,18 @@ struct SoftmaxTerms {
 // Chooses each token's experts.
 struct ExpertRouting {
   static constexpr std::string_view kName = "expert_routing";
+
+  enum class Feature {
+    kSigmoid,
+    kSoftmax,
+    kRenormalize,
+    kSources,
+    kBias,
+    kPadding,
+    kFactor,
+    kGroups,
+    kSkipsNonFinite,
+  };
 
   struct Args {
     INFINI_OPS_HOST_DEVICE bool IsSkipped(float logit) const {
@@ -146,9 +167,20 @@ struct ExpertRouting {
   };
 };
 
+Features FeaturesOf(const ExpertRouting::Args& args);
+
+// What the members of `ExpertRouting::Args` do for a kernel that leaves the arithmetic to them.
+inline constexpr Features kRoutingRules(
+    kFloats, experts::kIdTypes, ExpertRouting::Feature::kSigmoid, ExpertRouting::Feature::kSoftmax,
+    ExpertRouting::Feature::kRenormalize, ExpertRouting::Feature::kSources,
+    ExpertRouting::Feature::kBias, ExpertRouting::Feature::kPadding,
+    ExpertRouting::Feature::kFactor, ExpertRouting::Feature::kSkipsNonFinite);
+
 // `output[t] = sum(input[t, k])` over the `k` whose expert is present.
 struct ExpertSum {
   static constexpr std::string_view kName = "expert_sum";
+
+  enum class Feature { kIds, kExpertMap };
 
   struct Args {
     // Whether `id`, which is below `map_size`, counts.
@@ -170,9 +202,16 @@ struct ExpertSum {
   };
 };
 
+inline Features FeaturesOf(const ExpertSum::Args& args) {
+  return Features(args.dtype, args.ids.FeaturesIfPresent(ExpertSum::Feature::kIds),
+                  args.expert_map.FeaturesIfPresent(ExpertSum::Feature::kExpertMap));
+}
+
 // A stable counting sort of positions by expert, with each expert's run padded to whole blocks.
 struct ExpertAlignment {
   static constexpr std::string_view kName = "expert_alignment";
+
+  enum class Feature { kExpertMap };
 
   struct Args {
     INFINI_OPS_HOST_DEVICE std::int64_t IdAt(int position) const {
@@ -192,5 +231,11 @@ struct ExpertAlignment {
     std::int64_t num_blocks;
   };
 };
+
+inline Features FeaturesOf(const ExpertAlignment::Args& args) {
+  return Features(args.ids.dtype, args.sorted.dtype, args.block_experts.dtype,
+                  args.padded_size.dtype,
+                  args.expert_map.FeaturesIfPresent(ExpertAlignment::Feature::kExpertMap));
+}
 
 }  // namespace infini::ops

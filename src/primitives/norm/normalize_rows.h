@@ -3,6 +3,7 @@
 #include <optional>
 #include <string_view>
 
+#include "core/features.h"
 #include "core/strided.h"
 #include "infini/ops/tensor.h"
 
@@ -12,6 +13,8 @@ namespace infini::ops {
 // stored and normalized; without, `input` is. Each output may be exactly an input.
 struct NormalizeRows {
   static constexpr std::string_view kName = "normalize_rows";
+
+  enum class Feature { kResidual };
 
   // The tensors of `Args::Rows`.
   enum Operand { kInput, kOut, kResidual, kSum };
@@ -35,5 +38,10 @@ struct NormalizeRows {
     }
   };
 };
+
+inline Features FeaturesOf(const NormalizeRows::Args& args) {
+  return Features(args.input.dtype())
+      .AddIf(args.residual != nullptr, NormalizeRows::Feature::kResidual);
+}
 
 }  // namespace infini::ops

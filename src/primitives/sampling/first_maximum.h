@@ -6,6 +6,7 @@
 #include <string_view>
 #include <type_traits>
 
+#include "core/features.h"
 #include "core/strided.h"
 
 namespace infini::ops {
@@ -43,7 +44,10 @@ struct FirstMaximum {
     std::int64_t index = INT64_MAX;
   };
 
-  // Calls `body` with a zero of the C++ type of an integer or float `dtype`.
+  static constexpr Features kRealTypes{kFloats, DataType::kFloat64, kSignedIntegers,
+                                       DataType::kUInt8};
+
+  // Calls `body` with a zero of the C++ type of `dtype`, which is one of `kRealTypes`.
   template <typename Body>
   static void DispatchReal(DataType dtype, const Body& body) {
     switch (dtype) {
@@ -72,5 +76,7 @@ struct FirstMaximum {
     return bits < 0 ? -magnitude : magnitude;
   }
 };
+
+inline Features FeaturesOf(const FirstMaximum::Args& args) { return Features(args.dtype); }
 
 }  // namespace infini::ops

@@ -6,11 +6,14 @@
 #include <string_view>
 
 #include "core/ranked_view.h"
+#include "primitives/indices.h"
 
 namespace infini::ops {
 
 struct PenalizeRepeats {
   static constexpr std::string_view kName = "penalize_repeats";
+
+  enum class Feature { kLastTokens };
 
   struct Args {
     // Sets the token in `output_mask` if it `is_last`, and penalizes it if either mask has it.
@@ -39,5 +42,11 @@ struct PenalizeRepeats {
     IndexView<1> last_tokens;
   };
 };
+
+inline Features FeaturesOf(const PenalizeRepeats::Args& args) {
+  return Features(args.dtype, args.penalty_dtype)
+      .AddIf(args.has_last_tokens,
+             Features(PenalizeRepeats::Feature::kLastTokens, args.last_tokens.dtype));
+}
 
 }  // namespace infini::ops

@@ -12,6 +12,7 @@
 #include <string_view>
 
 #include "core/float_formats.h"
+#include "primitives/indices.h"
 #include "primitives/order_key.h"
 #include "primitives/sampling/philox.h"
 
@@ -137,6 +138,17 @@ struct Column {
 struct Sampling {
   static constexpr std::string_view kName = "sampling";
 
+  enum class Feature {
+    kTopK,
+    kTopP,
+    kTemperature,
+    kJointFilter,
+    kClippedFilter,
+    kIndices,
+    kSeedTensors,
+    kDoubleSettings,  // A column of fp64, where the dtype itself stands for fp64 logits.
+  };
+
   struct Args {
     // A row's settings come in parts, so that a GPU can wait for their loads side by side.
     static constexpr int kSettingParts = 4;
@@ -187,5 +199,14 @@ struct Sampling {
     bool seed_per_row = false;
   };
 };
+
+Features FeaturesOf(const Sampling::Args& args);
+
+// For logits of fp16, bf16 or fp32: what `Settings` describes, and rows chosen by index.
+inline constexpr Features kTopKTopPSampling(
+    kFloats, kIndexTypes, Sampling::Feature::kTopK, Sampling::Feature::kTopP,
+    Sampling::Feature::kTemperature, Sampling::Feature::kJointFilter,
+    Sampling::Feature::kClippedFilter, Sampling::Feature::kIndices, Sampling::Feature::kSeedTensors,
+    Sampling::Feature::kDoubleSettings);
 
 }  // namespace infini::ops

@@ -6,12 +6,15 @@
 #include <cstdint>
 #include <string_view>
 
+#include "core/features.h"
 #include "core/strided.h"
 
 namespace infini::ops {
 
 struct RowSoftmax {
   static constexpr std::string_view kName = "row_softmax";
+
+  enum class Feature { kScale, kCausal };
 
   struct Args {
     // How many leading columns of a row take part. The others are never read, and become 0.
@@ -33,7 +36,7 @@ struct RowSoftmax {
     // Whether kernels should take neighbouring rows side by side, as along an outer dimension. It
     // does not look at the rows, whose number must not choose the order of a sum.
     INFINI_OPS_HOST_DEVICE bool HasScatteredColumns() const {
-      return input_stride >= 8 && out_stride >= 8 && width <= 4096 && queries == 1;
+      return input_stride >= 8 && out_stride >= 8 && width <= 4096;
     }
 
     const void* input;
@@ -47,5 +50,14 @@ struct RowSoftmax {
     StridedSpace<2> rows;  // Of `input` and `out`. There is at least one element.
   };
 };
+
+inline Features FeaturesOf(const RowSoftmax::Args& args) {
+  return Features(args.dtype)
+      .AddIf(args.scale != 1, RowSoftmax::Feature::kScale)
+      .AddIf(args.queries != 1, RowSoftmax::Feature::kCausal);
+}
+
+inline constexpr Features kScaleAndCausal(RowSoftmax::Feature::kScale,
+                                          RowSoftmax::Feature::kCausal);
 
 }  // namespace infini::ops

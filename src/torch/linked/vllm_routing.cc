@@ -1,10 +1,6 @@
 // Slot 16 of the native expert operators: vLLM's kernels.
 
-#include "infini/ops/grouped_topk.h"
-#include "infini/ops/moe_align_block_size.h"
-#include "infini/ops/moe_sum.h"
-#include "infini/ops/topk_sigmoid.h"
-#include "infini/ops/topk_softmax.h"
+#include "primitives/experts/operators.h"
 #include "torch/linked/provider_call.h"
 #include "torch/slots.h"
 #include "torch/tensors.h"
@@ -105,16 +101,24 @@ bool IsLoaded(Device::Type platform) {
 }
 
 template <typename Op, auto kKernel, const char* kProvider>
-bool Link() noexcept {
-  return AddKernel<Op, kKernel, IsLoaded<kProvider>>(kLinkedSlot, kProvider);
+bool Link(Features supported) noexcept {
+  return AddKernel<Op, kKernel, IsLoaded<kProvider>>(kLinkedSlot, kProvider, supported);
 }
 
+using Routing = ExpertRouting::Feature;
+constexpr Features kRouting(kFloats, experts::kIdTypes, Routing::kRenormalize, Routing::kBias);
+
 [[maybe_unused]] const bool kRoutingLinked[] = {
-    Link<TopkSoftmax, VllmTopkSoftmax, kTopkSoftmax>(),
-    Link<TopkSigmoid, VllmTopkSigmoid, kTopkSigmoid>(),
-    Link<GroupedTopk, VllmGroupedTopk, kGroupedTopk>(),
-    Link<MoeSum, VllmMoeSum, kMoeSum>(),
-    Link<MoeAlignBlockSize, VllmMoeAlignBlockSize, kMoeAlignBlockSize>(),
+    Link<TopkSoftmax, VllmTopkSoftmax, kTopkSoftmax>(
+        Features(kRouting, Routing::kSoftmax, Routing::kSources, Routing::kPadding)),
+    Link<TopkSigmoid, VllmTopkSigmoid, kTopkSigmoid>(Features(
+        kRouting, Routing::kSigmoid, Routing::kSources, Routing::kPadding, Routing::kFactor)),
+    Link<GroupedTopk, VllmGroupedTopk, kGroupedTopk>(Features(
+        kRouting, Routing::kSigmoid, Routing::kFactor, Routing::kGroups, Routing::kSkipsNonFinite)),
+    Link<MoeSum, VllmMoeSum, kMoeSum>(Features(kFloats, experts::kIdTypes, ExpertSum::Feature::kIds,
+                                               ExpertSum::Feature::kExpertMap)),
+    Link<MoeAlignBlockSize, VllmMoeAlignBlockSize, kMoeAlignBlockSize>(
+        Features(experts::kIdTypes, ExpertAlignment::Feature::kExpertMap)),
 };
 
 }  // namespace

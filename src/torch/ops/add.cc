@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "primitives/elementwise/operators.h"
 #include "torch/slots.h"
 #include "torch/tensors.h"
 
@@ -48,7 +49,8 @@ bool TorchAdd(const Context& /*context*/, const Add::Args& args) {
   return true;
 }
 
-[[maybe_unused]] const bool kAddAdded = AddKernel<Add, TorchAdd>(kHandWrittenSlot, "TorchAdd");
+[[maybe_unused]] const bool kAddAdded = AddKernel<Add, TorchAdd>(
+    kHandWrittenSlot, "TorchAdd", Features(kFloats, DataType::kFloat64, kIntegers));
 
 }  // namespace
 }  // namespace infini::ops::torch_backend

@@ -11,7 +11,8 @@ bool TorchReshapeAndCache(const Context& context, const ReshapeAndCache::Args& a
 }
 
 [[maybe_unused]] const bool kReshapeAndCacheAdded =
-    AddKernel<ReshapeAndCache, TorchReshapeAndCache>(kHandWrittenSlot, "TorchReshapeAndCache");
+    AddKernel<ReshapeAndCache, TorchReshapeAndCache>(kHandWrittenSlot, "TorchReshapeAndCache",
+                                                     kSlotWrites);
 
 }  // namespace
 }  // namespace infini::ops::torch_backend

@@ -11,7 +11,8 @@ bool TorchRotaryEmbedding(const Context& context, const RotaryEmbedding::Args& a
 }
 
 [[maybe_unused]] const bool kRotaryEmbeddingAdded =
-    AddKernel<RotaryEmbedding, TorchRotaryEmbedding>(kHandWrittenSlot, "TorchRotaryEmbedding");
+    AddKernel<RotaryEmbedding, TorchRotaryEmbedding>(kHandWrittenSlot, "TorchRotaryEmbedding",
+                                                     kPlainRotations);
 
 }  // namespace
 }  // namespace infini::ops::torch_backend

@@ -35,19 +35,22 @@ bool LowerVarlen(const Context& context, const FlashAttnVarlenFunc::Args& args) 
 }
 
 template <typename Op, auto kKernel, typename Primitive = Op>
-bool AddFallback(std::string_view name = "Lowered") noexcept {
-  return AddKernel<Op, kKernel, IsMissing<Primitive>>(kHandWrittenSlot, name);
+bool AddFallback(std::string_view name = "Lowered", Features supported = {}) noexcept {
+  return AddKernel<Op, kKernel, IsMissing<Primitive>>(kHandWrittenSlot, name, supported);
 }
 
 [[maybe_unused]] const bool kFallbacksAdded[] = {
-    AddFallback<RotateHeads, TorchRotateHeads>("TorchRotateHeads"),
-    AddFallback<WriteCache, TorchWriteCache>("TorchWriteCache"),
+    AddFallback<RotateHeads, TorchRotateHeads>("TorchRotateHeads", kPlainRotations),
+    AddFallback<WriteCache, TorchWriteCache>("TorchWriteCache",
+                                             Features(kSlotWrites, WriteCache::Feature::kAppend)),
     AddFallback<Attention, TorchAttend>("TorchAttend"),
     AddFallback<CacheAppend, TorchAppendAndAttend>("TorchAppendAndAttend"),
     AddFallback<FlashAttnVarlenFunc, LowerVarlen, Attention>(),
     AddFallback<FlashAttnWithKvcache, LowerInSlot<FlashAttnWithKvcache>, Attention>(),
-    AddFallback<ReshapeAndCacheFlash, LowerInSlot<ReshapeAndCacheFlash>, WriteCache>(),
-    AddFallback<RotaryEmbeddingAndCache, LowerInSlot<RotaryEmbeddingAndCache>, WriteCache>(),
+    AddFallback<ReshapeAndCacheFlash, LowerInSlot<ReshapeAndCacheFlash>, WriteCache>("Lowered",
+                                                                                     kSlotWrites),
+    AddFallback<RotaryEmbeddingAndCache, LowerInSlot<RotaryEmbeddingAndCache>, WriteCache>(
+        "Lowered", Features(kPlainRotations, kSlotWrites)),
 };
 
 }  // namespace

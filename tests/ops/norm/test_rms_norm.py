@@ -13,8 +13,8 @@ CASES = [
     # Around what a GPU block holds in registers: 2048 vectors, or 6144 elements if unaligned.
     *(((2, width), "contiguous") for width in (2047, 2049, 6143, 6145, 8192, 8200, 16384, 16392)),
     ((300, 1024), "contiguous"),
-    *(((67, width), "contiguous") for width in (128, 504, 512, 520)),  # Teams within a warp.
-    # Where a thread holds three vectors in place of two, and teams of warps that share a block.
+    *(((67, width), "contiguous") for width in (128, 504, 512, 520)),  # Groups within a warp.
+    # Where a thread holds three vectors in place of two, and groups of warps that share a block.
     *(((5, width), "contiguous") for width in (80, 88, 680, 688)),
     ((531, 776), "contiguous"),
     ((40,), "strided"),

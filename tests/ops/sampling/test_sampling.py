@@ -48,7 +48,7 @@ CASES = [
     smoke(1000, "normal", "contiguous", torch.float32),
     *((1003, "normal", layout, dtype) for layout in LAYOUTS for dtype in FLOATS[::2]),
     *((size, "normal", "contiguous", torch.float16) for size in (1, 2, 7, 255, 257, 513)),
-    # Around the 2048 candidates that a kernel lists, and the sizes at which GPU teams grow.
+    # Around the 2048 candidates that a kernel lists, and the sizes at which GPU clusters grow.
     *((size, "equal", "contiguous", torch.float32) for size in (2047, 2048, 2049)),
     *((size, "normal", "odd", torch.bfloat16) for size in (8191, 8192, 16384)),
     *((33001, shape, "contiguous", torch.float32) for shape in SHAPES_OF_ROW),

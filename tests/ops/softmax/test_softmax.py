@@ -20,7 +20,7 @@ CASES = [
     ((2, 50257), "contiguous"),
     ((1, 262144), "contiguous"),
     ((1, 262145), "contiguous"),
-    # Wider rows go in stretches of 32 values a lane, of which a block merges 256 at a time.
+    # Wider rows go in chunks of 32 values a lane, of which a block merges 256 at a time.
     ((3, 263168), "odd"),
     ((2, 270000), "strided"),
     ((40,), "strided"),
@@ -104,7 +104,7 @@ def test_causal_softmax(target, shape, layout, dtype):
     assert_softmax(out, x.double(), hidden=hidden)
 
 
-def test_a_causal_mask_hides_whole_stretches_of_wide_rows(target):
+def test_a_causal_mask_hides_whole_chunks_of_wide_rows(target):
     queries, keys = 12, 2**18 + 4
     hidden = causal_mask(queries, keys)
     x = torch.randn(queries, keys).masked_fill(hidden, math.nan)

@@ -1,27 +1,26 @@
 #include "gpu/sampling/sampling.cuh"
 
-#include "gpu/base/sm90/cluster_team.cuh"
+#include "gpu/base/sm90/cluster.cuh"
 
 namespace infini::ops::gpu {
 namespace {
 
-// A block's share below which the team's barriers cost more than it saves.
+// A block's share below which the cluster's barriers cost more than it saves.
 constexpr std::int64_t kSmallestShare = 4096;
-// One above which the barriers no longer count, and a team takes all the threads it can.
+// One above which the barriers no longer count, and a cluster takes all the threads it can.
 constexpr std::int64_t kLongShare = 1 << 17;
 
 // The shape of the launch changes no result, so it can follow the batch.
 bool SampleInClusters(const Context& context, const Sampling::Args& args) {
-  if (args.dtype == DataType::kFloat64) return false;
   const std::int64_t multiprocessors = FactsOf(context).multiprocessors;
-  for (int size = ClusterTeam::kMaxSize; size > 2; size /= 2) {
+  for (int size = HardwareCluster::kMaxSize; size > 2; size /= 2) {
     if (args.vocabulary >= size * kLongShare) {
-      LaunchSampler<ClusterTeam, 1024>(context, args, size);
+      LaunchSampler<HardwareCluster, 1024>(context, args, size);
       return true;
     }
-    // On an H100, large teams pay until half the multiprocessors have a block.
+    // On an H100, large clusters pay until half the multiprocessors have a block.
     if (2 * args.batch * size <= multiprocessors && args.vocabulary >= size * kSmallestShare) {
-      LaunchSampler<ClusterTeam, 512>(context, args, size);
+      LaunchSampler<HardwareCluster, 512>(context, args, size);
       return true;
     }
   }
@@ -30,11 +29,11 @@ bool SampleInClusters(const Context& context, const Sampling::Args& args) {
   const bool needs_pair =
       TagBytesFor(context, args, 1, 1024) == 0 && TagBytesFor(context, args, 2, 1024) != 0;
   if (HasTopK(args) || !(has_room || needs_pair)) return false;
-  LaunchSampler<ClusterTeam, 1024>(context, args, 2);
+  LaunchSampler<HardwareCluster, 1024>(context, args, 2);
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(Sampling, SampleInClusters, Level::kSm90, Features());
+INFINI_OPS_GPU_KERNEL(Sampling, SampleInClusters, Level::kSm90, kTopKTopPSampling);
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -10,7 +10,7 @@
 #include <cstdint>
 
 #include "gpu/base/launch.h"
-#include "gpu/base/sm90/cluster_team.cuh"
+#include "gpu/base/sm90/cluster.cuh"
 #include "gpu/base/sm90/ptx.cuh"
 #include "gpu/base/sm90/ring.cuh"
 #include "gpu/base/sm90/tensor_map.cuh"
@@ -51,15 +51,15 @@ struct Problem {
   }
 };
 
-__device__ __forceinline__ int FirstTile() { return ClusterTeam::Index(); }
+__device__ __forceinline__ int FirstTile() { return HardwareCluster::Index(); }
 
 // This block's part of every sum.
 struct Steps {
   __device__ explicit Steps(const Problem& problem)
-      : first(ClusterTeam::Rank() * problem.plan.steps),
+      : first(HardwareCluster::Rank() * problem.plan.steps),
         end(min(first + problem.plan.steps, problem.all_steps)),
         has_tail(problem.args.k % kSlabColumns != 0 &&
-                 ClusterTeam::Rank() + 1 == problem.plan.cluster_size) {}
+                 HardwareCluster::Rank() + 1 == problem.plan.cluster_size) {}
 
   int first;
   int end;
@@ -243,8 +243,8 @@ __device__ __forceinline__ void StoreSharedTile(Sums<kTokens, kPanels>& sums,
   BarSync(1, kConsumerThreads);  // Every warp is done with the ring.
 #pragma unroll
   for (int i = 0; i < kPanels * kQuads; ++i) own[i * kConsumerThreads] = quad_of(sums, i);
-  ClusterTeam::Sync();
-  const bool finishes = UniformWarpIndex() % problem.plan.cluster_size == ClusterTeam::Rank();
+  HardwareCluster::Sync();
+  const bool finishes = UniformWarpIndex() % problem.plan.cluster_size == HardwareCluster::Rank();
   if (finishes) {
     sums = {};
 #pragma unroll 2
@@ -252,14 +252,14 @@ __device__ __forceinline__ void StoreSharedTile(Sums<kTokens, kPanels>& sums,
       Sums<kTokens, kPanels> part;
 #pragma unroll
       for (int i = 0; i < kPanels * kQuads; ++i) {
-        quad_of(part, i) = ClusterTeam::Read(rank, own[i * kConsumerThreads]);
+        quad_of(part, i) = HardwareCluster::Read(rank, own[i * kConsumerThreads]);
       }
       sums.Add(part);
     }
     StoreTile<T>(sums, problem, FirstTile());
   }
-  ClusterTeam::Arrive();
-  ClusterTeam::Wait();
+  HardwareCluster::Arrive();
+  HardwareCluster::Wait();
 }
 
 template <typename T, int kTokens, int kPanels>

@@ -1,13 +1,13 @@
 #pragma once
 
-// A cluster as a team, with the interface of `SoloTeam`. No block may exit while another can still
-// read its shared memory.
+// A thread block cluster, with the interface of `SingleBlock`. No block may exit while another can
+// still read its shared memory.
 
 #include "gpu/base/launch.h"
 
 namespace infini::ops::gpu {
 
-struct ClusterTeam {
+struct HardwareCluster {
   static constexpr int kMaxSize = 8;
 
   __device__ static int Size() { return __clusterSizeInBlocks(); }
@@ -18,7 +18,7 @@ struct ClusterTeam {
   __device__ static void Sync() {
 #if CUDART_VERSION >= 12080
     // This release needs no fence of the whole device. It covers only the block's own shared
-    // memory, which is why a team cannot write to another block's.
+    // memory, which is why no block may write to another's.
     asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
     Arrive();
 #else

@@ -1,7 +1,8 @@
 #pragma once
 
-// A team is the blocks that work on one row, and that can read each other's shared memory. Here it
-// is always a single block; Hopper has clusters. Grids and blocks are one-dimensional.
+// A cluster is the blocks that work on one row and can read each other's shared memory. Hopper has
+// them in hardware (`sm90/cluster.cuh`); on any GPU, a single block is one. Grids and blocks are
+// one-dimensional.
 
 #include <type_traits>
 
@@ -10,7 +11,7 @@
 
 namespace infini::ops::gpu {
 
-struct SoloTeam {
+struct SingleBlock {
   static constexpr int kMaxSize = 1;
 
   __device__ static int Size() { return 1; }
@@ -33,21 +34,21 @@ struct SoloTeam {
   }
 };
 
-// Combines `value` over the team, for a sum or for a `combine` that may see a value twice. The team
-// must synchronize before it reduces with the same types again, or exits.
-template <typename Team, typename T, typename Combine>
-__device__ T TeamReduce(T value, Combine combine) {
+// Combines `value` over the cluster, for a sum or for a `combine` that may see a value twice. The
+// cluster must synchronize before it reduces with the same types again, or exits.
+template <typename Cluster, typename T, typename Combine>
+__device__ T ClusterReduce(T value, Combine combine) {
   __shared__ BlockReduceStorage<T> storage;
   constexpr bool kSums = std::is_same_v<Combine, Sum>;
   value = BlockReduce(value, kSums ? T{} : value, combine, storage);
-  if constexpr (Team::kMaxSize > 1) {
+  if constexpr (Cluster::kMaxSize > 1) {
     __shared__ T of_block;
     if (threadIdx.x == 0) of_block = value;
-    Team::Sync();
+    Cluster::Sync();
     const int lane = threadIdx.x % kWarpSize;
     if (kSums) value = T{};
-    if (lane < Team::Size()) value = Team::Read(lane, of_block);
-    value = __shfl_sync(kAllLanes, WarpReduce<Team::kMaxSize>(value, combine), 0);
+    if (lane < Cluster::Size()) value = Cluster::Read(lane, of_block);
+    value = __shfl_sync(kAllLanes, WarpReduce<Cluster::kMaxSize>(value, combine), 0);
   }
   return value;
 }

@@ -1,5 +1,5 @@
 // A softmax of rows too wide for the registers, which are therefore read twice. A warp takes one
-// stretch of a row at a time: first for its (maximum, sum), and once a block has merged those of
+// chunk of a row at a time: first for its (maximum, sum), and once a block has merged those of
 // the row, for its probabilities. The layout depends on the width alone.
 
 #include <cmath>
@@ -13,21 +13,21 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr std::int64_t kStretch = kWarpSize * kWideShare;
+constexpr std::int64_t kChunkSize = kWarpSize * kWideShare;
 
 struct Problem {
   RowSoftmax::Args args;
   float sign;
   float log2_factor;
-  std::int64_t stretches;  // Of one row.
-  SoftmaxTerms* of_stretch;
+  std::int64_t chunks;  // Of one row.
+  SoftmaxTerms* of_chunk;
   SoftmaxTerms* of_row;
 };
 
 template <typename T, int kSize>
-__global__ void __launch_bounds__(kThreads) StretchKernel(const Problem problem, bool writes) {
+__global__ void __launch_bounds__(kThreads) ChunkKernel(const Problem problem, bool writes) {
   const RowSoftmax::Args& args = problem.args;
-  const std::int64_t tasks = args.rows.count * problem.stretches;
+  const std::int64_t tasks = args.rows.count * problem.chunks;
   const int lane = threadIdx.x % kWarpSize;
   AllowNextKernel();
   WaitForPreviousKernel();
@@ -35,10 +35,10 @@ __global__ void __launch_bounds__(kThreads) StretchKernel(const Problem problem,
        turn < tasks; turn += std::int64_t{kWarps} * gridDim.x) {
     // The second reading goes backwards, to start with what is still in the cache.
     const std::int64_t task = writes ? tasks - 1 - turn : turn;
-    const std::int64_t row = task / problem.stretches;
-    const std::int64_t first = (task - row * problem.stretches) * kStretch + lane * kSize;
+    const std::int64_t row = task / problem.chunks;
+    const std::int64_t first = (task - row * problem.chunks) * kChunkSize + lane * kSize;
     const auto columns_before = [&](std::int64_t end) {
-      return static_cast<int>(end < first ? 0 : min(end - first, kStretch));
+      return static_cast<int>(end < first ? 0 : min(end - first, kChunkSize));
     };
     RowShare<T, kSize, kWideShare> share(kWarpSize * kSize, columns_before(args.width),
                                          columns_before(args.VisibleColumns(row)));
@@ -53,26 +53,26 @@ __global__ void __launch_bounds__(kThreads) StretchKernel(const Problem problem,
       share.Store(out, args.out_stride, 1 / whole.sum);
     } else {
       const float sum = WarpReduce(own_sum, Sum{});
-      if (lane == 0) problem.of_stretch[task] = {maximum, sum};
+      if (lane == 0) problem.of_chunk[task] = {maximum, sum};
     }
   }
 }
 
-__global__ void __launch_bounds__(kThreads) MergeStretchesKernel(const Problem problem) {
+__global__ void __launch_bounds__(kThreads) MergeChunksKernel(const Problem problem) {
   __shared__ BlockReduceStorage<float> maxima, sums;
   AllowNextKernel();
   WaitForPreviousKernel();
   for (std::int64_t row = blockIdx.x; row < problem.args.rows.count; row += gridDim.x) {
-    const SoftmaxTerms* const terms = problem.of_stretch + row * problem.stretches;
+    const SoftmaxTerms* const terms = problem.of_chunk + row * problem.chunks;
     float maximum = -HUGE_VALF;
 #pragma unroll 4
-    for (std::int64_t i = threadIdx.x; i < problem.stretches; i += kThreads) {
+    for (std::int64_t i = threadIdx.x; i < problem.chunks; i += kThreads) {
       maximum = fmaxf(maximum, terms[i].maximum);
     }
     maximum = BlockReduce(maximum, maximum, Max{}, maxima);
     float sum = 0;
 #pragma unroll 4
-    for (std::int64_t i = threadIdx.x; i < problem.stretches; i += kThreads) {
+    for (std::int64_t i = threadIdx.x; i < problem.chunks; i += kThreads) {
       sum += terms[i].SumAgainst(maximum, problem.log2_factor);
     }
     sum = BlockReduce(sum, 0.0F, Sum{}, sums);
@@ -80,26 +80,25 @@ __global__ void __launch_bounds__(kThreads) MergeStretchesKernel(const Problem p
   }
 }
 
-bool SoftmaxInStretches(const Context& context, const RowSoftmax::Args& args) {
-  if (args.dtype == DataType::kFloat64 || args.width <= kWidestBlockRow) return false;
-  const std::int64_t stretches = CeilDiv(args.width, kStretch);
-  const std::int64_t tasks = args.rows.count * stretches;
+bool SoftmaxInChunks(const Context& context, const RowSoftmax::Args& args) {
+  const std::int64_t chunks = CeilDiv(args.width, kChunkSize);
+  const std::int64_t tasks = args.rows.count * chunks;
   const Scratch scratch(context, (tasks + args.rows.count) * sizeof(SoftmaxTerms));
   auto* const terms = scratch.data<SoftmaxTerms>();
-  const Problem problem{args, args.Sign(), args.Factor() * kLog2E, stretches, terms, terms + tasks};
+  const Problem problem{args, args.Sign(), args.Factor() * kLog2E, chunks, terms, terms + tasks};
   const auto kernel = DispatchFloat(args.dtype, [&](auto x) {
     using T = decltype(x);
-    return args.width % kVectorSize<T> == 0 ? StretchKernel<T, kVectorSize<T>>
-                                            : StretchKernel<T, 1>;
+    return args.width % kVectorSize<T> == 0 ? ChunkKernel<T, kVectorSize<T>> : ChunkKernel<T, 1>;
   });
   const LaunchShape shape{GridFor(CeilDiv<std::int64_t>(tasks, kWarps)), kThreads};
   Launch(context, kernel, shape, problem, /*writes=*/false);
-  Launch(context, MergeStretchesKernel, {GridFor(args.rows.count), kThreads}, problem);
+  Launch(context, MergeChunksKernel, {GridFor(args.rows.count), kThreads}, problem);
   Launch(context, kernel, shape, problem, /*writes=*/true);
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxInStretches, Level::kPortable, Features(), 1);
+INFINI_OPS_GPU_KERNEL(RowSoftmax, SoftmaxInChunks, Level::kPortable,
+                      Features(kFloats, kScaleAndCausal), /*priority=*/1);
 
 }  // namespace
 }  // namespace infini::ops::gpu
