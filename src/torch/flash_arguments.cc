@@ -8,10 +8,9 @@
 
 namespace infini::ops::torch_backend {
 
-bool FlashTakes(const Tensor& q, const Tensor& k, const Tensor& v) {
+bool FlashTakes(const Tensor& q, const Tensor& v) {
   const Tensor::Size head_dim = q.size(-1);
-  return q.element_size() == 2 && k.dtype() == q.dtype() && v.size(-1) == head_dim &&
-         head_dim % 8 == 0 && head_dim <= 256;
+  return v.size(-1) == head_dim && head_dim % 8 == 0 && head_dim <= 256;
 }
 
 bool FlashTakesCache(const Tensor& cache, bool is_paged) {

@@ -11,8 +11,8 @@
 
 namespace infini::ops::torch_backend {
 
-// fp16 or bf16 throughout, and one head size that is a multiple of 8 and at most 256.
-bool FlashTakes(const Tensor& q, const Tensor& k, const Tensor& v);
+// One head size that is a multiple of 8 and at most 256.
+bool FlashTakes(const Tensor& q, const Tensor& v);
 
 // Pages hold a multiple of 256 tokens, and a cache is too large to copy for its alignment.
 bool FlashTakesCache(const Tensor& cache, bool is_paged);

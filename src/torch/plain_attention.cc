@@ -17,7 +17,7 @@ std::pair<at::Tensor, at::Tensor> PlainAttention(const at::Tensor& q, const at::
   const std::int64_t heads = q.size(1);
   const std::int64_t kv_heads = k.size(1);
   const at::Tensor out = q.new_zeros({num_queries, heads, v.size(2)}, c10::kFloat);
-  const at::Tensor lse = q.new_full({heads, num_queries}, kInfinity, c10::kFloat);
+  const at::Tensor lse = q.new_full({heads, num_queries}, -kInfinity, c10::kFloat);
   const at::Tensor keys = k.to(c10::kFloat).permute({1, 2, 0});
   const at::Tensor values = v.to(c10::kFloat).transpose(0, 1);
 
@@ -44,9 +44,16 @@ std::pair<at::Tensor, at::Tensor> PlainAttention(const at::Tensor& q, const at::
     const at::Tensor weights = scores.softmax(2).masked_fill_(is_blind.unsqueeze(1), 0);
     const at::Tensor result = weights.view({kv_heads, rows, num_keys}).bmm(values);
     out.narrow(0, first, count).copy_(result.view({heads, count, v.size(2)}).transpose(0, 1));
-    lse.narrow(1, first, count).copy_(scores.logsumexp(2).masked_fill_(is_blind, kInfinity));
+    lse.narrow(1, first, count).copy_(scores.logsumexp(2));
   }
-  return {out, lse};
+  if (options.sinks.defined()) {
+    const at::Tensor sinks = options.sinks.to(c10::kFloat).unsqueeze(1);
+    // The keys' share of each row. A row without keys is zeros already.
+    const at::Tensor share = lse.sub(sinks).sigmoid_().masked_fill_(lse.isneginf(), 0);
+    out.mul_(share.t().unsqueeze(2));
+    lse.copy_(lse.logaddexp(sinks));
+  }
+  return {out, lse.masked_fill_(lse.isneginf(), kInfinity)};
 }
 
 }  // namespace infini::ops::torch_backend

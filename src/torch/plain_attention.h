@@ -14,6 +14,7 @@ struct AttentionOptions {
   std::int64_t window_left;  // -1 is unbounded.
   std::int64_t window_right;
   at::Tensor alibi_slopes = {};  // `[heads, 1]`, if defined.
+  at::Tensor sinks = {};         // `[heads]`, if defined.
 };
 
 // Attention of one sequence by its formula, for what no fused kernel of torch takes. The tensors

@@ -46,8 +46,8 @@ class Expected:
             torch.testing.assert_close(lse.cpu().double(), self.lse[..., 0], rtol=1e-5, atol=1e-4)
 
 
-def attend(q, k, v, *, scale=None, bias=0.0, softcap=0.0):
-    """`[..., head, token, dim]` in float64. A `bias` of -inf hides a key."""
+def attend(q, k, v, *, scale=None, bias=0.0, softcap=0.0, sinks=None):
+    """`[..., head, token, dim]` in float64. A `bias` of -inf hides a key; `sinks` is `[head]`."""
     q, k, v = (x.cpu().double() for x in (q, k, v))
     if min(q.ndim, k.ndim) > 2 and 1 < k.shape[-3] < q.shape[-3]:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
@@ -55,6 +55,9 @@ def attend(q, k, v, *, scale=None, bias=0.0, softcap=0.0):
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     scores = scores + bias
+    if sinks is not None:  # One more key, whose value is zero.
+        column = sinks.double()[:, None, None].expand(*scores.shape[:-1], 1)
+        scores, v = torch.cat([scores, column], -1), torch.nn.functional.pad(v, (0, 0, 0, 1))
     lse = scores.logsumexp(-1, keepdim=True)
     weights = scores.softmax(-1).masked_fill(lse == -math.inf, 0)
     spread = (weights.square() @ v.square()).sqrt()
@@ -79,6 +82,7 @@ class Problem:
     fp8: torch.dtype | None = None
     layout: str = "contiguous"
     indices: torch.dtype = torch.int32
+    sink_dtype: torch.dtype | None = None
 
     def __str__(self):
         lengths = "+".join(map(case_id, self.lengths[:4])) + "..." * (len(self.lengths) > 4)
@@ -122,6 +126,15 @@ class Problem:
         return slopes if self.alibi == "sequence" else slopes[-1]
 
     @property
+    def sinks(self):
+        """From below a row's largest scores to above them. The second head has none."""
+        if self.sink_dtype is None:
+            return None
+        sinks = torch.linspace(9, 1, self.heads[0])
+        sinks[1:2] = -math.inf
+        return sinks.to(self.sink_dtype)
+
+    @property
     def fp8_scales(self):
         """One for each KV head for the keys, and one in all for the values."""
         if self.fp8 is None:
@@ -130,7 +143,7 @@ class Problem:
 
     def options(self, target):
         """The keywords that both flash operators take."""
-        tensors = {"alibi_slopes": self.slopes}
+        tensors = {"alibi_slopes": self.slopes, "sinks": self.sinks}
         tensors["k_scale"], tensors["v_scale"] = self.fp8_scales
         return {
             "softmax_scale": self.scale,
@@ -161,7 +174,9 @@ class Problem:
             slopes = self.slopes.expand(len(self.lengths), -1)[index].double()
             bias = bias - slopes[:, None, None] * ahead.abs()
         by_head = (x.transpose(0, 1) for x in (q, k, v))
-        result = attend(*by_head, scale=self.scale, bias=bias, softcap=self.softcap)
+        result = attend(
+            *by_head, scale=self.scale, bias=bias, softcap=self.softcap, sinks=self.sinks
+        )
         return result.map(lambda x: x.transpose(0, 1))
 
     @functools.cached_property

@@ -7,6 +7,8 @@ from infini import ops
 from infini.ops import _check
 from tests.ops.attention import test_flash_attn_varlen_func as varlen
 from tests.ops.attention import test_flash_attn_with_kvcache as kvcache
+from tests.ops.attention import test_seqused_k as seqused_k
+from tests.ops.attention import test_sinks as sinks
 from tests.ops.cache import test_kv_cache as caches
 from tests.support.target import Target
 
@@ -50,6 +52,16 @@ def test_entries_and_left_pads(fallback, page):
 )
 def test_append(fallback, problem, pairs, interleaved):
     kvcache.test_append(fallback, problem, pairs, interleaved)
+
+
+def test_sinks(fallback):
+    varlen.run_and_check(fallback, sinks.RAGGED.but(page=16, sink_dtype=torch.bfloat16))
+    sinks.test_appended_keys(fallback)
+
+
+@pytest.mark.parametrize("problem", seqused_k.PROBLEMS, ids=str)
+def test_seqused_k(fallback, problem):
+    seqused_k.test_lengths_and_padding(fallback, problem, 3)
 
 
 def test_a_bad_page_raises_before_the_append(fallback):

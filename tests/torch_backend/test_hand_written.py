@@ -23,6 +23,13 @@ def test_varlen_uses_the_flash_kernel_where_torch_has_it(device, dtype, kernel):
     assert f"Aten{kernel if device == 'cuda' else 'Plain'}Attention" in ran
 
 
+def test_varlen_declines_seqused_k(device):
+    target = Target(device, None, 8)
+    arguments = varlen.arguments_of(target, varlen.RAGGED)
+    arguments["seqused_k"] = target.input(varlen.RAGGED.key_lengths())
+    target.refuses(ops.UnsupportedError, "slot 8", ops.flash_attn_varlen_func, **arguments)
+
+
 def test_varlen_declines_pages(device):
     target = Target(device, None, 8)
     arguments = varlen.arguments_of(target, varlen.RAGGED.but(page=256))

@@ -82,6 +82,20 @@ def test_flash_declines_what_the_package_cannot_do(device):
         ops.flash_attn_varlen_func(q, q, q, offsets, offsets, 5, 5, q.clone(), **LINKED)
 
 
+def test_flash_declines_options_that_the_package_lacks(device):
+    q = torch.randn(5, 2, 16, dtype=torch.float16, device=device)
+    offsets, sinks = torch.tensor([0, 5], device=device), torch.zeros(2, device=device)
+    varlen = ops.flash_attn_varlen_func, (q, q, q, offsets, offsets, 5, 5), q.clone()
+    kvcache = ops.flash_attn_with_kvcache, (q[None], q[None].clone(), q[None].clone()), q[None] * 0
+    for (operator, arguments, out), options in [
+        (varlen, {"sinks": sinks}),
+        (varlen, {"seqused_k": offsets[1:]}),
+        (kvcache, {"sinks": sinks}),
+    ]:
+        with providers.flash_attn(device, []), pytest.raises(ops.UnsupportedError, match="slot 16"):
+            operator(*arguments, out=out, **options, **LINKED)
+
+
 def forward_to_native(name):
     """A provider that passes vLLM's arguments to our own kernel."""
 

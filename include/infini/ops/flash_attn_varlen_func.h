@@ -21,19 +21,24 @@ namespace infini::ops {
 ///   `[B, H]`, adds `-slope * abs(c - j)`.
 /// - `k` and `v` may be `float8_e4m3fn` or `float8_e5m2`. They are then multiplied by fp32
 ///   `k_scale` and `v_scale`, of 1 or `G` elements, which are otherwise ignored.
+/// - `sinks`, `[H]` in any float dtype, is one more score for each query of a head, whose value is
+///   zero. It is not scaled, capped or masked, and -inf means none.
+/// - `seqused_k`, `[B]`, is each sequence's `Lk`. `cu_seqlens_k` then gives only the starts, and a
+///   length past the next start is out of range; with `block_table` it is not read and may be
+///   `None`. Queries past `cu_seqlens_q[B]`, such as a graph's padding, then see no key.
 /// - `softmax_lse`, fp32 `[H, Tq]`, is given exactly when `return_attn_probs` is set. It receives
-///   the log-sum-exp of the scores, or +inf where there are none.
+///   the log-sum-exp of the scores, the sink included, or +inf where there are none.
 ///
-/// `dropout_p` must be 0 and `s_dmask` empty. The result is always deterministic.
+/// `dropout_p` must be 0, `s_dmask` empty and `q_scale` `None`. The result is always deterministic.
 struct FlashAttnVarlenFunc : Operator<FlashAttnVarlenFunc> {
   static constexpr std::string_view kSchemas[] = {
       "flash_attn_varlen_func(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, "
-      "Tensor cu_seqlens_k, Tensor? alibi_slopes, Tensor? block_table, int max_seqlen_q, "
+      "Tensor? cu_seqlens_k, Tensor? alibi_slopes, Tensor? block_table, int max_seqlen_q, "
       "int max_seqlen_k, float dropout_p=0.0, float? softmax_scale=None, bool causal=False, "
       "int[] window_size=[-1, -1], float softcap=0.0, bool deterministic=False, "
       "bool return_attn_probs=False, Tensor(a!) out, "
-      "Tensor(b!)? softmax_lse, Tensor(c!)? s_dmask, Tensor? k_scale=None, Tensor? v_scale=None) "
-      "-> ()",
+      "Tensor(b!)? softmax_lse, Tensor(c!)? s_dmask, Tensor? k_scale=None, Tensor? v_scale=None, "
+      "Tensor? q_scale=None, Tensor? sinks=None, Tensor? seqused_k=None) -> ()",
       "flash_attn_varlen_func.upstream(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, "
       "Tensor cu_seqlens_k, int max_seqlen_q, int max_seqlen_k, float dropout_p=0.0, "
       "float? softmax_scale=None, bool causal=False, int[] window_size=[-1, -1], "
@@ -43,7 +48,8 @@ struct FlashAttnVarlenFunc : Operator<FlashAttnVarlenFunc> {
 
   struct Args {
     Tensor q, k, v;
-    Tensor cu_seqlens_q, cu_seqlens_k;
+    Tensor cu_seqlens_q;
+    std::optional<Tensor> cu_seqlens_k;
     std::optional<Tensor> alibi_slopes, block_table;
     std::int64_t max_seqlen_q, max_seqlen_k;
     double dropout_p;
@@ -55,6 +61,7 @@ struct FlashAttnVarlenFunc : Operator<FlashAttnVarlenFunc> {
     Tensor out;
     std::optional<Tensor> softmax_lse, s_dmask;
     std::optional<Tensor> k_scale, v_scale;
+    std::optional<Tensor> q_scale = std::nullopt, sinks = std::nullopt, seqused_k = std::nullopt;
   };
 
   static void Check(const Args& args);

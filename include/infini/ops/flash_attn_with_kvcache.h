@@ -30,13 +30,15 @@ struct FlashAttnWithKvcache : Operator<FlashAttnWithKvcache> {
       "Tensor? cache_batch_idx, Tensor? cache_leftpad, Tensor? block_table, Tensor? alibi_slopes, "
       "float? softmax_scale, bool causal=False, int[] window_size=[-1, -1], float softcap=0.0, "
       "bool rotary_interleaved=True, int num_splits=0, bool return_softmax_lse=False, "
-      "Tensor(c!) out, Tensor(d!)? softmax_lse, Tensor? k_scale=None, Tensor? v_scale=None) -> ()",
+      "Tensor(c!) out, Tensor(d!)? softmax_lse, Tensor? k_scale=None, Tensor? v_scale=None, "
+      "Tensor? q_scale=None, Tensor? sinks=None) -> ()",
       "flash_attn_with_kvcache.one_length(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, "
       "Tensor? k, Tensor? v, Tensor? rotary_cos, Tensor? rotary_sin, int cache_seqlens, "
       "Tensor? cache_batch_idx, Tensor? cache_leftpad, Tensor? block_table, Tensor? alibi_slopes, "
       "float? softmax_scale, bool causal=False, int[] window_size=[-1, -1], float softcap=0.0, "
       "bool rotary_interleaved=True, int num_splits=0, bool return_softmax_lse=False, "
-      "Tensor(c!) out, Tensor(d!)? softmax_lse, Tensor? k_scale=None, Tensor? v_scale=None) -> ()",
+      "Tensor(c!) out, Tensor(d!)? softmax_lse, Tensor? k_scale=None, Tensor? v_scale=None, "
+      "Tensor? q_scale=None, Tensor? sinks=None) -> ()",
       "flash_attn_with_kvcache.whole_cache(Tensor q, Tensor k_cache, Tensor v_cache, "
       "Tensor(a!) out) -> ()",
   };
@@ -57,6 +59,7 @@ struct FlashAttnWithKvcache : Operator<FlashAttnWithKvcache> {
     Tensor out;
     std::optional<Tensor> softmax_lse;
     std::optional<Tensor> k_scale, v_scale;
+    std::optional<Tensor> q_scale = std::nullopt, sinks = std::nullopt;
   };
 
   static void Check(const Args& args);

@@ -141,8 +141,7 @@ class PairUnit {
 };
 
 bool AttendOnTiles(const Context& /*context*/, const Attention::Args& args) {
-  if (args.dtype != DataType::kBFloat16 || args.kv_dtype != DataType::kBFloat16 ||
-      args.q.dim_stride != 1 || args.k.dim_stride != 1 || args.v.dim_stride != 1 ||
+  if (args.q.dim_stride != 1 || args.k.dim_stride != 1 || args.v.dim_stride != 1 ||
       int64_t{args.max_queries} * args.group_size() <= kFewRows) {
     return false;
   }
@@ -150,7 +149,9 @@ bool AttendOnTiles(const Context& /*context*/, const Attention::Args& args) {
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(Attention, AttendOnTiles, Features());
+INFINI_OPS_CPU_KERNEL(Attention, AttendOnTiles,
+                      Features(DataType::kBFloat16, attention::kAddressing, attention::kScoring,
+                               attention::kMasks, attention::kFinishing));
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

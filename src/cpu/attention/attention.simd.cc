@@ -98,7 +98,9 @@ bool AttendInFloats(const Context& /*context*/, const Attention::Args& args) {
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(Attention, AttendInFloats, Features());
+INFINI_OPS_CPU_KERNEL(Attention, AttendInFloats,
+                      Features(kFloats, kFloat8s, attention::kAddressing, attention::kScoring,
+                               attention::kMasks, attention::kFinishing));
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

@@ -31,7 +31,9 @@ bool AppendAndAttend(const Context& context, const CacheAppend::Args& args) {
 }
 
 [[maybe_unused]] const bool kRegistered = RegisterKernel(MakeKernel<CacheAppend, AppendAndAttend>(
-    "AppendAndAttend", Device::Type::kCpu, Level::kBaseline, Features()));
+    "AppendAndAttend", Device::Type::kCpu, Level::kBaseline,
+    Features(kFloats, kFloat8s, attention::kAddressing, attention::kScoring, attention::kFinishing,
+             CacheAppend::Feature::kAppend, CacheAppend::Feature::kRotary)));
 
 }  // namespace
 }  // namespace infini::ops::cpu

@@ -1,5 +1,7 @@
 #pragma once
 
+// Runs the tasks of a schedule on the threads, and merges the rows that several of them share.
+
 #include "cpu/attention/few_rows.h"
 #include "cpu/attention/finish.h"
 #include "cpu/attention/many_rows.h"
@@ -14,7 +16,7 @@ inline void FinishFewRows(const TaskView& view, int head, const RowStates& state
     for (int64_t split = 1; split < task.num_splits; ++split) {
       states.Merge(at, split * task.num_kv_heads * task.num_rows + at);
     }
-    FinishRow(view.ForHead(head), row, states.sums(at), states.maximum(at), states.weight(at));
+    FinishRow(view.ForHead(head), row, states.sums(at), states.softmax(at));
   }
 }
 

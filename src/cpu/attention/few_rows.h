@@ -8,57 +8,11 @@
 #include <type_traits>
 #include <utility>
 
+#include "cpu/attention/row_states.h"
 #include "cpu/attention/task_view.h"
 #include "cpu/base/parallel.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
-
-// The softmax states of a few rows: each has its sums of values, its maximum and its weight.
-class RowStates {
- public:
-  RowStates(float* data, int value_dim) : data_(data), stride_(FloatsPerRow(value_dim)) {}
-
-  static int64_t FloatsPerRow(int value_dim) { return RoundUp(value_dim, kLanes) + kLanes; }
-
-  RowStates From(int64_t row) const {
-    RowStates later = *this;
-    later.data_ = sums(row);
-    return later;
-  }
-
-  int64_t stride() const { return stride_; }
-  float* sums(int64_t row) const { return data_ + row * stride_; }
-  float& maximum(int64_t row) const { return sums(row)[stride_ - kLanes]; }
-  float& weight(int64_t row) const { return sums(row)[stride_ - kLanes + 1]; }
-
-  void Clear(int64_t row) const {
-    std::fill_n(sums(row), stride_, 0.0F);
-    maximum(row) = -kInfinity;
-  }
-
-  // Restates a row for a maximum that is at least `candidate`.
-  void Raise(int64_t row, float candidate) const {
-    if (!(candidate > maximum(row))) return;
-    const Vector factor = Exp(Broadcast(maximum(row) - candidate));
-    for (int64_t i = 0; i < stride_ - kLanes; i += kLanes)
-      Store(sums(row) + i, Load(sums(row) + i) * factor);
-    weight(row) *= factor[0];
-    maximum(row) = candidate;
-  }
-
-  void Merge(int64_t row, int64_t other) const {
-    Raise(row, maximum(other));
-    const Vector factor = Exp(maximum(other) - Pivot(Broadcast(maximum(row))));
-    for (int64_t i = 0; i < stride_ - kLanes; i += kLanes) {
-      Store(sums(row) + i, Fma(Load(sums(other) + i), factor, Load(sums(row) + i)));
-    }
-    weight(row) += weight(other) * factor[0];
-  }
-
- private:
-  float* data_;
-  int64_t stride_;
-};
 
 namespace few_rows {
 
@@ -283,14 +237,14 @@ inline void Weigh(const TaskView& view, int row, int first_key, int count, const
     largest = Max(score, largest);
   }
   states.Raise(row, ReduceMax(largest));
-  const Vector pivot = Pivot(Broadcast(states.maximum(row)));
+  const Vector pivot = Broadcast(attention::Pivot(states.softmax(row).max));
   Vector weight{};
   for (int i = 0; i < count; i += kLanes) {
     const Vector each = Exp(Load(products + i) - pivot);
     Store(products + i, each);
     weight += each;
   }
-  states.weight(row) += ReduceSum(weight);
+  states.softmax(row).sum += ReduceSum(weight);
 }
 
 // Points `rows` at fp32 copies of themselves.

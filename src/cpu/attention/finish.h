@@ -22,14 +22,13 @@ inline bool AreFinite(const float* values, int size) {
   const Scratch<float> memory(RowStates::FloatsPerRow(view.args.value_dim));
   const RowStates state(memory.data(), view.args.value_dim);
   AttendWithFewRows(view, state);
-  view.Write(0, state.sums(0), state.maximum(0), state.weight(0));
+  view.Write(0, state.sums(0), state.softmax(0));
 }
 
-inline void FinishRow(const TaskView& view, int row, const float* sums, float maximum,
-                      float weight) {
+inline void FinishRow(const TaskView& view, int row, const float* sums, SoftmaxState state) {
   // With no weight the row is zeros, and with a NaN one it is NaN, whatever the values.
-  if (weight > 0 && !AreFinite(sums, view.args.value_dim)) return RedoRowAlone(view, row);
-  view.Write(row, sums, maximum, weight);
+  if (state.sum > 0 && !AreFinite(sums, view.args.value_dim)) return RedoRowAlone(view, row);
+  view.Write(row, sums, state);
 }
 
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

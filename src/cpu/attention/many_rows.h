@@ -154,7 +154,7 @@ class ManyRows {
       largest = Max(Max(score_of(key), score_of(key + 1)), largest);
     }
     if (Any((largest - block.maximum[v]) * unit > kMaximumSlack)) {
-      const Vector factor = Exp((block.maximum[v] - Pivot(largest)) * unit);
+      const Vector factor = Exp((block.maximum[v] - attention::Pivot(largest)) * unit);
       for (int64_t line = 0; line < unit_.sum_lines(); ++line) {
         float* const sum = block.sums + line * kBlockRows + int64_t{v} * kLanes;
         Store(sum, Load(sum) * factor);
@@ -162,7 +162,7 @@ class ManyRows {
       block.weight[v] *= factor;
       block.maximum[v] = largest;
     }
-    const Vector pivot = Pivot(block.maximum[v]);
+    const Vector pivot = attention::Pivot(block.maximum[v]);
     Vector weight{};
     for (int key = begin; key < end; key += 2) {
       weight += Unit::StoreWeights(scores, key, (score_of(key) - pivot) * unit,
@@ -176,8 +176,8 @@ class ManyRows {
     TransposeWords(block.sums, kBlockRows, lines, kBlockRows, staging_.data(), lines);
     for (int i = 0; i < block.num_rows; ++i) {
       FinishRow(view_, block.first_row + i, &staging_[int64_t{i} * lines],
-                block.maximum[i / kLanes][i % kLanes] * score_unit_,
-                block.weight[i / kLanes][i % kLanes]);
+                {block.maximum[i / kLanes][i % kLanes] * score_unit_,
+                 block.weight[i / kLanes][i % kLanes]});
     }
   }
 

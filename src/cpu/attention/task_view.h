@@ -1,6 +1,6 @@
 #pragma once
 
-// The tensors and scoring rules of one KV head of a task, as both methods see them.
+// The tensors of one KV head of a task, as both methods see them.
 
 #include <algorithm>
 #include <cmath>
@@ -9,6 +9,8 @@
 #include "cpu/attention/schedule.h"
 #include "cpu/base/kernel.h"
 #include "cpu/base/simd.h"
+#include "primitives/attention/finish.h"
+#include "primitives/attention/score.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
@@ -36,6 +38,17 @@ inline void WidenRow(const void* source, DataType dtype, int64_t stride, int siz
     });
   });
 }
+
+// For the shared score and finish.
+struct AttentionMath {
+  static float Exp(float x) { return INFINI_OPS_CPU_LEVEL::Exp(Broadcast(x))[0]; }
+  static float Log(float x) { return std::log(x); }
+  static float Divide(float a, float b) { return a / b; }
+  INFINI_OPS_SIMD_INLINE static Vector Tanh(Vector x) { return INFINI_OPS_CPU_LEVEL::Tanh(x); }
+  INFINI_OPS_SIMD_INLINE static Vector Abs(Vector x) { return INFINI_OPS_CPU_LEVEL::Abs(x); }
+};
+
+using SoftmaxState = attention::SoftmaxState<AttentionMath>;
 
 inline constexpr int kMostTileKeys = 128;
 
@@ -100,10 +113,7 @@ class TaskView {
   }
 
   // Whether scores are just a positive multiple of the products.
-  bool IsPlain() const {
-    return scale > 0 && scale < kInfinity && args.softcap <= 0 && args.mask.data == nullptr &&
-           args.alibi_slopes.data == nullptr;
-  }
+  bool IsPlain() const { return scale > 0 && scale < kInfinity && attention::OnlyScales(args); }
 
   float Slope(int row) const { return args.alibi_slopes.At(sequence.index, Head(row), 0.0F); }
 
@@ -122,32 +132,32 @@ class TaskView {
   }
 
   // `distance` is each key's position minus its query's.
-  Vector Score(Vector product, IntVector distance, Vector slope, Vector bias) const {
-    Vector score = product * scale;
-    if (args.softcap > 0) score = args.softcap * Tanh(score / args.softcap);
-    score += bias - slope * Abs(__builtin_convertvector(distance, Vector));
-    return Select(bias == -kInfinity, bias, score);
+  INFINI_OPS_SIMD_INLINE Vector Score(Vector product, IntVector distance, Vector slope,
+                                      Vector bias) const {
+    Vector scores[] = {product};
+    attention::ApplyScore<AttentionMath>(
+        scores, args, scale, [&](int /*i*/) { return slope; },
+        [&](int /*i*/) { return __builtin_convertvector(distance, Vector); });
+    return attention::Masked(scores[0], bias);
   }
 
   IntVector IsInWindow(IntVector distance) const {
     return (distance >= -args.window_left) & (distance <= args.window_right);
   }
 
-  // Writes a row from its weighted sum of values and its sum of `exp(score - maximum)`.
-  void Write(int row, const float* sums, float maximum, float weight) const {
-    const float v_scale = args.v_scale.At(sequence.index, kv_head, 1.0F);
-    const float factor = v_scale / weight;
+  // Writes a row from its weighted sums of values.
+  void Write(int row, const float* sums, SoftmaxState state) const {
+    const attention::FinishedRow<AttentionMath> finished(state, args.sinks.At(Head(row)),
+                                                         args.v_scale.At(0, kv_head, 1.0F));
     DispatchFloat(args.dtype, [&](auto zero) {
       auto* out = reinterpret_cast<decltype(zero)*>(RowOf(args.out, args.dtype, row));
       const int64_t stride = args.out.dim_stride;
       ForEachVector(args.value_dim, [&](int64_t i, int count) {
-        StoreStrided(out + i * stride, stride, weight == 0 ? Vector{} : Load(sums + i) * factor,
-                     count);
+        StoreStrided(out + i * stride, stride, finished.Output(Load(sums + i)), count);
       });
     });
     if (args.lse.data == nullptr) return;
-    *reinterpret_cast<float*>(RowOf(args.lse, DataType::kFloat32, row)) =
-        weight == 0 ? kInfinity : maximum + std::log(weight);
+    *reinterpret_cast<float*>(RowOf(args.lse, DataType::kFloat32, row)) = finished.LogSumExp();
   }
 
   const Attention::Args& args;
@@ -163,12 +173,7 @@ class TaskView {
         task(task),
         sequence(sequence),
         kv_head(kv_head),
-        scale(args.scale * args.k_scale.At(task.sequence, kv_head, 1.0F)) {}
+        scale(attention::ScaleOf(args, kv_head)) {}
 };
-
-// What to subtract before `Exp`. A row that has seen nothing has a maximum of -inf.
-INFINI_OPS_SIMD_INLINE Vector Pivot(Vector maximum) {
-  return Select(maximum == -kInfinity, Vector{}, maximum);
-}
 
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

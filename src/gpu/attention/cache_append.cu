@@ -44,7 +44,10 @@ bool AppendAndAttend(const Context& context, const CacheAppend::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(CacheAppend, AppendAndAttend, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(CacheAppend, AppendAndAttend, Level::kPortable,
+                      Features(kFloats, kFloat8s, attention::kAddressing, attention::kScoring,
+                               attention::kFinishing, CacheAppend::Feature::kAppend,
+                               CacheAppend::Feature::kRotary));
 
 }  // namespace
 }  // namespace infini::ops::gpu

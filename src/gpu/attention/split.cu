@@ -11,29 +11,30 @@ constexpr int kThreads = 128;
 // Readers of one quad are this many threads apart, so that neighbours read a whole line.
 constexpr int kLineQuads = 8;
 // Every warp width is a multiple of this.
-constexpr int kTeamThreads = 32;
-constexpr int kTeams = kThreads / kTeamThreads;
+constexpr int kGroupLanes = 32;
+constexpr int kGroups = kThreads / kGroupLanes;
 
-// Merges the results of the readers within a team. All of them get the result.
-__device__ __forceinline__ PartialAttention MergeInTeam(PartialAttention own) {
+// Merges the results of the readers within a group of lanes. All of them get the result.
+__device__ __forceinline__ PartialAttention MergeInLaneGroup(PartialAttention own) {
   const auto reduce = [](float value, auto combine) {
 #pragma unroll
-    for (int distance = kLineQuads; distance < kTeamThreads; distance *= 2) {
+    for (int distance = kLineQuads; distance < kGroupLanes; distance *= 2) {
       value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
     }
     return value;
   };
-  const float max = reduce(own.weight.max, Max());
-  const float factor = Relative(own.weight.max, max);
-  own.weight = {max, reduce(factor * own.weight.sum, Sum())};
+  SoftmaxState all{reduce(own.softmax.max, Max()), 0.0F};
+  const float factor = all.Add(own.softmax);
+  own.softmax = {all.max, reduce(all.sum, Sum())};
 #pragma unroll
   for (float& value : own.quad.values) value = reduce(factor * value, Sum());
   return own;
 }
 
-// `kReaders` threads share each quad of the output: one, those of a team, or those of all teams.
-// With `kInFlight` loads each, enough of them make the whole merge one trip to the L2. The launch
-// bounds grant the registers without which the compiler spreads those loads over several trips.
+// `kReaders` threads share each quad of the output: one, those of a lane group, or those of a
+// block. With `kInFlight` loads each, enough of them make the whole merge one trip to the L2. The
+// launch bounds grant the registers without which the compiler spreads those loads over several
+// trips.
 template <int kReaders, int kInFlight>
 __global__ void __launch_bounds__(kThreads, 4)
     MergeSplitsKernel(Attention::Args args, SplitResults splits, Divisor quads_per_row,
@@ -53,7 +54,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   attention::Sequence lone;
   lone.num_queries = args.max_queries;
   const SplitSequence sequence = args.batch == 1 && !args.query_offsets
-                                     ? SplitSequence(lone, 0, splits.num_slots())
+                                     ? SplitSequence(lone, 0, splits.max_parts())
                                      : splits.sequence(blockIdx.y);
   const int num_parts =
       sequence.num_parts > 1 && query < sequence.num_queries ? sequence.num_parts : 0;
@@ -65,8 +66,8 @@ __global__ void __launch_bounds__(kThreads, 4)
     for (int i = 0; i < kInFlight; ++i) {
       // Repeating the last part, where a test would do, keeps all the loads together.
       const int part = attention::Min(first + i * kReaders, num_parts - 1);
-      const int at = splits.RowOf(sequence.first_slot + part, query, head);
-      parts[i] = {splits.weight(at), splits.quads(at)[quad]};
+      const int at = splits.RowOf(sequence.first_part + part, query, head);
+      parts[i] = {splits.softmax(at), splits.quads(at)[quad]};
     }
     // A weight of zero would not do for the repeats: it would turn an infinite value into NaN.
 #pragma unroll
@@ -77,16 +78,16 @@ __global__ void __launch_bounds__(kThreads, 4)
     own = PartialAttention::Merge(parts);
   }
 
-  if constexpr (kReaders > 1) own = MergeInTeam(own);
-  if constexpr (kReaders * kLineQuads > kTeamThreads) {
-    __shared__ PartialAttention of_team[kTeams][kLineQuads];
-    if (threadIdx.x % kTeamThreads < kLineQuads) {
-      of_team[threadIdx.x / kTeamThreads][threadIdx.x % kLineQuads] = own;
+  if constexpr (kReaders > 1) own = MergeInLaneGroup(own);
+  if constexpr (kReaders * kLineQuads > kGroupLanes) {
+    __shared__ PartialAttention of_group[kGroups][kLineQuads];
+    if (threadIdx.x % kGroupLanes < kLineQuads) {
+      of_group[threadIdx.x / kGroupLanes][threadIdx.x % kLineQuads] = own;
     }
     __syncthreads();
-    PartialAttention parts[kTeams];
+    PartialAttention parts[kGroups];
 #pragma unroll
-    for (int i = 0; i < kTeams; ++i) parts[i] = of_team[i][threadIdx.x % kLineQuads];
+    for (int i = 0; i < kGroups; ++i) parts[i] = of_group[i][threadIdx.x % kLineQuads];
     own = PartialAttention::Merge(parts);
   }
   if (reader != 0 || num_parts == 0) return;
@@ -106,7 +107,7 @@ void Merge(const Context& context, const Attention::Args& args, const SplitResul
 }  // namespace
 
 void MergeSplits(const Context& context, const Attention::Args& args, const SplitResults& splits) {
-  const int usual_parts = splits.num_slots() / splits.num_sequences();
+  const int usual_parts = splits.max_parts() / splits.num_sequences();
   if (usual_parts <= 4) return Merge<1, 8>(context, args, splits);
   if (usual_parts <= 16) return Merge<4, 4>(context, args, splits);
   if (usual_parts <= 64) return Merge<16, 4>(context, args, splits);

@@ -5,12 +5,27 @@
 #include "core/define.h"
 #include "infini/ops/flash_attention.h"
 #include "ops/attention/lowering.h"
+#include "primitives/attention/padding.h"
 
 namespace infini::ops {
 namespace {
 
 using attention::kRagged;
 using attention::kTokensThenHeads;
+
+void SetKeyLengths(Attention::Args& lowered, const FlashAttnVarlenFunc::Args& args) {
+  const bool needs_offsets = !args.seqused_k || !args.block_table;
+  Require(args.cu_seqlens_k || !needs_offsets,
+          "cu_seqlens_k may be None only with both seqused_k and block_table");
+  if (args.cu_seqlens_k) {
+    const attention::Indices offsets =
+        attention::IndicesOf({"cu_seqlens_k", *args.cu_seqlens_k}, lowered.batch + 1);
+    if (needs_offsets) lowered.key_offsets = offsets;
+  }
+  if (args.seqused_k) {
+    lowered.key_lengths = attention::IndicesOf({"seqused_k", *args.seqused_k}, lowered.batch);
+  }
+}
 
 Attention::Args Describe(const FlashAttnVarlenFunc::Args& args) {
   Require(args.dropout_p == 0, "dropout_p must be 0, got ", args.dropout_p);
@@ -23,14 +38,14 @@ Attention::Args Describe(const FlashAttnVarlenFunc::Args& args) {
       attention::Describe({"q", args.q}, {"k", args.k}, {"v", args.v}, {"out", args.out}, kRagged,
                           args.block_table ? kTokensThenHeads : kRagged, args.softmax_scale);
   attention::SetRaggedQueries(lowered, {"cu_seqlens_q", args.cu_seqlens_q}, args.max_seqlen_q);
-  lowered.key_offsets =
-      attention::IndicesOf({"cu_seqlens_k", args.cu_seqlens_k}, lowered.batch + 1);
+  SetKeyLengths(lowered, args);
   if (args.block_table) attention::SetPages(lowered, {"block_table", *args.block_table});
   lowered.max_keys = static_cast<int>(std::min<std::int64_t>(lowered.max_keys, args.max_seqlen_k));
   attention::SetWindow(lowered, args.causal, args.window_size);
   attention::SetSoftcap(lowered, args.softcap);
   attention::SetAlibi(lowered, args.alibi_slopes);
-  attention::SetFp8Scales(lowered, args.k_scale, args.v_scale);
+  attention::SetSinks(lowered, args.sinks);
+  attention::SetFp8Scales(lowered, args.q_scale, args.k_scale, args.v_scale);
   attention::RequireLse(lowered, args.softmax_lse, "return_attn_probs", args.return_attn_probs,
                         {args.q.size(1), args.q.size(0)});
   if (const std::optional<Tensor>& lse = args.softmax_lse) {
@@ -50,10 +65,12 @@ void RequireStatedSize(const char* name, std::int64_t stated, const char* tensor
 void FlashAttnVarlenFunc::Check(const Args& args) { Describe(args); }
 
 void FlashAttnVarlenFunc::Lower(const Context& context, const Args& args) {
-  attention::RunAttention(context, Describe(args));
+  const Attention::Args lowered = Describe(args);
+  attention::RunAttention(context, lowered);
+  if (args.seqused_k) Run<AttentionPadding>(context, {lowered});
 }
 
-INFINI_OPS_DEFINE(FlashAttnVarlenFunc, Attention);
+INFINI_OPS_DEFINE(FlashAttnVarlenFunc, Attention, AttentionPadding);
 
 void FlashAttention::Forward(const Context& context, const Arguments& arguments) {
   const Tensor query = arguments["query"];

@@ -98,7 +98,8 @@ CacheAppend::Args Describe(const Args& args) {
   attention::SetWindow(attention, args.causal, args.window_size);
   attention::SetSoftcap(attention, args.softcap);
   attention::SetAlibi(attention, args.alibi_slopes);
-  attention::SetFp8Scales(attention, args.k_scale, args.v_scale);
+  attention::SetSinks(attention, args.sinks);
+  attention::SetFp8Scales(attention, args.q_scale, args.k_scale, args.v_scale);
   SetEntries(attention, args);
   SetNewTokens(lowered, args);
   SetRotary(lowered, args);

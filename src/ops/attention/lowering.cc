@@ -16,7 +16,7 @@ int64_t SizeOf(const Tensor& tensor, int dim) {
   return dim == Layout::kNone ? 1 : Dim(tensor, dim);
 }
 
-// A stride that is never used becomes 0, so that it cannot spoil a kernel's alignment test.
+// A stride that is never used becomes 0, so that it cannot fail a kernel's alignment test.
 int64_t StrideOf(const Tensor& tensor, int dim) {
   return SizeOf(tensor, dim) > 1 ? tensor.stride(dim) : 0;
 }
@@ -154,6 +154,7 @@ void SetSoftcap(Attention::Args& args, double softcap) {
   Require(!std::isnan(softcap), "softcap must be a number, got ", softcap);
   // Kernels multiply by the inverse, which must be finite and normal. A cap of 1e30 caps nothing.
   args.softcap = softcap > 0 && softcap < 1e30 ? static_cast<float>(std::max(softcap, 1e-30)) : 0;
+  args.inverse_softcap = args.softcap > 0 ? 1 / args.softcap : 0;
 }
 
 void SetAlibi(Attention::Args& args, const std::optional<Tensor>& alibi_slopes) {
@@ -168,8 +169,19 @@ void SetAlibi(Attention::Args& args, const std::optional<Tensor>& alibi_slopes) 
                        slopes.stride(-1)};
 }
 
-void SetFp8Scales(Attention::Args& args, const std::optional<Tensor>& k_scale,
-                  const std::optional<Tensor>& v_scale) {
+void SetSinks(Attention::Args& args, const std::optional<Tensor>& sinks) {
+  if (!sinks) return;
+  RequireAnyFloat("sinks", *sinks);
+  RequireShape("sinks", *sinks, {static_cast<Tensor::Size>(args.num_heads)});
+  args.sinks = {sinks->data(), sinks->stride(0), sinks->dtype()};
+}
+
+void SetFp8Scales(Attention::Args& args, const std::optional<Tensor>& q_scale,
+                  const std::optional<Tensor>& k_scale, const std::optional<Tensor>& v_scale) {
+  if (q_scale) {
+    Fail(Error::Kind::kArgument, "q_scale must be None, since fp8 queries are not supported, got ",
+         *q_scale);
+  }
   if (!IsFp8(args.kv_dtype)) return;
   args.k_scale = Fp8ScaleOf("k_scale", k_scale, args.num_kv_heads);
   args.v_scale = Fp8ScaleOf("v_scale", v_scale, args.num_kv_heads);

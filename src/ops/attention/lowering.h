@@ -46,8 +46,9 @@ void SetWindow(Attention::Args& args, bool causal, int64_t left, int64_t right);
 void SetWindow(Attention::Args& args, bool causal, Span<Scalar> window_size);
 void SetSoftcap(Attention::Args& args, double softcap);
 void SetAlibi(Attention::Args& args, const std::optional<Tensor>& alibi_slopes);
-void SetFp8Scales(Attention::Args& args, const std::optional<Tensor>& k_scale,
-                  const std::optional<Tensor>& v_scale);
+void SetSinks(Attention::Args& args, const std::optional<Tensor>& sinks);
+void SetFp8Scales(Attention::Args& args, const std::optional<Tensor>& q_scale,
+                  const std::optional<Tensor>& k_scale, const std::optional<Tensor>& v_scale);
 
 // `softmax_lse` must be given exactly when the parameter `flag_name` is set, and have this shape.
 void RequireLse(const Attention::Args& args, const std::optional<Tensor>& softmax_lse,

@@ -1,13 +1,16 @@
 #pragma once
 
 // The primitive that every attention operator lowers to, and the rules that all its kernels share:
-// where a sequence lies, which keys a query sees, and which indices are out of range.
+// where a sequence lies, which keys a query sees, and which indices are out of range. The
+// arithmetic that they share is in score.h and finish.h.
 
 #include <cstdint>
+#include <limits>
 #include <string_view>
 
 #include "core/float_formats.h"
 #include "infini/ops/data_type.h"
+#include "primitives/attention/features.h"
 
 namespace infini::ops {
 namespace attention {
@@ -17,6 +20,8 @@ inline constexpr int kMaxHeadDim = 512;
 inline constexpr int kMaxLength = 1 << 29;
 // A window that hides nothing.
 inline constexpr int kUnbounded = 1 << 30;
+// The score of a hidden key, and the sink of a head that has none.
+inline constexpr float kNoScore = -std::numeric_limits<float>::infinity();
 
 // A tensor `[entry, token, head, dim]`, with strides in elements. An entry is a sequence of a dense
 // batch, or a page. A ragged tensor has one entry, and an `entry_stride` of 0.
@@ -71,6 +76,17 @@ struct HeadValues {
 
   INFINI_OPS_HOST_DEVICE float At(int64_t sequence, int64_t head, float otherwise) const {
     return data != nullptr ? data[sequence * sequence_stride + head * head_stride] : otherwise;
+  }
+};
+
+// Optional scores `[head]`, of any float dtype.
+struct Sinks {
+  const void* data = nullptr;
+  int64_t head_stride = 0;
+  DataType dtype = DataType::kFloat32;
+
+  INFINI_OPS_HOST_DEVICE float At(int64_t head) const {
+    return data != nullptr ? LoadFloat(data, dtype, head * head_stride) : kNoScore;
   }
 };
 
@@ -130,15 +146,18 @@ INFINI_OPS_HOST_DEVICE constexpr T Max(T a, T b) {
 //   s[j] = scale * k_scale[g] * dot(q[i], k[j])
 //   s[j] = softcap * tanh(s[j] / softcap)                    if softcap > 0
 //   s[j] += mask[i, j] - alibi_slope * |i + diagonal - j|    a mask of false or -inf hides the key
-//   out[i] = v_scale[g] * softmax(s) @ v,  lse[i] = log(sum(exp(s)))
+//   lse[i] = log(sum(exp(s)) + exp(sinks[h]))
+//   out[i] = v_scale[g] * exp(s - lse[i]) @ v
 //
-// A query that sees no key gives zeros and an `lse` of +inf. `scale` may be zero or negative. Keys,
-// values and page ids outside `VisibleKeys` of a whole sequence may hold anything.
+// A query that sees no key gives zeros, and an `lse` of its sink or else +inf. `scale` may be zero
+// or negative. Keys, values and page ids outside `VisibleKeys` of a whole sequence may hold
+// anything.
 //
 // Kernels may assume `HasOutput()`, and on the CPU that every index has been checked. `head_dim`
 // and every key count may be 0, and a dimension of size 1 has stride 0.
 struct Attention {
   static constexpr std::string_view kName = "attention";
+  using Feature = attention::Feature;
 
   struct Args {
     DataType dtype = DataType::kFloat32;     // Of `q` and `out`: fp16, bf16 or fp32.
@@ -163,7 +182,8 @@ struct Attention {
     int64_t kv_entries = 0;  // The size of `k` and `v` along their entries (or pages),
     int64_t kv_tokens = 0;   // and along their tokens (the page size).
 
-    // A sequence's length comes from `key_offsets`, else `key_lengths`, else it is `max_keys`.
+    // A sequence's length comes from `key_lengths`, else `key_offsets`, else it is `max_keys`.
+    // With both, it must end by the next offset.
     attention::Indices key_offsets;  // `[batch + 1]` running totals, paged or not.
     attention::Indices key_lengths;  // `[batch]`, not counting `appended_keys`.
     int appended_keys = 0;
@@ -182,13 +202,19 @@ struct Attention {
 
     float scale = 1.0F;
     float softcap = 0.0F;
+    float inverse_softcap = 0.0F;
     attention::HeadValues alibi_slopes;      // By query head.
     attention::HeadValues k_scale, v_scale;  // By KV head, for fp8.
+    attention::Sinks sinks;
 
     INFINI_OPS_HOST_DEVICE int group_size() const { return num_heads / num_kv_heads; }
 
     INFINI_OPS_HOST_DEVICE bool HasOutput() const {
       return batch > 0 && num_heads > 0 && max_queries > 0 && value_dim > 0;
+    }
+
+    bool HasWindow() const {
+      return attention::Min(window_left, window_right) < attention::kUnbounded;
     }
 
     // The number of positions that one sequence can address.
@@ -260,7 +286,7 @@ struct Attention {
     }
 
     INFINI_OPS_HOST_DEVICE attention::BadIndex FindKeys(attention::Sequence& sequence) const {
-      const int64_t longest = attention::Min<int64_t>(capacity(), attention::kMaxLength);
+      int64_t longest = attention::Min<int64_t>(capacity(), attention::kMaxLength);
       int64_t first = 0;
       int64_t length = max_keys;
       int64_t entry = key_offsets ? 0 : sequence.index;
@@ -271,8 +297,9 @@ struct Attention {
         const attention::BadIndex bad = CheckSpan(key_offsets, begin, end, total, longest);
         if (bad) return bad;
         first = block_table ? 0 : begin;
-        length = end - begin;
-      } else if (key_lengths) {
+        length = longest = end - begin;
+      }
+      if (key_lengths) {
         const int64_t cached = key_lengths.At(sequence.index);
         const int64_t limit = attention::Min<int64_t>(longest - appended_keys, max_cached_keys) + 1;
         if (cached < 0 || cached >= limit) return {key_lengths.name, cached, limit};
@@ -301,5 +328,23 @@ struct Attention {
     }
   };
 };
+
+inline Features FeaturesOf(const Attention::Args& args) {
+  using attention::Feature;
+  return Features(args.dtype, args.kv_dtype)
+      .AddIf(static_cast<bool>(args.query_offsets), Feature::kRaggedQueries)
+      .AddIf(static_cast<bool>(args.key_offsets), Feature::kKeyOffsets)
+      .AddIf(static_cast<bool>(args.key_lengths), Feature::kKeyLengths)
+      .AddIf(static_cast<bool>(args.kv_entry_ids), Feature::kEntryIds)
+      .AddIf(static_cast<bool>(args.left_pads), Feature::kLeftPads)
+      .AddIf(static_cast<bool>(args.block_table), Feature::kPages)
+      .AddIf(args.HasWindow(), Feature::kWindow)
+      .AddIf(args.top_left, Feature::kTopLeft)
+      .AddIf(args.softcap > 0, Feature::kSoftcap)
+      .AddIf(args.alibi_slopes.data != nullptr, Feature::kAlibi)
+      .AddIf(args.mask.data != nullptr, attention::MaskFeature(args.mask_dtype, args.dtype))
+      .AddIf(args.sinks.data != nullptr, Feature::kSinks)
+      .AddIf(args.lse.data != nullptr, Feature::kLogSumExp);
+}
 
 }  // namespace infini::ops

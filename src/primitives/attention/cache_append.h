@@ -55,6 +55,7 @@ struct Rotary {
 // `rotary`, the new keys and a copy of the queries are turned first.
 struct CacheAppend {
   static constexpr std::string_view kName = "cache_append";
+  using Feature = attention::Feature;
 
   struct Args {
     Attention::Args attention;
@@ -159,5 +160,10 @@ struct CacheAppend {
     }
   };
 };
+
+inline Features FeaturesOf(const CacheAppend::Args& args) {
+  return Features(FeaturesOf(args.attention), attention::Feature::kAppend)
+      .AddIf(static_cast<bool>(args.rotary), attention::Feature::kRotary);
+}
 
 }  // namespace infini::ops

@@ -8,6 +8,7 @@
 
 #include "infini/ops/flash_attn_varlen_func.h"
 #include "infini/ops/flash_attn_with_kvcache.h"
+#include "primitives/attention/operator_features.h"
 #include "torch/flash_arguments.h"
 #include "torch/linked/provider_call.h"
 #include "torch/slots.h"
@@ -28,7 +29,7 @@ bool ShiftsLogSumExp(const Args& args) {
 }
 
 bool LinkedVarlen(const Context& /*context*/, const FlashAttnVarlenFunc::Args& args) {
-  if (!FlashTakes(args.q, args.k, args.v) || ShiftsLogSumExp(args)) return false;
+  if (!FlashTakes(args.q, args.v) || ShiftsLogSumExp(args)) return false;
   if (args.block_table && !(FlashTakesCache(args.k, true) && FlashTakesCache(args.v, true))) {
     return false;
   }
@@ -67,7 +68,7 @@ c10::IValue LengthsOf(const FlashAttnWithKvcache::Args& args, const at::Tensor& 
 
 bool LinkedKvcache(const Context& /*context*/, const FlashAttnWithKvcache::Args& args) {
   const bool is_paged = args.block_table.has_value();
-  if (!FlashTakes(args.q, args.k_cache, args.v_cache) || !FlashTakesCache(args.k_cache, is_paged) ||
+  if (!FlashTakes(args.q, args.v_cache) || !FlashTakesCache(args.k_cache, is_paged) ||
       !FlashTakesCache(args.v_cache, is_paged)) {
     return false;
   }
@@ -117,9 +118,18 @@ bool HasKvcacheForwarder(Device::Type platform) {
   return HasFlashPackage(platform) && HasTorchKernel(kFlashKvcache, platform);
 }
 
+using attention::Feature;
+
+constexpr Features kPackageFeatures(kHalfFloats, Feature::kPages, Feature::kWindow,
+                                    Feature::kSoftcap, Feature::kAlibi, Feature::kLogSumExp);
+constexpr Features kCacheFeatures(Feature::kKeyLengths, Feature::kEntryIds, Feature::kLeftPads,
+                                  Feature::kAppend, Feature::kRotary);
+
 [[maybe_unused]] const bool kFlashLinked[] = {
-    AddKernel<FlashAttnVarlenFunc, LinkedVarlen, HasFlashPackage>(kLinkedSlot, kFlashVarlen),
-    AddKernel<FlashAttnWithKvcache, LinkedKvcache, HasKvcacheForwarder>(kLinkedSlot, kFlashKvcache),
+    AddKernel<FlashAttnVarlenFunc, LinkedVarlen, HasFlashPackage>(kLinkedSlot, kFlashVarlen,
+                                                                  kPackageFeatures),
+    AddKernel<FlashAttnWithKvcache, LinkedKvcache, HasKvcacheForwarder>(
+        kLinkedSlot, kFlashKvcache, Features(kPackageFeatures, kCacheFeatures)),
 };
 
 }  // namespace

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/check.h"
+#include "primitives/attention/operator_features.h"
 #include "torch/flash_arguments.h"
 #include "torch/plain_attention.h"
 #include "torch/slots.h"
@@ -21,9 +22,7 @@ namespace infini::ops::torch_backend {
 namespace {
 
 bool AtenFlashAttention(const Context& context, const FlashAttnVarlenFunc::Args& args) {
-  // Torch builds the kernel without these three.
-  if (args.block_table || args.alibi_slopes || args.softcap > 0) return false;
-  if (!FlashTakes(args.q, args.k, args.v) || args.cu_seqlens_q.numel() < 2) return false;
+  if (!FlashTakes(args.q, args.v) || args.cu_seqlens_q.numel() < 2) return false;
   if (!HasTorchKernel("aten::_flash_attention_forward", context.device.type())) return false;
   const VarlenInputs in(args);
   const auto results = at::_flash_attention_forward(
@@ -55,14 +54,15 @@ at::Tensor Dequantized(const Tensor& tokens, const std::optional<Tensor>& scale)
 }
 
 bool AtenPlainAttention(const Context& /*context*/, const FlashAttnVarlenFunc::Args& args) {
-  if (args.block_table || args.alibi_slopes) return false;
+  if (!args.cu_seqlens_k) return false;
   const auto queries =
       ReadOffsets("cu_seqlens_q", args.cu_seqlens_q, Dim(args.q, 0), args.max_seqlen_q);
-  const auto keys = ReadOffsets("cu_seqlens_k", args.cu_seqlens_k, Dim(args.k, 0), Dim(args.k, 0));
+  const auto keys = ReadOffsets("cu_seqlens_k", *args.cu_seqlens_k, Dim(args.k, 0), Dim(args.k, 0));
   const auto head_dim = static_cast<double>(std::max<Tensor::Size>(args.q.size(2), 1));
-  const AttentionOptions options{args.softmax_scale.value_or(1 / std::sqrt(head_dim)), args.softcap,
-                                 WindowSide(args.window_size[0]),
-                                 args.causal ? 0 : WindowSide(args.window_size[1])};
+  AttentionOptions options{args.softmax_scale.value_or(1 / std::sqrt(head_dim)), args.softcap,
+                           WindowSide(args.window_size[0]),
+                           args.causal ? 0 : WindowSide(args.window_size[1])};
+  if (args.sinks) options.sinks = Borrow(*args.sinks);
   for (std::size_t b = 1; b < queries.size(); ++b) {
     const auto own_queries = [&](const Tensor& tensor, Tensor::Index dim) {
       return Narrow(tensor, dim, queries[b - 1], queries[b] - queries[b - 1]);
@@ -79,9 +79,18 @@ bool AtenPlainAttention(const Context& /*context*/, const FlashAttnVarlenFunc::A
   return true;
 }
 
+using attention::Feature;
+
+// Torch builds its fused kernel without pages, ALiBi and a soft cap.
+constexpr Features kFusedFeatures(kHalfFloats, Feature::kWindow, Feature::kLogSumExp);
+constexpr Features kPlainFeatures(kFloats, kFloat8s, Feature::kWindow, Feature::kSoftcap,
+                                  Feature::kSinks, Feature::kLogSumExp);
+
 [[maybe_unused]] const bool kVarlenAdded[] = {
-    AddKernel<FlashAttnVarlenFunc, AtenFlashAttention>(kAtenSlot, "AtenFlashAttention"),
-    AddKernel<FlashAttnVarlenFunc, AtenPlainAttention>(kAtenSlot, "AtenPlainAttention"),
+    AddKernel<FlashAttnVarlenFunc, AtenFlashAttention>(kAtenSlot, "AtenFlashAttention",
+                                                       kFusedFeatures, /*priority=*/1),
+    AddKernel<FlashAttnVarlenFunc, AtenPlainAttention>(kAtenSlot, "AtenPlainAttention",
+                                                       kPlainFeatures),
 };
 
 }  // namespace

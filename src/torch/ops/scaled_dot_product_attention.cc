@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/views.h"
+#include "primitives/attention/operator_features.h"
 #include "torch/flash_arguments.h"
 #include "torch/slots.h"
 #include "torch/tensors.h"
@@ -60,8 +61,10 @@ bool TorchAttention(const Context& /*context*/, const ScaledDotProductAttention:
   return true;
 }
 
-[[maybe_unused]] const bool kAttentionAdded =
-    AddKernel<ScaledDotProductAttention, TorchAttention>(kHandWrittenSlot, "TorchAttention");
+[[maybe_unused]] const bool kAttentionAdded = AddKernel<ScaledDotProductAttention, TorchAttention>(
+    kHandWrittenSlot, "TorchAttention",
+    Features(kFloats, attention::kMasks, attention::Feature::kWindow,
+             attention::Feature::kDropout));
 
 }  // namespace
 }  // namespace infini::ops::torch_backend

@@ -2,6 +2,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/check.h"
 #include "core/views.h"
 #include "primitives/attention/valid_indices.h"
 #include "torch/plain_attention.h"
@@ -58,6 +59,13 @@ class HostProblem {
                        DataType::kFloat32, {values.head_stride, std::int64_t{1}}));
   }
 
+  // `[heads]`, or undefined if there are none.
+  at::Tensor Sinks() const {
+    if (args.sinks.data == nullptr) return {};
+    return Borrow(View(args.sinks.data, {std::int64_t{args.num_heads}}, args.sinks.dtype,
+                       {args.sinks.head_stride}));
+  }
+
   // Calls `visit(rows of the cache, how many keys came before)` for each page of the keys.
   template <typename Visit>
   void ForEachRun(const Operand& cache, std::int64_t dim, const Sequence& sequence,
@@ -103,7 +111,7 @@ void AttendOne(const HostProblem& problem, const Sequence& sequence, const at::T
   const auto [out, lse] = PlainAttention(
       q, gather(args.k, args.head_dim, args.k_scale), gather(args.v, args.value_dim, args.v_scale),
       {args.scale, args.softcap, args.window_left, args.window_right,
-       problem.PerHead(args.alibi_slopes, sequence.index, args.num_heads)});
+       problem.PerHead(args.alibi_slopes, sequence.index, args.num_heads), problem.Sinks()});
   Store(out, problem.QueryRows(args.out, args.dtype, sequence, args.value_dim));
   if (args.lse.data == nullptr) return;
   Store(lse.t().unsqueeze(2), problem.QueryRows(args.lse, DataType::kFloat32, sequence, 1));
@@ -150,12 +158,23 @@ at::Tensor QueriesOf(const HostProblem& problem, const Sequence& sequence) {
 }  // namespace
 
 bool TorchAttend(const Context& context, const Attention::Args& args) {
-  // Only `scaled_dot_product_attention` has these, and it has a slot of its own.
-  if (args.top_left || args.mask.data != nullptr) return false;
   const HostProblem problem(context, args);
   for (const Sequence& sequence : problem.sequences) {
     if (sequence.num_queries > 0) AttendOne(problem, sequence, QueriesOf(problem, sequence));
   }
+  return true;
+}
+
+bool TorchFinishPadding(const Context& context, const AttentionPadding::Args& args) {
+  const HostProblem problem(context, args.attention);
+  const AttentionPadding::Args on_host{problem.args};
+  Sequence padding;
+  padding.first_query = on_host.FirstToken();
+  if (const attention::BadIndex bad = on_host.CheckFirstToken(padding.first_query)) {
+    RequireIndex(bad.name, bad.value, bad.limit);
+  }
+  padding.num_queries = static_cast<int>(problem.args.query_tokens - padding.first_query);
+  if (padding.num_queries > 0) AttendOne(problem, padding, QueriesOf(problem, padding));
   return true;
 }
 

@@ -7,6 +7,7 @@
 #include "infini/ops/flash_attn_with_kvcache.h"
 #include "infini/ops/reshape_and_cache_flash.h"
 #include "infini/ops/rotary_embedding_and_cache.h"
+#include "primitives/attention/operator_features.h"
 #include "torch/primitives/primitives.h"
 #include "torch/slots.h"
 
@@ -28,9 +29,19 @@ bool LowerInSlot(const Context& context, const typename Op::Args& args) {
   return true;
 }
 
+using attention::Feature;
+
+// Masks and `kTopLeft` come only from `scaled_dot_product_attention`, which has a slot of its own.
+constexpr Features kAttends(kFloats, kFloat8s, Feature::kRaggedQueries, Feature::kKeyOffsets,
+                            Feature::kKeyLengths, Feature::kEntryIds, Feature::kLeftPads,
+                            Feature::kPages, Feature::kWindow, Feature::kSoftcap, Feature::kAlibi,
+                            Feature::kSinks, Feature::kLogSumExp);
+constexpr Features kAppends(kAttends, Feature::kAppend, Feature::kRotary);
+constexpr Features kPads(kAttends, Feature::kPaddedQueries);
+
 bool LowerVarlen(const Context& context, const FlashAttnVarlenFunc::Args& args) {
   // With no slot named, slot 8 comes next and may have a fused kernel.
-  if (!context.slot && !args.block_table && !args.alibi_slopes) return false;
+  if (!context.slot && !args.block_table && !args.alibi_slopes && !args.seqused_k) return false;
   return LowerInSlot<FlashAttnVarlenFunc>(context, args);
 }
 
@@ -43,10 +54,12 @@ bool AddFallback(std::string_view name = "Lowered", Features supported = {}) noe
     AddFallback<RotateHeads, TorchRotateHeads>("TorchRotateHeads", kPlainRotations),
     AddFallback<WriteCache, TorchWriteCache>("TorchWriteCache",
                                              Features(kSlotWrites, WriteCache::Feature::kAppend)),
-    AddFallback<Attention, TorchAttend>("TorchAttend"),
-    AddFallback<CacheAppend, TorchAppendAndAttend>("TorchAppendAndAttend"),
-    AddFallback<FlashAttnVarlenFunc, LowerVarlen, Attention>(),
-    AddFallback<FlashAttnWithKvcache, LowerInSlot<FlashAttnWithKvcache>, Attention>(),
+    AddFallback<Attention, TorchAttend>("TorchAttend", kAttends),
+    AddFallback<CacheAppend, TorchAppendAndAttend>("TorchAppendAndAttend", kAppends),
+    AddFallback<AttentionPadding, TorchFinishPadding>("TorchFinishPadding", kPads),
+    AddFallback<FlashAttnVarlenFunc, LowerVarlen, Attention>("Lowered", kPads),
+    AddFallback<FlashAttnWithKvcache, LowerInSlot<FlashAttnWithKvcache>, Attention>("Lowered",
+                                                                                    kAppends),
     AddFallback<ReshapeAndCacheFlash, LowerInSlot<ReshapeAndCacheFlash>, WriteCache>("Lowered",
                                                                                      kSlotWrites),
     AddFallback<RotaryEmbeddingAndCache, LowerInSlot<RotaryEmbeddingAndCache>, WriteCache>(

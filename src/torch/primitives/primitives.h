@@ -8,6 +8,7 @@
 #include "core/context.h"
 #include "primitives/attention/attention.h"
 #include "primitives/attention/cache_append.h"
+#include "primitives/attention/padding.h"
 #include "primitives/cache/rotate_heads.h"
 #include "primitives/cache/write_cache.h"
 
@@ -17,9 +18,10 @@ namespace infini::ops::torch_backend {
 bool TorchRotateHeads(const Context& context, const RotateHeads::Args& args);
 bool TorchWriteCache(const Context& context, const WriteCache::Args& args);
 
-// These two read lengths and page ids on the host, and work a sequence at a time.
+// These three read lengths and page ids on the host, and work a sequence at a time.
 bool TorchAttend(const Context& context, const Attention::Args& args);
 bool TorchAppendAndAttend(const Context& context, const CacheAppend::Args& args);
+bool TorchFinishPadding(const Context& context, const AttentionPadding::Args& args);
 
 // `heads` in fp32 with its first pairs turned; `cos` and `sin` broadcast to `[..., heads, pairs]`.
 at::Tensor Turned(const at::Tensor& heads, const at::Tensor& cos, const at::Tensor& sin,

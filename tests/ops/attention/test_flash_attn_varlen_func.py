@@ -84,24 +84,32 @@ def arguments_of(target, problem):
     }
 
 
+def run_and_check(target, problem):
+    arguments = arguments_of(target, problem) | problem.options(target)
+    lse = target.output(arguments["q"].shape[1::-1], FP32, problem.layout)
+    kernels = target.run(
+        ops.flash_attn_varlen_func, **arguments, return_attn_probs=True, softmax_lse=lse
+    )
+    Expected.join(problem.expected, torch.cat).check(arguments["out"], lse.T)
+    return kernels
+
+
 @pytest.mark.parametrize(
     "problem", [smoke(RAGGED.but(page=16, causal=True)), *PROBLEMS, *LARGE], ids=str
 )
 def test_varlen(target, problem):
-    arguments = arguments_of(target, problem) | problem.options(target)
-    lse = target.output(arguments["q"].shape[1::-1], FP32, problem.layout)
-    target.run(ops.flash_attn_varlen_func, **arguments, return_attn_probs=True, softmax_lse=lse)
-    Expected.join(problem.expected, torch.cat).check(arguments["out"], lse.T)
+    run_and_check(target, problem)
 
 
 @pytest.mark.slots(8)
-@cases("form", ["full", "upstream", "short"])
+@cases("form", ["full", "with scales", "upstream", "short"])
 def test_positional_forms(target, form):
     problem = Problem(((20, 33), (5, 5)), causal=form != "short")
     q, k, v, *offsets, max_q, max_k, out = arguments_of(target, problem).values()
     options = (0.0, None, True, [-1, -1], 0.0)
     rest = {
         "full": (None, None, max_q, max_k, *options, False, False, out, None, None),
+        "with scales": (None, None, max_q, max_k, *options, False, False, out, *[None] * 4),
         "upstream": (max_q, max_k, *options, None, False, False, None, out),
         "short": (max_q, max_k, out),
     }[form]
@@ -259,6 +267,17 @@ def test_a_sequence_may_not_exceed_max_seqlen_q(target, limit):
         ({"cu_seqlens_q": torch.zeros(2)}, TypeError, "cu_seqlens_q must have dtype.*float32"),
         ({"alibi_slopes": torch.ones(2)}, ValueError, r"alibi_slopes must have shape \[4\] or"),
         ({"block_table": torch.zeros(1, 1).int()}, ValueError, "k must have rank 4"),
+        ({"sinks": torch.ones(2)}, ValueError, r"sinks must have shape \[4\], got \[2\]"),
+        ({"sinks": torch.ones(4).int()}, TypeError, "sinks must have dtype.*int32"),
+        ({"q_scale": torch.ones(1)}, ValueError, r"q_scale must be None.*float32 \[1\]"),
+        ({"seqused_k": torch.ones(2).int()}, ValueError, r"seqused_k must have shape \[1\]"),
+        ({"seqused_k": torch.ones(1)}, TypeError, "seqused_k must have dtype.*float32"),
+        ({"cu_seqlens_k": None}, ValueError, "cu_seqlens_k may be None only with both"),
+        (
+            {"cu_seqlens_k": None, "seqused_k": torch.ones(1).int()},
+            ValueError,
+            "cu_seqlens_k may be None only with both",
+        ),
     ],
 )
 def test_errors(target, change, error, pattern):

@@ -245,6 +245,31 @@ def test_an_fp8_cache_saturates(target):
     assert_close(out.flatten(), [1.0, 3, 896, -896])
 
 
+@cases("fp8", [E4M3, E5M2])
+@cases("batch_size, keys", [(1, 16), (1, 600), (40, 48)])
+@cases("gap", [8, 18, 20.5, 21, 40])
+def test_bf16_keeps_small_weights_on_an_fp8_cache(target, gap, batch_size, keys, fp8):
+    """The first key leads by `gap` and has the value 0, so the result is the others' weight."""
+    q = torch.zeros(batch_size, 1, 2, 16, dtype=BF16)
+    k, v = torch.zeros(1, keys, 1, 16), torch.ones(1, keys, 1, 16)
+    q[..., 0], k[0, 0, 0, 0], v[0, 0] = gap, 1, 0
+    out = target.output(q.shape, BF16)
+    tensors = map(target.input, (q, k.to(fp8), v.to(fp8)))
+    options = {"cache_batch_idx": target.input([0] * batch_size), "softmax_scale": 1.0, "out": out}
+    target.run(ops.flash_attn_with_kvcache, *tensors, **options)
+    others = (keys - 1) * math.exp(-gap)
+    assert_close(out, torch.full(q.shape, others / (1 + others), dtype=torch.float64))
+
+
+@cases("score", [-3e9, -(2.0**27), 2.0**25, 2.0**27 + 16, 3e9])
+def test_huge_scores_on_an_fp8_cache(target, score):
+    q = target.input(rows_of([1], 16, BF16)[None])
+    k, v = (target.input(rows_of(x, 16, FP32)[None].to(E4M3)) for x in ([1] * 32, [2, 4] * 16))
+    out = target.output(q.shape, BF16)
+    target.run(ops.flash_attn_with_kvcache, q, k, v, softmax_scale=score / 16, out=out)
+    assert_close(out.flatten(), [3.0] * 16)
+
+
 def test_appending_needs_no_queries(target):
     caches = [one_head(target, [[1, 2]]) for _ in "kv"]
     q, new = target.output((1, 0, 1, 8), FP16), one_head(target, [[7]])
@@ -369,6 +394,8 @@ FP8_CACHES = dict.fromkeys(["k_cache", "v_cache"], nans((2, 8, 2, 64), E4M3))
         ),
         ({"return_softmax_lse": True}, ValueError, "softmax_lse must be given"),
         ({"num_splits": -1}, ValueError, "num_splits must not be negative, got -1"),
+        ({"sinks": torch.ones(1, 4)}, ValueError, r"sinks must have shape \[4\], got \[1, 4\]"),
+        (NEW | {"q_scale": torch.ones(1)}, ValueError, "q_scale must be None"),
     ],
 )
 def test_errors(target, change, error, pattern):

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.cuda
 
 BF16, FP16 = torch.bfloat16, torch.float16
 KERNELS = {"sm80": "sm80/MmaPrefillAttention", "sm90": "sm90/HopperPrefillAttention"}
+PLAIN, SCORED, MMA = KERNELS["sm90"], "sm90/HopperScoredPrefillAttention", KERNELS["sm80"]
 DIMS = [64, 128, 256]
 BATCH = Problem(((150, 150), (70, 333)), causal=True, dim=128)
 
@@ -41,32 +42,45 @@ def varlen(gpu, problem):
 
 
 @cases(
-    "change, suits_hopper",
+    "change, on_hopper",
     [
-        *(({"dim": dim}, True) for dim in (*DIMS, 8, 96, 192)),
-        ({"dim": 192, "value_dim": 128, "dtype": BF16}, True),
-        ({"dim": 160, "value_dim": 72, "page": 16}, True),
-        ({"page": 8}, True),
-        ({"page": 48, "heads": (3, 3)}, True),
-        ({"window": (40, 0), "layout": "padded"}, True),
-        ({"page": 12}, False),
-        ({"softcap": 2.0, "dim": 256}, False),
-        ({"alibi": "head"}, False),
-        ({"fp8": torch.float8_e4m3fn, "page": 16}, False),
+        *(({"dim": dim}, PLAIN) for dim in (*DIMS, 8, 96, 192)),
+        ({"dim": 192, "value_dim": 128, "dtype": BF16}, PLAIN),
+        ({"dim": 160, "value_dim": 72, "page": 16}, PLAIN),
+        ({"page": 8}, PLAIN),
+        ({"page": 48, "heads": (3, 3)}, PLAIN),
+        ({"window": (40, 0), "layout": "padded"}, PLAIN),
+        ({"page": 12}, MMA),
+        *(({"softcap": 2.0, "dim": dim}, SCORED) for dim in DIMS),
+        ({"softcap": 2.0, "dim": 192, "value_dim": 128, "dtype": BF16}, SCORED),
+        ({"alibi": "head"}, SCORED),
+        ({"alibi": "sequence", "softcap": 3.0, "page": 16, "dim": 64}, SCORED),
+        ({"scale": -0.2}, SCORED),
+        ({"softcap": 2.0, "page": 12}, MMA),
+        ({"fp8": torch.float8_e4m3fn, "page": 16}, MMA),
     ],
 )
-def test_which_kernel_runs(gpu, change, suits_hopper):
+def test_which_kernel_runs(gpu, change, on_hopper):
     problem = BATCH.but(**change)
     arguments, kernels = varlen(gpu, problem)
-    assert kernels == [KERNELS[gpu.level if suits_hopper else "sm80"]]
+    assert kernels == [on_hopper if gpu.level == "sm90" else MMA]
     Expected.join(problem.expected, torch.cat).check(arguments["out"])
 
 
 @cases("dim", DIMS)
-@cases("heads, page", [((14, 2), None), ((12, 12), None), ((14, 2), 16)])
-def test_many_short_tiles_give_the_same_bits_every_time(gpu, dim, heads, page):
+@cases(
+    "options",
+    [
+        {},
+        {"heads": (12, 12)},
+        {"page": 16},
+        {"softcap": 3.0, "alibi": "sequence", "sink_dtype": BF16},
+    ],
+)
+def test_many_short_tiles_give_the_same_bits_every_time(gpu, dim, options):
     """With tiles of a block or two, every buffer is refilled the moment it is released."""
-    problem = Problem(((70, 131), (40, 0), (33, 20)) * 12, BF16, heads, dim, page=page, causal=True)
+    problem = Problem(((70, 131), (40, 0), (33, 20)) * 12, BF16, (14, 2), dim, causal=True)
+    problem = problem.but(**options)
     arguments, _ = varlen(gpu, problem)
     out, graph = arguments["out"], torch.cuda.CUDAGraph()
     Expected.join(problem.expected, torch.cat).check(out)

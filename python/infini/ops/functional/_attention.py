@@ -31,7 +31,7 @@ def flash_attn_varlen_func(
     k: Array,
     v: Array,
     cu_seqlens_q: Array,
-    cu_seqlens_k: Array,
+    cu_seqlens_k: Array | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
     dropout_p: float = 0.0,
@@ -46,8 +46,13 @@ def flash_attn_varlen_func(
     *,
     k_scale: Array | None = None,
     v_scale: Array | None = None,
+    q_scale: Array | None = None,
+    sinks: Array | None = None,
+    seqused_k: Array | None = None,
 ) -> Array:
     """Attention over packed sequences, as in FlashAttention. The scales are for fp8 `k` and `v`.
+
+    `sinks` is one more score for each head's rows, and `seqused_k` each sequence's number of keys.
 
     Returns `out`, or with `return_attn_probs` also the `[H, Tq]` log-sum-exp and an empty array.
     """
@@ -63,7 +68,7 @@ def flash_attn_varlen_func(
         *(q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes, block_table),
         *(max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale, causal, list(window_size)),
         *(softcap, deterministic, return_attn_probs),
-        after=(k_scale, v_scale),
+        after=(k_scale, v_scale, q_scale, sinks, seqused_k),
     )
     return (out, lse, empty) if return_attn_probs else out
 
@@ -91,6 +96,8 @@ def flash_attn_with_kvcache(
     *,
     k_scale: Array | None = None,
     v_scale: Array | None = None,
+    q_scale: Array | None = None,
+    sinks: Array | None = None,
 ) -> Array:
     """Appends `k` and `v` to the caches, if given, and attends to them, as in FlashAttention.
 
@@ -107,7 +114,7 @@ def flash_attn_with_kvcache(
         *(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx),
         *(cache_leftpad, block_table, alibi_slopes, softmax_scale, causal, list(window_size)),
         *(softcap, rotary_interleaved, num_splits, return_softmax_lse),
-        after=(k_scale, v_scale),
+        after=(k_scale, v_scale, q_scale, sinks),
     )
     if k is not None:
         framework_of("flash_attn_with_kvcache", k_cache).changed(k_cache, v_cache)

@@ -19,10 +19,4 @@ inline bool HasRowsOf(std::size_t bytes, const attention::Operand& operand, Data
          reinterpret_cast<uintptr_t>(operand.data) % bytes == 0;
 }
 
-// Whether the mask, if there is one, holds bool, fp32 or the dtype of the queries.
-inline bool HasUsualMaskType(const Attention::Args& args) {
-  return args.mask.data == nullptr || args.mask_dtype == DataType::kBool ||
-         args.mask_dtype == DataType::kFloat32 || args.mask_dtype == args.dtype;
-}
-
 }  // namespace infini::ops::gpu

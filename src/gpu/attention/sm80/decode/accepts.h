@@ -4,7 +4,8 @@
 
 namespace infini::ops::gpu {
 
-// Whether the call has few enough queries, and the dtypes and layout, for the decode kernel.
+// Whether the call has few enough queries, and the layout, for the decode kernel. The Hopper
+// kernels ask too, since their level puts them before it.
 bool DecodeAccepts(const Attention::Args& args);
 
 }  // namespace infini::ops::gpu

@@ -1,6 +1,6 @@
 // Attention for a few queries per sequence, which is bound by reading K and V.
 //
-// A warp is one worker (see decode_schedule.cuh) for one column: 16 rows of one KV head. The warps
+// A warp is one worker (see schedule.cuh) for one column: 16 rows of one KV head. The warps
 // of a block have neighbouring heads and keep in step, so that they read adjacent memory. Each has
 // a `cp.async` ring and a softmax of its own. It writes the output of a sequence that it has to
 // itself, and otherwise leaves its part for `MergeSplits`.
@@ -12,13 +12,13 @@
 #include <cstdlib>
 
 #include "core/strided.h"
+#include "gpu/attention/hidden_nans.h"
 #include "gpu/attention/sm80/decode/loader.cuh"
 #include "gpu/attention/sm80/decode/prefetch.cuh"
 #include "gpu/attention/sm80/decode/rows.cuh"
 #include "gpu/attention/sm80/decode/schedule.cuh"
 #include "gpu/attention/sm80/layout.h"
 #include "gpu/attention/split.cuh"
-#include "gpu/attention/spoiled_rows.h"
 #include "gpu/base/index_guard.h"
 #include "gpu/base/launch.h"
 #include "gpu/base/scratch.h"
@@ -85,8 +85,8 @@ __global__ void __launch_bounds__(kMaxBlockWarps* kWarpSize)
 
   // Of the sequences that start in a worker only the last can be split, so either number names it.
   const bool lists_by_worker = args.batch > gridDim.y;
-  const bool is_clerk = column_number == 0 && threadIdx.x == 0;
-  if (is_clerk && lists_by_worker && gridDim.y > 1) splits.sequence(worker).num_parts = 0;
+  const bool lists_sequences = column_number == 0 && threadIdx.x == 0;
+  if (lists_sequences && lists_by_worker && gridDim.y > 1) splits.sequence(worker).num_parts = 0;
   Piece piece;
   for (Pieces<CheckedSequences> pieces(args, plan, worker); pieces.Next(piece);) {
     const Sequence& sequence = piece.sequence;
@@ -103,11 +103,11 @@ __global__ void __launch_bounds__(kMaxBlockWarps* kWarpSize)
       if (piece.is_first && piece.is_last) {
         rows.WriteOutput();
       } else {
-        // Adding its number keeps a sequence's slots apart from those of the one before it.
+        // Adding its number keeps a sequence's parts apart from those of the one before it.
         rows.WritePart(splits, worker + number());
       }
     }
-    if (!is_clerk || !piece.is_first) continue;
+    if (!lists_sequences || !piece.is_first) continue;
     guard.Report(sequence.bad);
     if (gridDim.y == 1) continue;
     splits.sequence(number()) = {sequence, worker + number(), pieces.last_worker() - worker + 1};
@@ -163,10 +163,8 @@ bool Decode(const Context& context, const Attention::Args& args) {
       CountWorkers(args, warps.per_multiprocessor * device.multiprocessors / num_columns);
   const bool has_only_lengths =
       !args.query_offsets && !args.key_offsets && !args.kv_entry_ids && !args.left_pads;
-  const Plan plan{
-      Divisor(num_workers), Divisor(args.kv_tokens), has_only_lengths,
-      args.softcap > 0 || args.alibi_slopes.data != nullptr || args.mask.data != nullptr,
-      has_only_lengths && device.overlaps_launches};
+  const Plan plan{Divisor(num_workers), Divisor(args.kv_tokens), has_only_lengths,
+                  !attention::OnlyScales(args), has_only_lengths && device.overlaps_launches};
 
   SplitResults splits;
   if (num_workers > 1) {
@@ -180,7 +178,7 @@ bool Decode(const Context& context, const Attention::Args& args) {
           warps.per_block * sizeof(typename S::Ring)},
          args, plan, splits, IndexGuard(context));
   if (num_workers > 1) MergeSplits(context, args, splits);
-  if (CanSpoilRows(args)) RedoSpoiledRows(context, args, nullptr);
+  if (CanLeakHiddenNans(args)) RedoTilesWithNans(context, args, nullptr);
   return true;
 }
 
@@ -196,11 +194,14 @@ bool DecodeWithQuery(const Context& context, const Attention::Args& args) {
 
 bool DecodeAttention(const Context& context, const Attention::Args& args) {
   if (!DecodeAccepts(args)) return false;
-  return args.dtype == DataType::kFloat16 ? DecodeWithQuery<Half>(context, args)
-                                          : DecodeWithQuery<BFloat16>(context, args);
+  return DispatchHalfFloat(
+      args.dtype, [&](auto zero) { return DecodeWithQuery<decltype(zero)>(context, args); });
 }
 
-INFINI_OPS_GPU_KERNEL(Attention, DecodeAttention, Level::kSm80, Features());
+INFINI_OPS_GPU_KERNEL(Attention, DecodeAttention, Level::kSm80,
+                      Features(kHalfFloats, kFloat8s, attention::kAddressing, attention::kScoring,
+                               Attention::Feature::kMask, attention::kFinishing),
+                      /*priority=*/1);
 
 // Whether `TileLoader` can count the chunks of a cache in 32 bits, which is up to 32 GiB.
 bool IsLoadable(const Attention::Args& args, const attention::Operand& cache, int num_dims) {
@@ -221,8 +222,7 @@ bool DecodeAccepts(const Attention::Args& args) {
                                 int64_t{args.max_queries} * args.group_size() <= kMaxRows);
   // Tiles are numbered in an `int`, whatever the lengths turn out to be.
   const bool has_few_tiles = args.batch <= (1 << 30) / TilesFor(static_cast<int>(args.capacity()));
-  return has_few_rows && HasUsualMaskType(args) && has_few_tiles &&
-         args.dtype != DataType::kFloat32 &&
+  return has_few_rows && has_few_tiles &&
          HasRowsOf(kChunkBytes, args.q, args.dtype, args.head_dim) &&
          HasRowsOf(sizeof(uint32_t), args.out, args.dtype, args.value_dim) &&
          IsLoadable(args, args.k, args.head_dim) && IsLoadable(args, args.v, args.value_dim);

@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "gpu/attention/sm80/decode/loader.cuh"
+#include "gpu/attention/softmax_state.cuh"
 #include "gpu/attention/split.cuh"
 #include "gpu/base/sm80/float8.cuh"
 #include "gpu/base/sm80/ptx.cuh"
@@ -49,43 +50,49 @@ class QueryRows {
       : args_(args),
         sequence_(sequence),
         column_(column),
-        scale_(args.scale * (kIsFp8 ? args.k_scale.At(0, column.kv_head, 1.0F) : 1.0F)) {
+        scale_(kIsFp8 ? attention::ScaleOf(args, column.kv_head) : args.scale) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       visible_[half] = args.VisibleKeys(sequence, Query(half));
-      weights_[half] = {-INFINITY, 0.0F};
+      softmax_[half] = SoftmaxState::Empty();
       LoadQuery(half);
     }
   }
 
   // Adds the tile in `stage`, which starts at `first_key`.
   __device__ void Attend(char* stage, int first_key, bool has_extras) {
-    constexpr DataType kE5M2 = DataType::kFloat8E5M2, kE4M3 = DataType::kFloat8E4M3;
-    const bool is_e5m2 = kIsFp8 && args_.kv_dtype == kE5M2;
     Scores scores;
-    is_e5m2 ? MultiplyByKeys<kE5M2>(stage, scores) : MultiplyByKeys<kE4M3>(stage, scores);
+    WithFormat([&](auto format) { MultiplyByKeys<decltype(format)::value>(stage, scores); });
     if (has_extras) AddExtras(stage, first_key, scores);
     uint32_t p[4];
     UpdateSoftmax(scores, first_key, p);
-    is_e5m2 ? MultiplyByValues<kE5M2>(stage, p) : MultiplyByValues<kE4M3>(stage, p);
+    if constexpr (kNarrowsWeights) {
+      if (HasSmallWeight(scores)) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) p[i] = PackPair<T>(scores[2 * i], scores[2 * i + 1]);
+        return WithFormat(
+            [&](auto format) { MultiplyByValues<T, decltype(format)::value>(stage, p); });
+      }
+    }
+    WithFormat([&](auto format) { MultiplyByValues<Weight, decltype(format)::value>(stage, p); });
   }
 
   // Ends the walk. The whole warp calls.
   __device__ void Finish(bool is_bad) {
 #pragma unroll
-    for (SoftmaxWeight& weight : weights_) {
-      weight.sum += __shfl_xor_sync(kAllLanes, weight.sum, 1);
-      weight.sum += __shfl_xor_sync(kAllLanes, weight.sum, 2);
-      if (is_bad) weight = SoftmaxWeight::OfBadRow();
+    for (SoftmaxState& state : softmax_) {
+      state.sum += __shfl_xor_sync(kAllLanes, state.sum, 1);
+      state.sum += __shfl_xor_sync(kAllLanes, state.sum, 2);
+      if (is_bad) state = SoftmaxState::OfBadRow();
     }
   }
 
-  __device__ void WritePart(const SplitResults& splits, int slot) const {
+  __device__ void WritePart(const SplitResults& splits, int part) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (column_.queries[half] >= sequence_.num_queries) continue;
-      const int row = splits.RowOf(slot, column_.queries[half], column_.heads[half]);
-      if (t_ == 0) splits.weight(row) = weights_[half];
+      const int row = splits.RowOf(part, column_.queries[half], column_.heads[half]);
+      if (t_ == 0) splits.softmax(row) = softmax_[half];
       auto* pairs = reinterpret_cast<float2*>(splits.quads(row));
       ForEachPair(half, [&](int pair, float first, float second) {
         pairs[pair] = {first, second};
@@ -98,15 +105,16 @@ class QueryRows {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (column_.queries[half] >= sequence_.num_queries) continue;
-      const SoftmaxWeight weight = weights_[half];
       const int64_t token = sequence_.first_query + column_.queries[half];
       const int head = column_.heads[half];
-      if (t_ == 0) weight.StoreLse(args_, sequence_.index, token, head);
+      const FinishedRow row(softmax_[half], args_.sinks.At(head), v_scale);
+      if (t_ == 0 && args_.lse.data != nullptr) {
+        *args_.lse.Row<float>(sequence_.index, token, head) = row.LogSumExp();
+      }
       auto* pairs = reinterpret_cast<uint32_t*>(args_.out.Row<T>(sequence_.index, token, head));
-      const float factor = __fdividef(v_scale, weight.sum);
       ForEachPair(half, [&](int pair, float first, float second) {
         if (2 * pair >= args_.value_dim) return;
-        pairs[pair] = weight.IsEmpty() ? 0 : PackPair<T>(first * factor, second * factor);
+        pairs[pair] = row.is_empty() ? 0 : PackPair<T>(row.Output(first), row.Output(second));
       });
     }
   }
@@ -114,11 +122,26 @@ class QueryRows {
  private:
   // Score `i` of a lane is in half `i / 2 % 2`, at `KeyOf(i)`: two fragments of 8 keys each.
   using Scores = float[8];
-  // fp8 widens to fp16 in one instruction, and weights are small enough for it.
+  // fp8 widens to fp16 in one instruction and to bf16 in four, so its weights are fp16. That lacks
+  // bf16's range: for bf16 queries the weights are kept as large as fp16 allows, and a tile in
+  // which one is still too small takes the slower way.
   using Weight = std::conditional_t<kElementBytes == 1, Half, T>;
 
   static constexpr bool kIsFp8 = kElementBytes == 1;
   static constexpr int kStepsPerChunk = Layout::kChunkDims / 4;
+  static constexpr bool kNarrowsWeights = !std::is_same_v<Weight, T>;
+  static constexpr float kLogOfLargestWeight = 11.0F;
+  static constexpr float kSmallestWeight = 0x1p-14F;
+
+  // Calls `body` with the format of an fp8 cache, as a constant.
+  template <typename Body>
+  __device__ __forceinline__ void WithFormat(const Body& body) const {
+    if (kIsFp8 && args_.kv_dtype == DataType::kFloat8E5M2) {
+      body(std::integral_constant<DataType, DataType::kFloat8E5M2>());
+    } else {
+      body(std::integral_constant<DataType, DataType::kFloat8E4M3>());
+    }
+  }
 
   __device__ int KeyOf(int i) const { return 8 * (i / 4) + 2 * t_ + i % 2; }
 
@@ -192,20 +215,14 @@ class QueryRows {
   }
 
   __device__ void AddExtras(char* stage, int first_key, Scores& scores) const {
-    if (args_.softcap > 0.0F) {
-      const float inverse = __fdividef(1.0F, args_.softcap);
-#pragma unroll
-      for (float& score : scores) score = args_.softcap * tanhf(score * inverse);
-    }
-    if (args_.alibi_slopes.data != nullptr) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int half = i / 2 % 2;
-        const int distance = Query(half) + sequence_.diagonal - first_key - KeyOf(i);
-        scores[i] -= args_.alibi_slopes.At(sequence_.index, column_.heads[half], 0.0F) *
-                     fabsf(static_cast<float>(distance));
-      }
-    }
+    const auto slope_of = [&](int i) {
+      return args_.alibi_slopes.At(sequence_.index, column_.heads[i / 2 % 2], 0.0F);
+    };
+    const auto distance_of = [&](int i) {
+      return static_cast<float>(Query(i / 2 % 2) + sequence_.diagonal - first_key - KeyOf(i));
+    };
+    // `MultiplyByKeys` has applied the scale.
+    attention::ApplyScore<AttentionMath>(scores, args_, 1.0F, slope_of, distance_of);
     if (args_.mask.data == nullptr) return;
     if (args_.mask_dtype == DataType::kBool) {
       AddMask<uint8_t>(first_key, scores);
@@ -228,14 +245,7 @@ class QueryRows {
       if (IsVisible(first_key, i)) entries[i] = row[(first_key + KeyOf(i)) * args_.mask.dim_stride];
     }
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if constexpr (std::is_same_v<Mask, uint8_t>) {
-        if (entries[i] == 0) scores[i] = -INFINITY;
-      } else {
-        const float bias = ToFloat(entries[i]);
-        scores[i] = bias == -INFINITY ? bias : scores[i] + bias;
-      }
-    }
+    for (int i = 0; i < 8; ++i) scores[i] = attention::Masked(scores[i], entries[i]);
   }
 
   // A value that the mask hides from every row may be NaN, which a weight of zero would not remove.
@@ -251,6 +261,7 @@ class QueryRows {
     __syncwarp();
   }
 
+  // Turns the scores into weights, and rounds those into `p`.
   __device__ void UpdateSoftmax(Scores& scores, int first_key, uint32_t (&p)[4]) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) scores[i] = IsVisible(first_key, i) ? scores[i] : -INFINITY;
@@ -258,28 +269,43 @@ class QueryRows {
     bool has_grown = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float own[] = {scores[2 * half], scores[2 * half + 1], scores[2 * half + 4],
-                     scores[2 * half + 5]};
-      const float old_max = weights_[half].max;
-      float max = fmaxf(fmaxf(own[0], own[1]), fmaxf(own[2], own[3]));
+      float* const low = &scores[2 * half];
+      float* const high = low + 4;
+      const float old_max = softmax_[half].max;
+      float max = fmaxf(fmaxf(low[0], low[1]), fmaxf(high[0], high[1]));
+      // Rounding up keeps the weights of huge scores within fp16 too.
+      if constexpr (kNarrowsWeights) max = __fadd_ru(max, -kLogOfLargestWeight);
       max = fmaxf(max, __shfl_xor_sync(kAllLanes, max, 1));
       max = fmaxf(fmaxf(max, old_max), __shfl_xor_sync(kAllLanes, max, 2));
       has_grown |= max != old_max && old_max != -INFINITY;
 
-      rescales[half] = Relative(old_max, max);
+      SoftmaxState raised{max, 0.0F};
+      rescales[half] = raised.WeightOf(old_max);
 #pragma unroll
-      for (float& score : own) score = Relative(score, max);
-      const float sum = (own[0] + own[1]) + (own[2] + own[3]);
-      weights_[half] = {max, weights_[half].sum * rescales[half] + sum};
-      p[half] = PackPair<Weight>(own[0], own[1]);
-      p[half + 2] = PackPair<Weight>(own[2], own[3]);
+      for (float* score : {low, low + 1, high, high + 1}) *score = raised.WeightOf(*score);
+      raised.sum = softmax_[half].sum * rescales[half] + ((low[0] + low[1]) + (high[0] + high[1]));
+      softmax_[half] = raised;
+      p[half] = PackPair<Weight>(low[0], low[1]);
+      p[half + 2] = PackPair<Weight>(high[0], high[1]);
     }
     if (!__any_sync(kAllLanes, has_grown)) return;
 #pragma unroll
     for (int i = 0; i < kDim / 2; ++i) outputs_[i / 4][i % 4] *= rescales[i / 2 % 2];
   }
 
-  template <DataType kFormat>
+  // Whether any lane has a weight that is not normal in fp16. A hidden key's counts.
+  __device__ static bool HasSmallWeight(const Scores& weights) {
+    // Floats that are not negative compare as integers, which have a three-way minimum.
+    int least = __float_as_int(kSmallestWeight);
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+      least = __vimin3_s32(least, __float_as_int(weights[i]), __float_as_int(weights[i + 1]));
+    }
+    return __any_sync(kAllLanes, least < __float_as_int(kSmallestWeight));
+  }
+
+  // `p` holds pairs of `Element`.
+  template <typename Element, DataType kFormat>
   __device__ void MultiplyByValues(const char* stage, const uint32_t (&p)[4]) {
     const uint32_t lane = threadIdx.x;
 #pragma unroll
@@ -294,11 +320,11 @@ class QueryRows {
           // The transpose moved pairs of bytes. Sort them into an even and an odd dimension.
           const uint32_t low = __byte_perm(v[2 * i], 0, 0x3120);
           const uint32_t high = __byte_perm(v[2 * i + 1], 0, 0x3120);
-          const auto widen = [](uint32_t bits) { return WidenFloat8Pair<Weight>(bits, kFormat); };
-          Mma<Weight>(outputs_[2 * chunk], p, widen(low), widen(high));
-          Mma<Weight>(outputs_[2 * chunk + 1], p, widen(low >> 16), widen(high >> 16));
+          const auto widen = [](uint32_t bits) { return WidenFloat8Pair<Element>(bits, kFormat); };
+          Mma<Element>(outputs_[2 * chunk], p, widen(low), widen(high));
+          Mma<Element>(outputs_[2 * chunk + 1], p, widen(low >> 16), widen(high >> 16));
         } else {
-          Mma<Weight>(outputs_[chunk], p, v[2 * i], v[2 * i + 1]);
+          Mma<Element>(outputs_[chunk], p, v[2 * i], v[2 * i + 1]);
         }
       }
     }
@@ -311,7 +337,7 @@ class QueryRows {
   const int g_ = static_cast<int>(threadIdx.x / 4);
   const int t_ = static_cast<int>(threadIdx.x % 4);
   attention::KeyRange visible_[2];
-  SoftmaxWeight weights_[2];  // The sums cover only this lane's keys until `Finish`.
+  SoftmaxState softmax_[2];  // The sums cover only this lane's keys until `Finish`.
   uint32_t q_[kDim / 16][4];
   float outputs_[kDim / 8][4] = {};
 };

@@ -29,7 +29,7 @@ struct Plan {
   Divisor page_size;
   bool has_only_lengths;  // No offsets, entry ids or left pads.
   bool has_extras;        // A soft cap, ALiBi or a mask.
-  bool guesses_keys;      // See decode_prefetch.cuh.
+  bool guesses_keys;      // See prefetch.cuh.
 };
 
 // A worker's part of one sequence.

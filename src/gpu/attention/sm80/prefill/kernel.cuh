@@ -6,11 +6,11 @@
 
 #include <cstdint>
 
-#include "gpu/attention/sm80/prefill/bias.cuh"
 #include "gpu/attention/sm80/prefill/mask.cuh"
 #include "gpu/attention/sm80/prefill/row_copier.cuh"
 #include "gpu/attention/sm80/tile/output.cuh"
 #include "gpu/attention/sm80/tile/schedule.cuh"
+#include "gpu/attention/sm80/tile/score.cuh"
 #include "gpu/attention/sm80/tile/softmax.cuh"
 #include "gpu/base/index_guard.h"
 #include "gpu/base/launch.h"
@@ -25,7 +25,7 @@ struct MmaParams {
   Schedule<Shape::kWarpQueries> schedule;
   Temperature temperature;
   IndexGuard guard;
-  NanAlarm* alarm;  // Null unless `CanSpoilRows`.
+  NanAlarm* alarm;  // Null unless `CanLeakHiddenNans`.
 };
 
 template <typename T, typename Shape>
@@ -86,9 +86,10 @@ class MmaTile {
       MultiplyValues(scores, seen);
     }
     const float value_scale = kPlain ? 1 : args_.v_scale.At(0, tile_.kv_head, 1);
+    const float sink = args_.sinks.At(strip_.head);
 #pragma unroll
     for (int m = 0; m < kRowTiles; ++m) {
-      FinishedRows<T>(args_, tile_, RowTile(m), softmax_[m], params_.temperature, value_scale)
+      FinishedRows<T>(args_, tile_, RowTile(m), softmax_[m], params_.temperature, sink, value_scale)
           .Store(args_, output_[m], params_.alarm);
     }
     CpAsyncWait<0>();
@@ -148,8 +149,11 @@ class MmaTile {
 
   __device__ __forceinline__ void CopyBlock(Row* rows, int dim, const void* const* sources) const {
     const auto source = [&](int row) { return sources[row]; };
-    IsFloat8() ? BlockCopier(rows).template Start<1>(dim, source)
-               : BlockCopier(rows).template Start<2>(dim, source);
+    if (IsFloat8()) {
+      BlockCopier(rows).template Start<1>(dim, source);
+    } else {
+      BlockCopier(rows).template Start<2>(dim, source);
+    }
   }
 
   // Also shows that every warp is done with the other block.
@@ -185,7 +189,7 @@ class MmaTile {
                                          bool masked) const {
 #pragma unroll
     for (int m = 0; m < kRowTiles; ++m) {
-      if constexpr (!kPlain) ApplyBias(scores[m], args_, tile_, RowTile(m), key);
+      if constexpr (!kPlain) ScoreProducts(scores[m], args_, tile_, RowTile(m), key);
       if (masked) ApplyMask<T>(scores[m], args_, tile_.sequence, RowTile(m), key);
       HideInvisible(scores[m], args_, tile_.sequence, RowTile(m).first_query, key, common);
     }

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "gpu/attention/hidden_nans.h"
 #include "gpu/attention/sm80/prefill/kernel.cuh"
 #include "gpu/attention/sm80/tile/accepts.h"
-#include "gpu/attention/spoiled_rows.h"
 #include "gpu/base/launch.h"
 #include "gpu/base/scratch.h"
 
@@ -37,12 +37,12 @@ bool LaunchMma(const Context& context, const Attention::Args& args) {
   if (args.query_offsets && args.batch > kLongBatch) {
     blocks = std::min(blocks, 4 * Shape::kBlocksPerSm * FactsOf(context).multiprocessors);
   }
-  const ZeroedCounters counters(context, CanSpoilRows(args) ? sizeof(NanAlarm) : 0);
+  const ZeroedCounters counters(context, CanLeakHiddenNans(args) ? sizeof(NanAlarm) : 0);
   auto* const alarm = counters.data<NanAlarm>();
   Launch(context, MmaPrefillKernel<T, Shape, kPlain>,
          {static_cast<unsigned>(blocks), 32 * Shape::kWarps, sizeof(MmaShared<T, Shape>)},
          {args, *schedule, Temperature::Of(kPlain ? args.scale : 1), IndexGuard(context), alarm});
-  if (alarm != nullptr) RedoSpoiledRows(context, args, alarm);
+  if (alarm != nullptr) RedoTilesWithNans(context, args, alarm);
   return true;
 }
 
@@ -64,12 +64,14 @@ bool LaunchMmaForDim(const Context& context, const Attention::Args& args) {
 
 bool MmaPrefillAttention(const Context& context, const Attention::Args& args) {
   const bool has_strided_mask = args.mask.data != nullptr && args.mask.dim_stride != 1;
-  if (!Accepts(args) || !HasUsualMaskType(args) || has_strided_mask) return false;
-  return args.dtype == DataType::kFloat16 ? LaunchMmaForDim<Half>(context, args)
-                                          : LaunchMmaForDim<BFloat16>(context, args);
+  if (!Accepts(args) || has_strided_mask) return false;
+  return DispatchHalfFloat(
+      args.dtype, [&](auto zero) { return LaunchMmaForDim<decltype(zero)>(context, args); });
 }
 
-INFINI_OPS_GPU_KERNEL(Attention, MmaPrefillAttention, Level::kSm80, Features());
+INFINI_OPS_GPU_KERNEL(Attention, MmaPrefillAttention, Level::kSm80,
+                      Features(kHalfFloats, kFloat8s, attention::kAddressing, attention::kScoring,
+                               Attention::Feature::kMask, attention::kFinishing));
 
 }  // namespace
 }  // namespace infini::ops::gpu::prefill

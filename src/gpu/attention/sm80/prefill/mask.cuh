@@ -4,12 +4,12 @@
 
 #include <cmath>
 #include <cstdint>
-#include <type_traits>
 
 #include "core/float_formats.h"
 #include "gpu/attention/sm80/tile/schedule.cuh"
 #include "gpu/attention/sm80/tile/softmax.cuh"
 #include "primitives/attention/attention.h"
+#include "primitives/attention/score.h"
 
 namespace infini::ops::gpu::prefill {
 
@@ -28,12 +28,7 @@ __device__ __forceinline__ void ApplyMaskOf(float (&scores)[kCount], const Atten
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     const Element element = ColumnOf(i) < keys_left ? mask[RowOf(i)][ColumnOf(i)] : Element{};
-    if constexpr (std::is_same_v<Element, uint8_t>) {
-      if (element == 0) scores[i] = -INFINITY;
-    } else {
-      const float bias = ToFloat(element);
-      scores[i] = bias == -INFINITY ? bias : scores[i] + bias;
-    }
+    scores[i] = attention::Masked(scores[i], element);
   }
 }
 

@@ -35,7 +35,11 @@ class RowCopier {
         const uint32_t to = SharedAddress(&rows_[Row(pass)][Column(step)]);
         const char* const from = sources[pass] + Column(step) * kElementBytes;
         const bool valid = sources[pass] != nullptr && Column(step) < dim;
-        kElementBytes == 2 ? CpAsync16(to, from, valid) : CpAsync8(to, from, valid);
+        if constexpr (kElementBytes == 2) {
+          CpAsync16(to, from, valid);
+        } else {
+          CpAsync8(to, from, valid);
+        }
       }
     }
     CpAsyncCommit();

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "gpu/attention/sm80/decode/accepts.h"
 #include "gpu/attention/sm80/layout.h"
 #include "primitives/attention/attention.h"
+#include "primitives/attention/score.h"
 
 namespace infini::ops::gpu::prefill {
 
@@ -13,18 +13,16 @@ inline bool HasChunkedRows(const attention::Operand& operand, DataType dtype, in
 
 // What both prefill kernels ask of a call.
 inline bool Accepts(const Attention::Args& args) {
-  return args.dtype != DataType::kFloat32 && !DecodeAccepts(args) &&
-         HasChunkedRows(args.q, args.dtype, args.head_dim) &&
+  return HasChunkedRows(args.q, args.dtype, args.head_dim) &&
          HasChunkedRows(args.k, args.kv_dtype, args.head_dim) &&
          HasChunkedRows(args.v, args.kv_dtype, args.value_dim) &&
          HasChunkedRows(args.out, args.dtype, args.value_dim);
 }
 
-// Whether the call is softmax of a positive multiple of `q * k` within a window, and nothing more.
+// Whether a score is a positive multiple of `q * k`, which a `Temperature` can stand for.
 inline bool IsPlain(const Attention::Args& args) {
   const bool scale_folds = args.scale > 1e-20F && args.scale < 1e20F;
-  return scale_folds && args.kv_dtype == args.dtype && args.mask.data == nullptr &&
-         args.alibi_slopes.data == nullptr && !(args.softcap > 0);
+  return scale_folds && args.kv_dtype == args.dtype && attention::OnlyScales(args);
 }
 
 }  // namespace infini::ops::gpu::prefill

@@ -4,9 +4,9 @@
 
 #include <cstdint>
 
+#include "gpu/attention/hidden_nans.h"
 #include "gpu/attention/sm80/tile/schedule.cuh"
 #include "gpu/attention/sm80/tile/softmax.cuh"
-#include "gpu/attention/spoiled_rows.h"
 #include "gpu/base/vector.cuh"
 #include "primitives/attention/attention.h"
 
@@ -22,7 +22,7 @@ class FinishedRows {
   // Writes the log-sum-exp, if it is wanted.
   __device__ __forceinline__ FinishedRows(const Attention::Args& args, const Tile& tile, Strip rows,
                                           const RunningSoftmax& softmax, Temperature temperature,
-                                          float value_scale = 1) {
+                                          float sink, float value_scale) {
     const attention::Sequence& sequence = tile.sequence;
     const int query = rows.first_query + LaneRow(0);
     const int64_t token = sequence.first_query + query;
@@ -30,12 +30,12 @@ class FinishedRows {
     queries_left_ = sequence.num_queries - query;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float sum = softmax.Total(row);
-      const float total = tile.has_bad_page ? 0 : sum;
-      inverse_[row] = total == 0 ? 0 : __fdividef(value_scale, total);
+      SoftmaxState state = softmax.State(row, temperature);
+      if (tile.has_bad_page) state.sum = 0;
+      const FinishedRow finished(state, sink, value_scale);
+      factor_[row] = finished.Output(1.0F);
       if (args.lse.data != nullptr && LaneColumn() == 0 && 8 * row < queries_left_) {
-        *args.lse.Row<float>(sequence.index, token + 8 * row, rows.head) =
-            softmax.LogSumExp(row, total, temperature);
+        *args.lse.Row<float>(sequence.index, token + 8 * row, rows.head) = finished.LogSumExp();
       }
     }
   }
@@ -45,9 +45,9 @@ class FinishedRows {
   __device__ __forceinline__ void Store(const Attention::Args& args, float (&output)[kCount],
                                         NanAlarm* alarm) const {
     // A row that saw no key is zeros, whatever its neighbours saw.
-    if (__any_sync(kAllLanes, inverse_[0] == 0 || inverse_[1] == 0)) {
+    if (__any_sync(kAllLanes, factor_[0] == 0 || factor_[1] == 0)) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) output[i] = inverse_[RowOf(i)] == 0 ? 0 : output[i];
+      for (int i = 0; i < kCount; ++i) output[i] = factor_[RowOf(i)] == 0 ? 0 : output[i];
     }
     if (alarm != nullptr) {
       float totals[4] = {};
@@ -62,7 +62,7 @@ class FinishedRows {
       T* const out = out_ + 8 * row * args.out.token_stride + column;
       const int columns_left = 8 * row < queries_left_ ? args.value_dim - column : 0;
       const auto pair = [&](int i) {
-        return PackPair<T>(output[i] * inverse_[row], output[i + 1] * inverse_[row]);
+        return PackPair<T>(output[i] * factor_[row], output[i + 1] * factor_[row]);
       };
 #pragma unroll
       for (int i = 0; i < kCount; i += 8) {
@@ -78,7 +78,7 @@ class FinishedRows {
  private:
   T* out_;
   int queries_left_;
-  float inverse_[2];
+  float factor_[2];
 };
 
 }  // namespace infini::ops::gpu::prefill

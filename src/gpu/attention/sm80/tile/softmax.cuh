@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "gpu/attention/softmax_state.cuh"
 #include "gpu/base/fast_math.cuh"
 #include "gpu/base/vector.cuh"
 #include "primitives/attention/attention.h"
@@ -94,14 +95,11 @@ class RunningSoftmax {
     for (int i = 0; i < kCount; ++i) output[i] *= correction_[RowOf(i)];
   }
 
-  // The sum of a row's weights, over its four lanes.
-  __device__ __forceinline__ float Total(int row) const {
+  // A row's state over its four lanes, in natural units. The whole warp calls.
+  __device__ __forceinline__ SoftmaxState State(int row, Temperature temperature) const {
     const float pair = sum_[row] + __shfl_xor_sync(kAllLanes, sum_[row], 1);
-    return pair + __shfl_xor_sync(kAllLanes, pair, 2);
-  }
-
-  __device__ __forceinline__ float LogSumExp(int row, float total, Temperature temperature) const {
-    return total == 0 ? INFINITY : fmaf(reference_[row], temperature.to_log2 * kLn2, __logf(total));
+    return {reference_[row] * (temperature.to_log2 * kLn2),
+            pair + __shfl_xor_sync(kAllLanes, pair, 2)};
   }
 
  private:

@@ -9,13 +9,15 @@
 #include <cstdint>
 
 #include "gpu/attention/sm80/tile/output.cuh"
+#include "gpu/attention/sm80/tile/score.cuh"
 #include "gpu/attention/sm80/tile/softmax.cuh"
 #include "gpu/attention/sm90/prefill/pipeline.cuh"
 #include "gpu/base/sm90/wgmma.cuh"
 
 namespace infini::ops::gpu::prefill {
 
-template <typename T, typename Shape>
+// With `kScored` it also takes any scale, a soft cap, ALiBi and sinks.
+template <typename T, typename Shape, bool kScored>
 class Consumer {
  public:
   __device__ __forceinline__ Consumer(const HopperParams& params, HopperShared<Shape>& shared,
@@ -62,7 +64,7 @@ class Consumer {
       AwaitOutput();
       if (new_tile) {
         finished.Store(params_.args, output_, params_.alarm);
-        shared_.ReleaseTile((next_tile_.slot + kTileSlots - 2) % kTileSlots);
+        shared_.ReleaseTile((next_tile_.slot + kTileStages - 2) % kTileStages);
       } else if (moved) {
         softmax_.Rescale(output_);
       }
@@ -149,6 +151,9 @@ class Consumer {
   }
 
   __device__ __forceinline__ bool Weigh() {
+    if constexpr (kScored) {
+      if (!params_.folds_scale) ScoreProducts(scores_, params_.args, *tile_, rows_, key_);
+    }
     HideInvisible(scores_, params_.args, tile_->sequence, rows_.first_query, key_, common_);
     const bool moved = softmax_.Prepare(scores_, params_.temperature);
     softmax_.Weigh(scores_, params_.temperature);
@@ -184,7 +189,9 @@ class Consumer {
   }
 
   __device__ __forceinline__ FinishedRows<T> Finish(const Tile& tile, Strip rows) {
-    const FinishedRows<T> finished(params_.args, tile, rows, softmax_, params_.temperature);
+    const float sink = kScored ? params_.args.sinks.At(rows.head) : attention::kNoScore;
+    const FinishedRows<T> finished(params_.args, tile, rows, softmax_, params_.temperature, sink,
+                                   /*value_scale=*/1);
     softmax_ = {};
     return finished;
   }
@@ -194,7 +201,7 @@ class Consumer {
   const int group_;
   const int first_row_;  // Of this warp, within the strip.
 
-  RingPosition<kTileSlots> next_tile_;
+  RingPosition<kTileStages> next_tile_;
   RingPosition<Shape::kStages> k_stage_, v_stage_;
 
   const Tile* tile_;

@@ -2,9 +2,13 @@
 
 // Prefill attention on Hopper. One block stays on each SM and draws tile after tile. Its first
 // warpgroup copies with TMA; each of the others multiplies one strip of the tile with `wgmma`.
+//
+// The consumers' loop is sensitive to code generation: equivalent rewrites have cost 5%, so
+// benchmark any edit. That is why options beyond a positive scale go to a variant of their own.
 
 #include <numeric>
 
+#include "gpu/attention/sm80/tile/accepts.h"
 #include "gpu/attention/sm90/prefill/consumer.cuh"
 #include "gpu/attention/sm90/prefill/pipeline.cuh"
 #include "gpu/attention/sm90/prefill/producers.cuh"
@@ -15,7 +19,7 @@ namespace infini::ops::gpu::prefill {
 template <typename Shape>
 inline constexpr int kHopperThreads = (1 + Shape::kConsumers) * kWarpgroupThreads;
 
-template <typename T, typename Shape>
+template <typename T, typename Shape, bool kScored>
 __global__ void __launch_bounds__(kHopperThreads<Shape>, 1)
     HopperPrefillKernel(const __grid_constant__ HopperParams params) {
   // The producers hand the consumers all the registers they can spare.
@@ -44,7 +48,7 @@ __global__ void __launch_bounds__(kHopperThreads<Shape>, 1)
     ClusterSyncRelaxed();
   } else {
     SetMaxNRegInc<kConsumerRegisters>();
-    Consumer<T, Shape>(params, shared, warp - 4).Run();
+    Consumer<T, Shape, kScored>(params, shared, warp - 4).Run();
     ClusterSyncRelaxed();
   }
 }
@@ -62,7 +66,8 @@ bool PlanHopper(const Attention::Args& args, int cluster_size, HopperParams& par
   if (!schedule) return false;
   params.args = args;
   params.schedule = *schedule;
-  params.temperature = Temperature::Of(args.scale);
+  params.folds_scale = IsPlain(args);
+  params.temperature = Temperature::Of(params.folds_scale ? args.scale : 1);
   params.cluster_size = cluster_size;
   params.box_keys = box_keys;
 

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 
+#include "gpu/attention/hidden_nans.h"
+#include "gpu/attention/sm80/decode/accepts.h"
 #include "gpu/attention/sm80/tile/accepts.h"
 #include "gpu/attention/sm90/prefill/kernel.cuh"
-#include "gpu/attention/spoiled_rows.h"
 #include "gpu/base/launch.h"
 #include "gpu/base/scratch.h"
 
@@ -45,7 +46,7 @@ struct Counters {
   NanAlarm alarm;
 };
 
-template <typename Shape>
+template <typename Shape, bool kScored>
 bool LaunchHopper(const Context& context, const Attention::Args& args) {
   static_assert(sizeof(HopperShared<Shape>) <= 227 * 1024);
   // Two blocks halve each other's copies, which pages need. Without grouped heads they also double
@@ -56,30 +57,44 @@ bool LaunchHopper(const Context& context, const Attention::Args& args) {
 
   const int tiles = params.schedule.max_tiles();
   const int clusters = std::min(tiles, FactsOf(context).multiprocessors / cluster_size);
-  const bool draws_tiles = clusters < tiles, can_spoil = CanSpoilRows(args);
-  const ZeroedCounters counters(context, draws_tiles || can_spoil ? sizeof(Counters) : 0);
+  const bool draws_tiles = clusters < tiles, can_leak = CanLeakHiddenNans(args);
+  const ZeroedCounters counters(context, draws_tiles || can_leak ? sizeof(Counters) : 0);
   if (draws_tiles) params.tickets = &counters.data<Counters>()->tickets;
-  if (can_spoil) params.alarm = &counters.data<Counters>()->alarm;
-  Launch(context,
-         args.dtype == DataType::kFloat16 ? HopperPrefillKernel<Half, Shape>
-                                          : HopperPrefillKernel<BFloat16, Shape>,
+  if (can_leak) params.alarm = &counters.data<Counters>()->alarm;
+  const auto kernel = DispatchHalfFloat(
+      args.dtype, [](auto zero) { return HopperPrefillKernel<decltype(zero), Shape, kScored>; });
+  Launch(context, kernel,
          {static_cast<unsigned>(clusters * cluster_size), kHopperThreads<Shape>,
           sizeof(HopperShared<Shape>), static_cast<unsigned>(cluster_size)},
          params);
-  if (can_spoil) RedoSpoiledRows(context, args, params.alarm);
+  if (can_leak) RedoTilesWithNans(context, args, params.alarm);
   return true;
 }
 
-bool HopperPrefillAttention(const Context& context, const Attention::Args& args) {
-  if (!Accepts(args) || !IsPlain(args)) return false;
+template <bool kScored>
+bool LaunchHopperForDim(const Context& context, const Attention::Args& args) {
+  if (!Accepts(args) || DecodeAccepts(args)) return false;
   const int dim = std::max(args.head_dim, args.value_dim);
-  if (dim <= 64) return LaunchHopper<Shape64>(context, args);
-  if (dim <= 128) return LaunchHopper<Shape128>(context, args);
-  if (dim <= 192 && args.value_dim <= 128) return LaunchHopper<Shape192>(context, args);
-  return LaunchHopper<Shape256>(context, args);
+  if (dim <= 64) return LaunchHopper<Shape64, kScored>(context, args);
+  if (dim <= 128) return LaunchHopper<Shape128, kScored>(context, args);
+  if (dim <= 192 && args.value_dim <= 128) return LaunchHopper<Shape192, kScored>(context, args);
+  return LaunchHopper<Shape256, kScored>(context, args);
 }
 
-INFINI_OPS_GPU_KERNEL(Attention, HopperPrefillAttention, Level::kSm90, Features());
+bool HopperPrefillAttention(const Context& context, const Attention::Args& args) {
+  return IsPlain(args) && LaunchHopperForDim<false>(context, args);
+}
+
+bool HopperScoredPrefillAttention(const Context& context, const Attention::Args& args) {
+  return LaunchHopperForDim<true>(context, args);
+}
+
+INFINI_OPS_GPU_KERNEL(Attention, HopperPrefillAttention, Level::kSm90,
+                      Features(kHalfFloats, attention::kAddressing, Attention::Feature::kLogSumExp),
+                      /*priority=*/1);
+INFINI_OPS_GPU_KERNEL(Attention, HopperScoredPrefillAttention, Level::kSm90,
+                      Features(kHalfFloats, attention::kAddressing, attention::kScoring,
+                               attention::kFinishing));
 
 }  // namespace
 }  // namespace infini::ops::gpu::prefill

@@ -4,9 +4,9 @@
 
 #include <cstdint>
 
+#include "gpu/attention/hidden_nans.h"
 #include "gpu/attention/sm80/tile/schedule.cuh"
 #include "gpu/attention/sm80/tile/softmax.cuh"
-#include "gpu/attention/spoiled_rows.h"
 #include "gpu/base/index_guard.h"
 #include "gpu/base/sm90/ptx.cuh"
 #include "gpu/base/sm90/ring.cuh"
@@ -29,18 +29,19 @@ struct HopperParams {
   Schedule<kWarpgroupQueries> schedule;
   Temperature temperature;
   TicketCounters* tickets;  // Null if each cluster has one tile.
-  NanAlarm* alarm;          // Null unless `CanSpoilRows`.
+  NanAlarm* alarm;          // Null unless `CanLeakHiddenNans`.
   int cluster_size;         // 1, or 2 blocks that share a tile and each fetch half of its keys.
   int box_keys;             // The keys in one copy, which never crosses a page.
+  bool folds_scale;         // `temperature` is all that the products need.
 };
 
-// Tiles are announced through a ring. Every thread that writes or reads a slot arrives itself,
-// which is the only order that racecheck sees. To make that rare, slots are freed half a ring at a
+// Tiles are announced through a ring. Every thread that writes or reads a stage arrives itself,
+// which is the only order that racecheck sees. To make that rare, stages are freed half a ring at a
 // time, and a half is longer than any reader can lag behind.
-inline constexpr int kTileSlots = 16;
-inline constexpr int kHalfTileSlots = kTileSlots / 2;
+inline constexpr int kTileStages = 16;
+inline constexpr int kHalfTileStages = kTileStages / 2;
 
-struct TileSlot {
+struct TileStage {
   Tile tile;
   uint32_t ticket;
   bool valid;
@@ -50,15 +51,15 @@ struct TileSlot {
 
 template <typename Shape>
 struct HopperShared {
-  static_assert(Shape::kStages + 3 <= kHalfTileSlots);
+  static_assert(Shape::kStages + 3 <= kHalfTileStages);
   using Queries = Slabs<kWarpgroupQueries, Shape::kHeadDim>;
   using Keys = Slabs<Shape::kBlockKeys, Shape::kHeadDim>;
   using Values = Slabs<Shape::kBlockKeys, Shape::kValueDim>;
 
   __device__ __forceinline__ void InitBarriers(int cluster_size) {
-    for (TileSlot& slot : tiles) {
-      slot.ticket_full.Init(1);
-      slot.tile_full.Init(32);
+    for (TileStage& stage : tiles) {
+      stage.ticket_full.Init(1);
+      stage.tile_full.Init(32);
     }
     for (Mbarrier& empty : tiles_empty) empty.Init(2 * 32 + Shape::kConsumers * kWarpgroupThreads);
     tile_wanted.Init(1);
@@ -77,15 +78,16 @@ struct HopperShared {
   }
 
   // Waits for the tile at `position`. False after the last.
-  __device__ __forceinline__ bool AwaitTile(RingPosition<kTileSlots> position) {
-    TileSlot& slot = tiles[position.slot];
-    slot.tile_full.Wait(position.parity);
-    return Uniform(slot.valid) != 0;
+  __device__ __forceinline__ bool AwaitTile(RingPosition<kTileStages> position) {
+    TileStage& stage = tiles[position.slot];
+    stage.tile_full.Wait(position.parity);
+    return Uniform(stage.valid) != 0;
   }
 
-  // This thread has read the tile in `slot` for the last time.
-  __device__ __forceinline__ void ReleaseTile(int slot) {
-    if (slot % kHalfTileSlots == kHalfTileSlots - 1) tiles_empty[slot / kHalfTileSlots].Arrive();
+  // This thread has read the tile in `stage` for the last time.
+  __device__ __forceinline__ void ReleaseTile(int stage) {
+    if (stage % kHalfTileStages == kHalfTileStages - 1)
+      tiles_empty[stage / kHalfTileStages].Arrive();
   }
 
   Queries q[Shape::kConsumers];
@@ -93,7 +95,7 @@ struct HopperShared {
   Values v[Shape::kStages];
   RingBarriers<Shape::kConsumers> q_ring;
   RingBarriers<Shape::kStages> k_ring, v_ring;
-  TileSlot tiles[kTileSlots];
+  TileStage tiles[kTileStages];
   Mbarrier tiles_empty[2];
   Mbarrier tile_wanted;
   Mbarrier v_landed;  // For a block of values that must be cleaned before it counts as full.

@@ -14,18 +14,18 @@ namespace infini::ops::gpu::prefill {
 template <typename Shape>
 __device__ __forceinline__ int DrawTicket(const HopperParams& params, HopperShared<Shape>& shared,
                                           uint32_t count) {
-  TileSlot& slot = shared.tiles[count % kTileSlots];
+  TileStage& stage = shared.tiles[count % kTileStages];
   const bool first_lane = threadIdx.x % 32 == 0;
   if (ClusterRank() != 0) {
-    if (first_lane) slot.ticket_full.ArriveExpectTx(sizeof(slot.ticket));
-    slot.ticket_full.Wait(count / kTileSlots % 2);
-    return slot.ticket;
+    if (first_lane) stage.ticket_full.ArriveExpectTx(sizeof(stage.ticket));
+    stage.ticket_full.Wait(count / kTileStages % 2);
+    return stage.ticket;
   }
   shared.tile_wanted.Wait(count % 2);
   uint32_t ticket = 0;
   if (first_lane) {
     ticket = ClusterCount() + atomicAdd(&params.tickets->drawn, 1);
-    if (params.cluster_size > 1) StAsync(slot.ticket, ticket, slot.ticket_full, 1);
+    if (params.cluster_size > 1) StAsync(stage.ticket, ticket, stage.ticket_full, 1);
   }
   return __shfl_sync(kAllLanes, ticket, 0);
 }
@@ -66,20 +66,20 @@ __device__ __forceinline__ void ProduceTiles(const HopperParams& params,
   Cursor cursor;
   int ticket = ClusterIndex();
   for (uint32_t count = 0;; ++count) {
-    TileSlot& slot = shared.tiles[count % kTileSlots];
-    if (count % kHalfTileSlots == 0) {
-      shared.tiles_empty[count / kHalfTileSlots % 2].Wait(count / kTileSlots % 2 ^ 1);
+    TileStage& stage = shared.tiles[count % kTileStages];
+    if (count % kHalfTileStages == 0) {
+      shared.tiles_empty[count / kHalfTileStages % 2].Wait(count / kTileStages % 2 ^ 1);
     }
-    const bool valid = params.schedule.Find(params.args, params.guard, ticket, cursor, slot.tile);
+    const bool valid = params.schedule.Find(params.args, params.guard, ticket, cursor, stage.tile);
     __syncwarp();
     if (first_lane) {
-      if (valid) slot.tile.keys.begin -= slot.tile.keys.begin % params.box_keys;
-      slot.valid = valid;
+      if (valid) stage.tile.keys.begin -= stage.tile.keys.begin % params.box_keys;
+      stage.valid = valid;
     }
-    slot.tile_full.Arrive();
+    stage.tile_full.Arrive();
     __syncwarp();
     if (!valid) break;
-    FetchQueries(params, shared, slot.tile, count % 2);
+    FetchQueries(params, shared, stage.tile, count % 2);
     // Looking for a ticket past the last also checks the sequences not yet seen.
     ticket = params.tickets == nullptr ? INT_MAX : DrawTicket(params, shared, count);
   }
@@ -164,7 +164,7 @@ __device__ __forceinline__ void ProduceBlocks(const HopperParams& params,
   RingBarriers<Shape::kStages>& ring = kValues ? shared.v_ring : shared.k_ring;
   RingPosition<Shape::kStages> stage;
   uint32_t landed_parity = 0;
-  for (RingPosition<kTileSlots> position; shared.AwaitTile(position); position.Advance()) {
+  for (RingPosition<kTileStages> position; shared.AwaitTile(position); position.Advance()) {
     Tile& tile = shared.tiles[position.slot].tile;
     const attention::KeyRange readable = params.args.VisibleKeys(tile.sequence);
     const int end_key = tile.keys.end;

@@ -1,8 +1,8 @@
 #pragma once
 
 // Tensor cores give a hidden value a weight of zero, and zero times NaN or infinity is NaN. So a
-// value that only some rows of a tile see can spoil the others. The general kernel skips hidden
-// values, and does such rows again.
+// value that only some rows of a tile see can leak into the others. The general kernel skips hidden
+// values. It follows the tensor-core kernels and does such tiles again; with none it ends at once.
 
 #include "gpu/base/device.h"
 #include "primitives/attention/attention.h"
@@ -10,11 +10,10 @@
 namespace infini::ops::gpu {
 
 // Whether the rows that share a KV head may see different keys.
-inline bool CanSpoilRows(const Attention::Args& args) {
-  const bool has_window =
-      attention::Min(args.window_left, args.window_right) < attention::kUnbounded;
+inline bool CanLeakHiddenNans(const Attention::Args& args) {
   const bool has_mask = args.mask.data != nullptr;
-  return (args.max_queries > 1 && (has_window || (has_mask && args.mask.token_stride != 0))) ||
+  return (args.max_queries > 1 &&
+          (args.HasWindow() || (has_mask && args.mask.token_stride != 0))) ||
          (has_mask && args.group_size() > 1 && args.mask.head_stride != 0);
 }
 
@@ -26,6 +25,6 @@ struct NanAlarm {
 
 // Computes again each tile of `out` that holds a NaN. Given an `alarm`, it looks only if the kernel
 // before has raised it, and clears it.
-void RedoSpoiledRows(const Context& context, const Attention::Args& args, NanAlarm* alarm);
+void RedoTilesWithNans(const Context& context, const Attention::Args& args, NanAlarm* alarm);
 
 }  // namespace infini::ops::gpu
