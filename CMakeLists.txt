@@ -65,6 +65,8 @@ target_include_directories(infiniops
          $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>
          $<INSTALL_INTERFACE:include>
   PRIVATE src)
+set_property(SOURCE src/primitives/product/formats/format.cc PROPERTY
+  COMPILE_DEFINITIONS INFINI_OPS_VERSION="${PROJECT_VERSION}")
 target_compile_features(infiniops PUBLIC cxx_std_17)
 target_link_libraries(infiniops PRIVATE ${CMAKE_DL_LIBS})
 target_link_options(infiniops PRIVATE

@@ -129,7 +129,7 @@ def run(bench: Bench) -> None:
         for rows in (1, 8, 16, 32, 64, 4096):
             for n, k in LLAMA + QWEN:
                 compare_linear(bench, rows, n, k, torch.bfloat16)
-        # Narrow weights, then depths that are not whole slabs or whole vectors.
+        # Narrow weights, then depths that are not whole tiles or whole vectors.
         for rows, (n, k) in itertools.product((1, 64), ((1024, 4096), (4096, 4104), (4096, 4099))):
             compare_linear(bench, rows, n, k, torch.bfloat16)
         for rows in (8, 64):

@@ -1,10 +1,20 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <string_view>
 
 #include "core/check.h"
 
 namespace infini::ops {
+
+// In place of a limit: `index` is a packed matrix whose tag is not that of the call.
+inline constexpr std::int64_t kForeignTag = -1;
+
+inline std::string DescribeForeignTag(std::string_view argument, std::int64_t matrix) {
+  return Join({argument, " holds a matrix (number ", matrix,
+               ") that was not packed for this format, shape, platform and version"});
+}
 
 // The first bad index met on a device, in its memory. The texts are host pointers, which kernels
 // only copy.
@@ -19,6 +29,8 @@ struct BadIndexRecord {
   bool IsComplete() const { return is_set != 0 && op != nullptr && argument != nullptr; }
 
   [[noreturn]] void Raise() const {
+    if (limit == kForeignTag)
+      Fail(Error::Kind::kBadIndex, op, ": ", DescribeForeignTag(argument, index));
     Fail(Error::Kind::kBadIndex, op, ": ", argument, " holds ", index,
          ", which is out of range [0, ", limit, ")");
   }

@@ -11,6 +11,7 @@
 #include "core/platform.h"
 #include "core/torch_plugin.h"
 #include "core/trace.h"
+#include "infini/ops/pack_weight.h"
 #include "python/function.h"
 
 namespace nb = nanobind;
@@ -114,6 +115,10 @@ void BindDevices(nb::module_& module) {
 
 void BindOperators(nb::module_& module) {
   module.def("operators", DescribeOperators);
+  module.def("packed_row_size", [](std::string_view format, std::int64_t n, std::int64_t k,
+                                   std::string_view platform) {
+    return PackedRowSize(format, n, k, PlatformNamed(platform));
+  });
   module.def("kernels", DescribeKernels);
   module.def("make_function", MakeFunction);
   module.def("load_torch_backend", LoadTorchPlugin);

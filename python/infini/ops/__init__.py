@@ -11,6 +11,7 @@ import typing as _typing
 from infini.ops import _operators
 from infini.ops._devices import check_errors as check_errors
 from infini.ops._operators import Operator as Operator
+from infini.ops._packed import packed_row_size as packed_row_size
 from infini.ops.errors import ArgumentError as ArgumentError
 from infini.ops.errors import ArgumentTypeError as ArgumentTypeError
 from infini.ops.errors import BackendError as BackendError

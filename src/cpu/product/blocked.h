@@ -1,4 +1,4 @@
-// The method for many rows, and for any strides.
+// The method for many rows, and for any strides or format.
 //
 // A block of `y` is packed with one line in each lane and stays in L2. Panels of `x` pass by it,
 // each copied to L1 while the next is prefetched. `x` is the larger factor, usually the weights,
@@ -12,6 +12,7 @@
 #include "cpu/base/scratch.h"
 #include "cpu/product/method.h"
 #include "cpu/product/packing.h"
+#include "primitives/product/product.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
@@ -224,10 +225,10 @@ class Blocked {
 
 // The blocked method for these factors. One that is not dense in depth goes in the lanes, since
 // panels would have to gather it; otherwise the smaller one does.
-template <typename Unit, typename Args>
-Method BlockedFor(const Args& args) {
-  const bool dense_a = args.a.column_stride == 1;
-  const bool dense_b = args.b.row_stride == 1;
+template <typename Unit>
+Method BlockedFor(const Product::Args& args) {
+  const bool dense_a = args.a.IsEncoded() || args.a.column_stride == 1;
+  const bool dense_b = args.b.IsEncoded() || args.b.row_stride == 1;
   const bool swaps = dense_a == dense_b ? args.m <= args.n : dense_b;
   return swaps ? Blocked<Unit>::Swapped(args.m) : Blocked<Unit>::Straight();
 }

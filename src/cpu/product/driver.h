@@ -6,71 +6,100 @@
 
 #include "cpu/base/parallel.h"
 #include "cpu/base/simd/transpose.h"
+#include "cpu/product/epilogue.h"
 #include "cpu/product/method.h"
-#include "primitives/product/matrix_product.h"
+#include "primitives/product/product.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
-// The finished sums of `count` adjacent outputs.
-struct RowOfSums {
-  int64_t batch;
-  int64_t row;
-  int64_t column;
-  int64_t count;
-  const float* sums;
-  int64_t part_stride;  // From `sums` to those of the next part of `b`.
-};
+// A gated product has two parts, the gate's columns and the up's, whose tiles are summed one after
+// the other and finished together. Any other product has one.
+class TiledRun {
+ public:
+  TiledRun(const Method& method, const Product::Args& args, RowWriter write)
+      : method_(method), args_(args), write_(write) {}
 
-// Calls `write(RowOfSums)` until every output of `a @ b` has been given once. `b` holds `kParts`
-// matrices of `shape.n` columns side by side, whose sums are given together.
-template <typename T, int kParts, typename Write>
-void RunProduct(const Method& method, const ProductShape& shape, const MatrixView& a,
-                const MatrixView& b, const Write& write) {
-  TileLimits limits = method.limits;
-  limits.max_area /= kParts;
-  const Tiling tiling = ChooseTiling({shape.batch, shape.m, shape.n, shape.k * kParts}, limits);
+  void Run() const {
+    RequireValidIndices(args_);
+    const int64_t row_tiles = args_.groups.CountTiles(args_.m, tiling_.tile_m);
+    ParallelForDynamic(row_tiles * tiling_.n_tiles, tiling_.tiles_per_task,
+                       [&](int64_t begin, int64_t end) {
+                         const Scratch<float> sums(parts_ * part_size_);
+                         const Scratch<float> strip(parts_ * kLanes * strip_stride_);
+                         for (int64_t tile = begin; tile < end; ++tile) {
+                           RunTile(args_.groups.Tile(tile % row_tiles, args_.m, tiling_.tile_m),
+                                   tile / row_tiles * tiling_.tile_n, sums.data(), strip.data());
+                         }
+                       });
+  }
+
+ private:
   // An odd number of vectors keeps the rows of sums out of each other's cache sets.
-  const auto pad = [](int64_t size) { return (CeilDiv<int64_t>(size, kLanes) | 1) * kLanes; };
-  const int64_t stride = pad(method.swapped ? tiling.tile_m : tiling.tile_n);
-  const int64_t part_size = stride * (method.swapped ? pad(tiling.tile_n) : tiling.tile_m);
-  const int64_t strip_stride = method.swapped ? pad(tiling.tile_n) : 0;
+  static int64_t Padded(int64_t size) { return (CeilDiv<int64_t>(size, kLanes) | 1) * kLanes; }
 
-  const auto run_tile = [&](int64_t batch, int64_t row, int64_t column, float* sums, float* strip) {
-    const int64_t m = Lesser(tiling.tile_m, shape.m - row);
-    const int64_t n = Lesser(tiling.tile_n, shape.n - column);
-    if (shape.k == 0) __builtin_memset(sums, 0, kParts * part_size * sizeof(float));
-    for (int part = 0; part < kParts && shape.k > 0; ++part) {
-      const Factor rows{a.At<T>(batch, row, 0), m, a.row_stride, a.column_stride};
-      const Factor columns{b.At<T>(batch, 0, part * shape.n + column), n, b.column_stride,
-                           b.row_stride};
-      method.multiply(method.swapped ? columns : rows, method.swapped ? rows : columns, shape.k,
-                      sums + part * part_size, stride);
-    }
-    for (int64_t i = 0; i < m; ++i) {
-      RowOfSums finished{batch, row + i, column, n, sums + i * stride, part_size};
-      if (method.swapped) {
-        finished.sums = strip + i % kLanes * strip_stride;
-        finished.part_stride = kLanes * strip_stride;
-        for (int part = 0; part < kParts && i % kLanes == 0; ++part) {
-          TransposeWords(sums + part * part_size + i, stride, n, kLanes,
-                         strip + part * finished.part_stride, strip_stride);
+  Tiling Choose() const {
+    TileLimits limits = method_.limits;
+    limits.max_area /= parts_;
+    const int64_t batch = args_.groups.is_ragged ? 1 : args_.groups.count;
+    return ChooseTiling({batch, args_.m, args_.OutColumns(), args_.k * parts_}, limits);
+  }
+
+  void RunTile(const RowTile& tile, int64_t column, float* sums, float* strip) const {
+    if (tile.rows == 0) return;
+    const int64_t columns = Lesser(tiling_.tile_n, args_.OutColumns() - column);
+    if (tile.is_padding) return WriteZeros(args_, tile, column, columns);
+    Multiply(tile, column, columns, sums);
+    for (int64_t i = 0; i < tile.rows; ++i) {
+      RowOfSums row{.group = tile.group,
+                    .row = tile.first_row + i,
+                    .column = column,
+                    .count = columns,
+                    .sums = sums + i * stride_,
+                    .part_stride = part_size_};
+      if (method_.swapped) {
+        row.sums = strip + i % kLanes * strip_stride_;
+        row.part_stride = kLanes * strip_stride_;
+        for (int part = 0; part < parts_ && i % kLanes == 0; ++part) {
+          TransposeWords(sums + part * part_size_ + i, stride_, columns, kLanes,
+                         strip + part * row.part_stride, strip_stride_);
         }
       }
-      write(finished);
+      write_(args_, row);
     }
-  };
+  }
 
-  const int64_t tiles_per_matrix = tiling.m_tiles * tiling.n_tiles;
-  ParallelForDynamic(shape.batch * tiles_per_matrix, tiling.tiles_per_task,
-                     [&](int64_t begin, int64_t end) {
-                       const Scratch<float> sums(kParts * part_size);
-                       const Scratch<float> strip(kParts * kLanes * strip_stride);
-                       for (int64_t tile = begin; tile < end; ++tile) {
-                         run_tile(tile / tiles_per_matrix, tile % tiling.m_tiles * tiling.tile_m,
-                                  tile % tiles_per_matrix / tiling.m_tiles * tiling.tile_n,
-                                  sums.data(), strip.data());
-                       }
-                     });
+  void Multiply(const RowTile& tile, int64_t column, int64_t columns, float* sums) const {
+    if (args_.k == 0) __builtin_memset(sums, 0, parts_ * part_size_ * sizeof(float));
+    for (int part = 0; part < parts_ && args_.k > 0; ++part) {
+      const int64_t step = args_.GateStep();
+      const LineSource of_a{args_.RowsOfA(), tile.group, tile.first_row, 1};
+      const LineSource of_b{args_.ColumnsOfB(), tile.group, column * step + part * args_.UpOffset(),
+                            step};
+      const Factor a = of_a.Take(tile.rows), b = of_b.Take(columns);
+      method_.multiply(method_.swapped ? b : a, method_.swapped ? a : b, args_.k,
+                       sums + part * part_size_, stride_);
+    }
+  }
+
+  const Method method_;
+  const Product::Args& args_;
+  const RowWriter write_;
+  const int64_t parts_ = args_.epilogue.is_gated ? 2 : 1;
+  const Tiling tiling_ = Choose();
+  // In floats. A swapped method's sums pass through a strip of `kLanes` rows, which transposes
+  // them.
+  const int64_t stride_ = Padded(method_.swapped ? tiling_.tile_m : tiling_.tile_n);
+  const int64_t part_size_ = stride_ * (method_.swapped ? Padded(tiling_.tile_n) : tiling_.tile_m);
+  const int64_t strip_stride_ = method_.swapped ? Padded(tiling_.tile_n) : 0;
+};
+
+inline void RunProduct(const Method& method, const Product::Args& args) {
+  TiledRun(method, args, RowWriterFor(args)).Run();
 }
+
+// What a kernel supports by ending in `RunProduct`.
+inline constexpr Features kDrivenFeatures(kTiledGroups, kGateActivations,
+                                          Product::Feature::kInterleavedGate,
+                                          Product::Feature::kFloat32Output);
 
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

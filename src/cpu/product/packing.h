@@ -1,4 +1,5 @@
-// Copies parts of a factor, with any strides, into the layouts that the blocked method reads.
+// Copies parts of a factor, with any strides or format, into the layouts that the blocked method
+// reads.
 
 #pragma once
 
@@ -13,8 +14,25 @@ namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 // The part of `factor` that starts at `line` and `depth` and has at most `max_count` lines.
 template <typename T>
 Factor Slice(const Factor& factor, int64_t line, int64_t max_count, int64_t depth) {
-  return {factor.At<T>(line, depth), Lesser(factor.count - line, max_count), factor.line_stride,
-          factor.depth_stride};
+  Factor slice = factor;
+  slice.data = factor.At<T>(line, depth);
+  slice.count = Lesser(factor.count - line, max_count);
+  slice.first_line += line;
+  slice.first_depth += depth;
+  return slice;
+}
+
+// `PackLines` for an encoded factor. This is where every format joins the product.
+[[gnu::noinline]] inline void DecodeLines(const Factor& factor, int64_t depth, int num_lines,
+                                          uint32_t* packed, int64_t stride) {
+  for (int line = 0; line < num_lines; ++line) {
+    for (int64_t d = 0; d < depth; d += kLanes) {
+      const Vector values = line < factor.count ? factor.encoded->Decode(factor.first_line + line,
+                                                                         factor.first_depth + d)
+                                                : Vector{};
+      StoreWords(packed + line * stride + d, BitCast<BitVector>(values));
+    }
+  }
 }
 
 // Writes `packed[line * stride + word]` for `num_lines` lines. Missing lines, and words up to a
@@ -24,6 +42,10 @@ void PackLines(const Factor factor, int64_t depth, int num_lines, uint32_t* pack
                int64_t stride) {
   using T = typename Words::Element;
   constexpr int kStep = kLanes * Words::kPerWord;
+  if constexpr (Words::kPerWord == 1) {
+    if (factor.encoded != nullptr)
+      return DecodeLines(Factor(factor), depth, num_lines, packed, stride);
+  }
   for (int line = 0; line < num_lines; ++line) {
     uint32_t* target = packed + line * stride;
     int64_t d = 0;

@@ -15,7 +15,7 @@ constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kMaxRows = 8 * kDotRows;
 
 template <typename T, int kSize>
-__global__ void __launch_bounds__(kThreads) DotProductKernel(const MatrixProduct::Args args) {
+__global__ void __launch_bounds__(kThreads) DotProductKernel(const Product::Args args) {
   using Vec = Vector<T, kSize>;
   constexpr int kLoadsInFlight = kSize == 1 ? 16 : 4;
   constexpr int kWarpStep = kWarpSize * kSize;
@@ -54,13 +54,13 @@ __global__ void __launch_bounds__(kThreads) DotProductKernel(const MatrixProduct
     for (int row = 0; row < kDotRows; ++row) {
       const float sum = WarpReduce(sums[row], Sum());
       if (lane == row && first_row + row < args.m) {
-        StoreSum<T>(args, 0, first_row + row, column, sum);
+        StoreSum<T>(args, {0, first_row + row, column}, sum);
       }
     }
   }
 }
 
-bool DotProduct(const Context& context, const MatrixProduct::Args& args) {
+bool DotProduct(const Context& context, const Product::Args& args) {
   if (!IsLinear(args) || args.m > kMaxRows) return false;
   constexpr std::int64_t kMaxGridY = 65535;
   const auto column_blocks = CeilDiv<std::int64_t>(args.n, kWarps);
@@ -75,7 +75,8 @@ bool DotProduct(const Context& context, const MatrixProduct::Args& args) {
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(MatrixProduct, DotProduct, Level::kPortable, Features(), /*priority=*/1);
+INFINI_OPS_GPU_KERNEL(Product, DotProduct, Level::kPortable,
+                      Features(kFloats, Product::Feature::kFloat32Output), /*priority=*/2);
 
 }  // namespace
 }  // namespace infini::ops::gpu

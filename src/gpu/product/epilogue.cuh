@@ -1,43 +1,79 @@
 #pragma once
 
-// From a finished sum to an element of `out`, for every product kernel.
+// From a finished sum to an element of `out`. Every product kernel ends here: those that load their
+// own addends or make their own stores take the first two functions, and the rest `StoreSum`.
 
 #include <cstdint>
 
-#include "gpu/base/fast_math.cuh"
-#include "primitives/product/matrix_product.h"
+#include "gpu/elementwise/activation.cuh"
+#include "primitives/product/product.h"
 
 namespace infini::ops::gpu {
 
+__device__ __forceinline__ float ScaleAndAdd(const Epilogue& epilogue, float sum, float addend) {
+  return fmaf(epilogue.beta, addend, epilogue.alpha * sum);
+}
+
+// The only gate that kernels fuse. `ProductThenGate` serves the others.
+inline constexpr Activation kFusedActivation = Activation::kSilu;
+
 template <typename T>
-__device__ __forceinline__ T FinishSum(const MatrixProduct::Args& args, std::int64_t batch,
-                                       std::int64_t row, std::int64_t column, float sum) {
-  sum *= args.alpha;
-  if (args.addend.data != nullptr) {
-    sum = fmaf(args.beta, ToFloat(*args.addend.At<const T>(batch, row, column)), sum);
+__device__ __forceinline__ T FusedGate(const Epilogue& epilogue, T gate, T up) {
+  return FromFloat<T>(ApplyGate<kFusedActivation, T>(epilogue.gate, ToFloat(gate), ToFloat(up)));
+}
+
+// A place in the `[m, n]` result of one group.
+struct Place {
+  std::int64_t group;
+  std::int64_t row;
+  std::int64_t column;
+};
+
+// For the raw sums of 8-bit factors.
+template <typename Sum>
+__device__ __forceinline__ float ApplyScales(const Product::Args& args, const Place& at, Sum sum) {
+  return static_cast<float>(sum) * args.b.scales.At(at.group, at.column) *
+         args.a.scales.At(at.group, at.row);
+}
+
+// `T` is `args.dtype`.
+template <typename T>
+__device__ __forceinline__ float FinishSum(const Product::Args& args, const Place& at, float sum) {
+  const Epilogue& epilogue = args.epilogue;
+  if (epilogue.addend.data == nullptr) return epilogue.alpha * sum;
+  return ScaleAndAdd(epilogue, sum,
+                     ToFloat(*epilogue.addend.At<const T>(at.group, at.row, at.column)));
+}
+
+template <typename T>
+__device__ __forceinline__ void StoreOutput(const Product::Args& args, const Place& at,
+                                            float value) {
+  const std::int64_t offset = args.out.Offset(at.group, at.row, at.column);
+  if (sizeof(T) < sizeof(float) && args.has_float32_output) {
+    static_cast<float*>(args.out.data)[offset] = value;
+  } else {
+    static_cast<T*>(args.out.data)[offset] = FromFloat<T>(value);
   }
-  return FromFloat<T>(sum);
 }
 
 template <typename T>
-__device__ __forceinline__ void StoreSum(const MatrixProduct::Args& args, std::int64_t batch,
-                                         std::int64_t row, std::int64_t column, float sum) {
-  *args.out.At<T>(batch, row, column) = FinishSum<T>(args, batch, row, column, sum);
+__device__ __forceinline__ void StoreSum(const Product::Args& args, const Place& at, float sum) {
+  StoreOutput<T>(args, at, FinishSum<T>(args, at, sum));
 }
 
 template <typename T>
-__device__ __forceinline__ void StoreSum(const ScaledInt8Product::Args& args, std::int64_t batch,
-                                         std::int64_t row, std::int64_t column, std::int32_t sum) {
-  float value = static_cast<float>(sum) * *args.scale_b.At<const float>(batch, row, column) *
-                *args.scale_a.At<const float>(batch, row, column);
-  if (args.bias.data != nullptr) value += ToFloat(*args.bias.At<const T>(batch, row, column));
-  *args.out.At<T>(batch, row, column) = FromFloat<T>(value);
+__device__ __forceinline__ void StoreSum(const Product::Args& args, const Place& at,
+                                         std::int32_t sum) {
+  StoreSum<T>(args, at, ApplyScales(args, at, sum));
 }
 
-template <typename T>
-__device__ __forceinline__ T SiluTimes(T gate, T up) {
-  const float x = ToFloat(gate);
-  return FromFloat<T>(x * FastSigmoid(x) * ToFloat(up));
+// The same for a kernel that takes its rows from `Groups::Tile`.
+template <typename T, typename Sum>
+__device__ __forceinline__ void StoreSum(const Product::Args& args, const RowTile& tile, int row,
+                                         std::int64_t column, Sum sum) {
+  const Place at{tile.group, tile.first_row + row, column};
+  if (tile.is_padding) return StoreOutput<T>(args, at, 0);
+  StoreSum<T>(args, at, sum);
 }
 
 }  // namespace infini::ops::gpu

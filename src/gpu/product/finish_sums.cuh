@@ -1,6 +1,7 @@
 #pragma once
 
 // The second kernel of a product whose first left its sums, or parts of them, in scratch memory.
+// Its groups are never ragged.
 
 #include <cstdint>
 
@@ -17,14 +18,14 @@ struct SumParts {
 };
 
 // A thread adds the parts, in order, of `kHeld` sums that lie a warp's width apart.
-template <typename T, typename Sum, int kHeld, typename Args>
-__global__ void FinishSumsKernel(const Args args, const SumParts parts, std::int64_t items,
+template <typename T, typename Sum, int kHeld>
+__global__ void FinishSumsKernel(const Product::Args args, const SumParts parts, std::int64_t items,
                                  Divisor runs_per_row, Divisor rows) {
   ForEachItem(items, [&](std::int64_t item) {
-    std::int64_t batch = item / kWarpSize;
-    const std::int64_t first = runs_per_row.Split(batch) * kHeld * kWarpSize + item % kWarpSize;
-    const std::int64_t row = rows.Split(batch);
-    const Sum* part = parts.first.At<const Sum>(batch, row, first);
+    std::int64_t group = item / kWarpSize;
+    const std::int64_t first = runs_per_row.Split(group) * kHeld * kWarpSize + item % kWarpSize;
+    const std::int64_t row = rows.Split(group);
+    const Sum* part = parts.first.At<const Sum>(group, row, first);
     Sum sums[kHeld] = {};
 #pragma unroll(8 / kHeld)
     for (int left = parts.count; left > 0; --left, part += parts.stride) {
@@ -36,18 +37,17 @@ __global__ void FinishSumsKernel(const Args args, const SumParts parts, std::int
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
       const std::int64_t column = first + i * kWarpSize;
-      if (column < args.n) StoreSum<T>(args, batch, row, column, sums[i]);
+      if (column < args.n) StoreSum<T>(args, {group, row, column}, sums[i]);
     }
   });
 }
 
 // `kHeld` is 8 for many sums of one part, and 1 for few sums of many.
-template <typename T, typename Sum, int kHeld, typename Args>
-void FinishSums(const Context& context, const Args& args, std::int64_t batch,
-                const SumParts& parts) {
+template <typename T, typename Sum, int kHeld>
+void FinishSums(const Context& context, const Product::Args& args, const SumParts& parts) {
   const auto runs_per_row = CeilDiv<std::int64_t>(args.n, kHeld * kWarpSize);
-  const std::int64_t items = batch * args.m * runs_per_row * kWarpSize;
-  Launch(context, FinishSumsKernel<T, Sum, kHeld, Args>, ShapeForItems(items), args, parts, items,
+  const std::int64_t items = args.groups.count * args.m * runs_per_row * kWarpSize;
+  Launch(context, FinishSumsKernel<T, Sum, kHeld>, ShapeForItems(items), args, parts, items,
          Divisor(runs_per_row), Divisor(args.m));
 }
 

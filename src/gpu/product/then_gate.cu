@@ -1,35 +1,44 @@
-// The gated product as its two halves, with scratch memory between them, for any shape.
-
-#include "primitives/product/gated_product.h"
+// A gated product as its two halves, with scratch memory between them, for any gate and shape.
 
 #include "gpu/base/launch.h"
 #include "gpu/base/scratch.h"
 #include "primitives/elementwise/elementwise.h"
+#include "primitives/product/product.h"
 
 namespace infini::ops::gpu {
 namespace {
 
-bool ProductThenGate(const Context& context, const GatedProduct::Args& args) {
-  MatrixProduct::Args product = args.product;
-  const auto as_tensor = [&](const MatrixView& view, std::int64_t columns) {
-    const Tensor::Shape shape{static_cast<Tensor::Size>(product.batch),
-                              static_cast<Tensor::Size>(product.m),
-                              static_cast<Tensor::Size>(columns)};
-    return Tensor(view.data, shape, product.dtype, context.device,
-                  {view.batch_stride, view.row_stride, view.column_stride});
+bool ProductThenGate(const Context& context, const Product::Args& args) {
+  if (!args.epilogue.is_gated) return false;
+  const std::int64_t matrices = args.groups.is_ragged ? 1 : args.groups.count;
+  const std::int64_t matrix = args.m * args.n;
+  const Scratch scratch(context, matrices * matrix * kDataTypeToSize.at(args.dtype));
+  Product::Args ungated = args;
+  ungated.epilogue.is_gated = false;
+  ungated.epilogue.gate = {};
+  ungated.out = {scratch.data(), matrices == 1 ? 0 : matrix, args.n, 1};
+  Run<Product>(context, ungated);
+
+  // The columns `first + j * step` of a view, as many as `out` has.
+  const auto columns_of = [&](const MatrixView& view, std::int64_t first, std::int64_t step) {
+    const auto element_size = static_cast<std::int64_t>(kDataTypeToSize.at(args.dtype));
+    return Tensor(static_cast<char*>(view.data) + view.Offset(0, 0, first) * element_size,
+                  {static_cast<Tensor::Size>(matrices), static_cast<Tensor::Size>(args.m),
+                   static_cast<Tensor::Size>(args.OutColumns())},
+                  args.dtype, context.device,
+                  {view.group_stride, view.row_stride, view.column_stride * step});
   };
-  const std::int64_t half = product.n / 2, matrix = product.m * product.n;
-  const Scratch scratch(context, product.batch * matrix * kDataTypeToSize.at(product.dtype));
-  product.out = {scratch.data(), product.batch == 1 ? 0 : matrix, product.n, 1};
-  Run<MatrixProduct>(context, product);
-  const Tensor both = as_tensor(product.out, product.n);
   Run<MapElements>(
-      context, MapElements::Gated(Gate{}, Narrow(both, -1, 0, half), Narrow(both, -1, half, half),
-                                  as_tensor(args.product.out, half)));
+      context, MapElements::Gated(args.epilogue.gate, columns_of(ungated.out, 0, args.GateStep()),
+                                  columns_of(ungated.out, args.UpOffset(), args.GateStep()),
+                                  columns_of(args.out, 0, 1)));
   return true;
 }
 
-INFINI_OPS_GPU_KERNEL(GatedProduct, ProductThenGate, Level::kPortable, Features());
+INFINI_OPS_GPU_KERNEL(Product, ProductThenGate, Level::kPortable,
+                      Features(kFloats, kDecodedFactors, kTiledGroups, kGateActivations,
+                               Product::Feature::kInterleavedGate),
+                      /*priority=*/4);
 
 }  // namespace
 }  // namespace infini::ops::gpu

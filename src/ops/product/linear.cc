@@ -10,7 +10,7 @@ void Linear::Check(const Args& args) {
   RequireFloat("input", input);
   RequireRankAtLeast("input", input, 1);
   RequireSameDataType("weight", weight, "input", input);
-  RequireSameDataType("out", out, "input", input);
+  if (out.dtype() != DataType::kFloat32) RequireSameDataType("out", out, "input", input);
   Require((weight.ndim() == 1 || weight.ndim() == 2) && weight.size(-1) == input.size(-1),
           "weight must have shape [N, ", input.size(-1), "] to match input ", input.shape(),
           ", got ", weight.shape());
@@ -38,6 +38,6 @@ void Linear::Lower(const Context& context, const Args& args) {
   RunTensorProduct(context, {input, Transpose(weight, 0, 1), bias ? &*bias : nullptr, out});
 }
 
-INFINI_OPS_DEFINE(Linear, MatrixProduct);
+INFINI_OPS_DEFINE(Linear, Product);
 
 }  // namespace infini::ops

@@ -2,7 +2,6 @@
 
 #include "core/define.h"
 #include "ops/product/lowering.h"
-#include "primitives/product/gated_product.h"
 
 namespace infini::ops {
 
@@ -28,12 +27,13 @@ void LinearSiluAndMul::Lower(const Context& context, const Args& args) {
   if (input.ndim() == 1) {
     return Lower(context, {Unsqueeze(input, 0), weight, bias, Unsqueeze(out, 0)});
   }
-  ForEachProduct(context, {input, Transpose(weight, 0, 1), bias ? &*bias : nullptr, out},
-                 [](const Context& inner, const MatrixProduct::Args& product) {
-                   Run<GatedProduct>(inner, {product});
-                 });
+  RunTensorProduct(context, {.a = input,
+                             .b = Transpose(weight, 0, 1),
+                             .addend = bias ? &*bias : nullptr,
+                             .out = out,
+                             .gate = Gate{.activation = Activation::kSilu}});
 }
 
-INFINI_OPS_DEFINE(LinearSiluAndMul, GatedProduct);
+INFINI_OPS_DEFINE(LinearSiluAndMul, Using<Product, Activation::kSilu>);
 
 }  // namespace infini::ops

@@ -10,10 +10,14 @@
 namespace infini::ops {
 namespace {
 
-using Args = MatrixProduct::Args;
+using Args = Product::Args;
 
 enum Operand : std::int8_t { kA, kB, kAddend, kOut, kOperands };
-constexpr MatrixView Args::*kViews[kOperands] = {&Args::a, &Args::b, &Args::addend, &Args::out};
+
+MatrixView& ViewOf(Args& args, int operand) {
+  MatrixView* const views[kOperands] = {&args.a, &args.b, &args.epilogue.addend, &args.out};
+  return *views[operand];
+}
 
 using BatchDimension = StridedSpace<kOperands>::Dimension;
 
@@ -28,11 +32,11 @@ int64_t StrideFromEnd(const Tensor* tensor, size_t from_end) {
 bool FoldIntoRows(const BatchDimension& dimension, Args& args) {
   if (dimension.strides[kB] != 0) return false;
   for (const Operand operand : {kA, kAddend, kOut}) {
-    const int64_t row_stride = (args.*kViews[operand]).row_stride;
+    const int64_t row_stride = ViewOf(args, operand).row_stride;
     if (args.m > 1 && dimension.strides[operand] != args.m * row_stride) return false;
   }
   for (const Operand operand : {kA, kAddend, kOut}) {
-    if (args.m == 1) (args.*kViews[operand]).row_stride = dimension.strides[operand];
+    if (args.m == 1) ViewOf(args, operand).row_stride = dimension.strides[operand];
   }
   args.m *= dimension.size;
   return true;
@@ -51,63 +55,63 @@ void NormalizeStrides(Args& args) {
   if (args.k == 1) args.a.column_stride = args.b.row_stride = 1;
   if (args.n == 1) {
     args.b.column_stride = args.k;
-    args.addend.column_stride = args.out.column_stride = 1;
+    args.epilogue.addend.column_stride = args.out.column_stride = 1;
   }
   if (args.m == 1) {
     args.a.row_stride = args.k;
-    args.addend.row_stride = 0;
+    args.epilogue.addend.row_stride = 0;
     args.out.row_stride = args.n;
-  }
-}
-
-void RunAlong(const Context& context, const Args& args, Span<BatchDimension> dimensions,
-              ProductRunner run) {
-  if (dimensions.empty()) return run(context, args);
-  const auto element_size = static_cast<int64_t>(kDataTypeToSize.at(args.dtype));
-  for (int64_t index = 0; index < dimensions[0].size; ++index) {
-    Args part = args;
-    for (int operand = 0; operand < kOperands; ++operand) {
-      void*& data = (part.*kViews[operand]).data;
-      if (data == nullptr) continue;
-      data = static_cast<char*>(data) + index * dimensions[0].strides[operand] * element_size;
-    }
-    RunAlong(context, part, {dimensions.data() + 1, dimensions.size() - 1}, run);
   }
 }
 
 // Kernels are tuned for rows of `out` that are dense, and for few of them rather than few columns.
 void RunOriented(const Context& context, const Args& args) {
   const bool dense_columns = args.out.row_stride == 1 && args.out.column_stride != 1;
-  if (args.m == 1 || (args.n > 1 && !dense_columns)) return Run<MatrixProduct>(context, args);
+  const bool can_transpose = !args.epilogue.is_gated && !args.b.format;
+  if (!can_transpose || args.m == 1 || (args.n > 1 && !dense_columns)) {
+    return Run<Product>(context, args);
+  }
   Args transposed = args;
   std::swap(transposed.a, transposed.b);
   std::swap(transposed.m, transposed.n);
-  for (const auto view : kViews) {
-    std::swap((transposed.*view).row_stride, (transposed.*view).column_stride);
+  for (int operand = 0; operand < kOperands; ++operand) {
+    MatrixView& view = ViewOf(transposed, operand);
+    std::swap(view.row_stride, view.column_stride);
   }
   NormalizeStrides(transposed);
-  Run<MatrixProduct>(context, transposed);
+  Run<Product>(context, transposed);
 }
 
-}  // namespace
+void RunAlong(const Context& context, const Args& args, Span<BatchDimension> dimensions) {
+  if (dimensions.empty()) return RunOriented(context, args);
+  for (int64_t index = 0; index < dimensions[0].size; ++index) {
+    Args part = args;
+    for (int operand = 0; operand < kOperands; ++operand) {
+      void*& data = ViewOf(part, operand).data;
+      if (data == nullptr) continue;
+      const auto element_size = static_cast<int64_t>(
+          kDataTypeToSize.at(operand == kOut ? args.OutDataType() : args.dtype));
+      data = static_cast<char*>(data) + index * dimensions[0].strides[operand] * element_size;
+    }
+    RunAlong(context, part, {dimensions.data() + 1, dimensions.size() - 1});
+  }
+}
 
-void ForEachProduct(const Context& context, const TensorProduct& product, ProductRunner run) {
-  const Tensor& out = product.out;
+// Completes `args` from the tensors, and runs it over their leading dimensions. An operand without
+// a tensor keeps the view that it has.
+void RunOnTensors(const Context& context, Args& args, const Tensor* const (&tensors)[kOperands]) {
+  const Tensor &a = *tensors[kA], &out = *tensors[kOut];
   if (out.numel() == 0) return;
-  const Tensor* addend = product.beta == 0 ? nullptr : product.addend;
-  const Tensor* const tensors[kOperands] = {&product.a, &product.b, addend, &out};
-
-  Args args;
-  args.dtype = out.dtype();
-  args.m = Dim(out, -2);
-  args.n = Dim(product.b, -1);
-  args.k = Dim(product.a, -1);
-  args.alpha = args.k == 0 ? 1 : product.alpha;  // An empty sum is 0 even if `alpha` is infinite.
-  args.beta = addend == nullptr ? 0 : product.beta;
+  args.dtype = args.a.dtype = a.dtype();
+  args.has_float32_output = out.dtype() != args.dtype;
+  args.m = out.ndim() > 1 ? Dim(out, -2) : 1;
+  args.k = Dim(a, -1);
+  if (args.k == 0) args.epilogue.alpha = 1;  // An empty sum is 0 even if `alpha` is infinite.
   for (int operand = 0; operand < kOperands; ++operand) {
-    const Tensor* tensor = tensors[operand];
-    args.*kViews[operand] = {tensor == nullptr ? nullptr : tensor->data(), 0,
-                             StrideFromEnd(tensor, 1), StrideFromEnd(tensor, 0)};
+    if (const Tensor* tensor = tensors[operand]) {
+      ViewOf(args, operand) = {tensor->data(), 0, StrideFromEnd(tensor, 1),
+                               StrideFromEnd(tensor, 0)};
+    }
   }
 
   BatchDimension batch[kMaxRank];
@@ -126,17 +130,33 @@ void ForEachProduct(const Context& context, const TensorProduct& product, Produc
   if (rank > 0) {
     BatchDimension& longest = *std::max_element(
         batch, batch + rank, [](const auto& x, const auto& y) { return x.size < y.size; });
-    args.batch = longest.size;
+    args.groups.count = longest.size;
     for (int operand = 0; operand < kOperands; ++operand) {
-      (args.*kViews[operand]).batch_stride = longest.strides[operand];
+      ViewOf(args, operand).group_stride = longest.strides[operand];
     }
     longest = batch[--rank];
   }
-  RunAlong(context, args, {batch, rank}, run);
+  RunAlong(context, args, {batch, rank});
 }
 
+}  // namespace
+
 void RunTensorProduct(const Context& context, const TensorProduct& product) {
-  ForEachProduct(context, product, RunOriented);
+  const Tensor* addend = product.beta == 0 ? nullptr : product.addend;
+  Args args;
+  args.n = Dim(product.b, -1);
+  args.b.dtype = product.b.dtype();
+  args.epilogue.alpha = product.alpha;
+  args.epilogue.beta = addend == nullptr ? 0 : product.beta;
+  args.epilogue.is_gated = product.gate.has_value();
+  args.epilogue.gate = product.gate.value_or(Gate());
+  RunOnTensors(context, args, {&product.a, &product.b, addend, &product.out});
+}
+
+void RunOnRows(const Context& context, const Args& weights, const Tensor& input,
+               const Tensor& out) {
+  Args args = weights;
+  RunOnTensors(context, args, {&input, nullptr, nullptr, &out});
 }
 
 }  // namespace infini::ops

@@ -1,16 +1,18 @@
-// From tensors of any rank to `MatrixProduct`s, which have one batch dimension.
+// From tensors of any rank to `Product`s, which have one dimension of groups.
 
 #pragma once
 
+#include <optional>
+
 #include "core/context.h"
 #include "infini/ops/tensor.h"
-#include "primitives/product/matrix_product.h"
+#include "primitives/product/product.h"
 
 namespace infini::ops {
 
-// `out = alpha * a @ b + beta * addend`, on checked tensors of rank 2 or more. The leading
+// `out = alpha * a @ b + beta * addend`, on checked float tensors of rank 2 or more. The leading
 // dimensions of the factors broadcast to those of `out`, and `addend` broadcasts to
-// `[..., a's rows, b's columns]`.
+// `[..., a's rows, b's columns]`. With a gate, `out` has half of `b`'s columns.
 struct TensorProduct {
   const Tensor& a;
   const Tensor& b;
@@ -18,15 +20,15 @@ struct TensorProduct {
   const Tensor& out;
   float alpha = 1;
   float beta = 1;
+  std::optional<Gate> gate = std::nullopt;
 };
 
-using ProductRunner = void (*)(const Context& context, const MatrixProduct::Args& args);
-
-// Calls `run` as few times as the strides allow, never with a transposed problem. `n` is taken
-// from `b`, so `out` may be narrower if `run` knows why.
-void ForEachProduct(const Context& context, const TensorProduct& product, ProductRunner run);
-
-// Runs the `MatrixProduct` kernels.
+// Runs `Product` as few times as the strides allow.
 void RunTensorProduct(const Context& context, const TensorProduct& product);
+
+// The same for `input` `[..., K]` and `out` `[..., N]`, where `weights` already has `n`, `b`, the
+// epilogue and the groups.
+void RunOnRows(const Context& context, const Product::Args& weights, const Tensor& input,
+               const Tensor& out);
 
 }  // namespace infini::ops

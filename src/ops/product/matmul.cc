@@ -57,7 +57,7 @@ void Matmul::Lower(const Context& context, const Args& args) {
   RunTensorProduct(context, {input, other, nullptr, out});
 }
 
-INFINI_OPS_DEFINE(Matmul, MatrixProduct);
+INFINI_OPS_DEFINE(Matmul, Product);
 
 void Gemm::Forward(const Context& context, const Arguments& arguments) {
   const std::optional<Tensor> c = arguments["c"];
@@ -96,6 +96,6 @@ Tensor::Shape Gemm::OutputShape(const Tensor& a, const Tensor& b) {
   }
 }
 
-INFINI_OPS_DEFINE(Gemm, MatrixProduct);
+INFINI_OPS_DEFINE(Gemm, Product);
 
 }  // namespace infini::ops

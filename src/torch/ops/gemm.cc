@@ -1,5 +1,6 @@
 #include "infini/ops/gemm.h"
 
+#include "primitives/product/gemm_features.h"
 #include "torch/slots.h"
 #include "torch/tensors.h"
 
@@ -24,7 +25,7 @@ bool TorchGemm(const Context& /*context*/, const Gemm::Args& args) {
 }
 
 [[maybe_unused]] const bool kGemmAdded =
-    AddKernel<Gemm, TorchGemm>(kHandWrittenGemmSlot, "TorchGemm");
+    AddKernel<Gemm, TorchGemm>(kHandWrittenGemmSlot, "TorchGemm", kFloats);
 
 }  // namespace
 }  // namespace infini::ops::torch_backend

@@ -1,6 +1,6 @@
 #pragma once
 
-// Rings of buffers in shared memory, which TMA fills and `wgmma` reads.
+// Rings of stages in shared memory, which a producer fills through TMA and `wgmma` reads.
 
 #include <cstdint>
 
@@ -10,41 +10,41 @@
 namespace infini::ops::gpu {
 
 inline constexpr int kWarpgroupThreads = 128;
-inline constexpr int kSlabRowBytes = 2 * kSlabColumns;
 
-// `kRows` rows of `kColumns` 16-bit elements as TMA lays them out: swizzled slabs, side by side.
-template <int kRows, int kColumns>
-struct alignas(1024) Slabs {
-  static_assert(kRows % 8 == 0 && kColumns % kSlabColumns == 0);
-  static constexpr int kCount = kColumns / kSlabColumns;
-  static constexpr int kSlabBytes = kRows * kSlabRowBytes;
+// `kRows` rows of `kColumns` elements as TMA lays them out: boxes as wide as the swizzle, side by
+// side.
+template <typename T, int kRows, int kColumns>
+struct alignas(kSwizzleAlignment) SwizzledTile {
+  static_assert(kRows % 8 == 0 && kColumns % kSwizzleColumns<T> == 0);
+  static constexpr int kBoxes = kColumns / kSwizzleColumns<T>;
+  static constexpr int kBoxBytes = kRows * kSwizzleBytes;
 
   // The offset of `column` before the swizzle, which is what a `wgmma` descriptor takes.
   __device__ static constexpr int ColumnOffset(int column) {
-    return column / kSlabColumns * kSlabBytes + column % kSlabColumns * 2;
+    return column / kSwizzleColumns<T> * kBoxBytes +
+           column % kSwizzleColumns<T> * static_cast<int>(sizeof(T));
   }
 
-  uint4 rows[kCount][kRows][kSlabRowBytes / sizeof(uint4)];
+  uint4 rows[kBoxes][kRows][kSwizzleBytes / sizeof(uint4)];
 };
 
-// A place in a ring of buffers, and the parity of the lap.
-template <int kSize>
-struct RingPosition {
-  __device__ __forceinline__ void Advance() {
-    if (++slot == kSize) {
-      slot = 0;
+// A stage of a ring, and the parity of the barriers' phase on this lap.
+struct RingCursor {
+  __device__ __forceinline__ void Advance(int stages) {
+    if (++stage == stages) {
+      stage = 0;
       parity ^= 1;
     }
   }
 
-  int slot = 0;
+  int stage = 0;
   uint32_t parity = 0;
 };
 
-template <int kSize>
+template <int kStages>
 struct RingBarriers {
-  Mbarrier full[kSize];
-  Mbarrier empty[kSize];
+  Mbarrier full[kStages];
+  Mbarrier empty[kStages];
 };
 
 }  // namespace infini::ops::gpu

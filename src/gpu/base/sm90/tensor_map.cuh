@@ -8,8 +8,11 @@
 
 namespace infini::ops::gpu {
 
-// A box is this many 16-bit elements wide: the 128 bytes that the swizzle spans.
-inline constexpr int kSlabColumns = 64;
+// The width of a box, over which TMA and `wgmma` swizzle it. The pattern repeats every 8 rows.
+inline constexpr int kSwizzleBytes = 128;
+inline constexpr int kSwizzleAlignment = 8 * kSwizzleBytes;
+template <typename T>
+inline constexpr int kSwizzleColumns = kSwizzleBytes / sizeof(T);
 
 struct TensorMapAxis {
   int64_t size;
@@ -27,12 +30,16 @@ inline PFN_cuTensorMapEncodeTiled_v12000 TensorMapEncoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(encoder);
 }
 
-// Describes to TMA a tensor of 16-bit elements: `columns` contiguous ones, then the `outer` axes,
-// innermost first. Boxes are a slab or half a slab wide, and swizzled over that width. Returns
-// false where TMA cannot address the tensor: empty, not aligned to 16 bytes, reversed or too big.
-template <int kOuter>
+// Describes to TMA a tensor of 8- or 16-bit elements: `columns` contiguous ones, then the `outer`
+// axes, innermost first. Boxes are `kSwizzleBytes` or half of that wide, and swizzled over their
+// width. Returns false where TMA cannot address the tensor: empty, not aligned to 16 bytes,
+// reversed or too big.
+template <typename T, int kOuter>
 bool EncodeTensorMap(CUtensorMap& map, const void* data, int64_t columns,
-                     const TensorMapAxis (&outer)[kOuter], int box_columns = kSlabColumns) {
+                     const TensorMapAxis (&outer)[kOuter], int box_columns = kSwizzleColumns<T>) {
+  static_assert(sizeof(T) <= 2);
+  constexpr auto kType =
+      sizeof(T) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   constexpr int64_t kMaxSize = INT32_MAX;  // Coordinates are signed 32-bit.
   constexpr int64_t kMaxStrideBytes = (int64_t{1} << 40) - 1;
   if (columns < 1 || columns > kMaxSize || reinterpret_cast<uintptr_t>(data) % 16 != 0) {
@@ -43,7 +50,7 @@ bool EncodeTensorMap(CUtensorMap& map, const void* data, int64_t columns,
   cuuint32_t box[kOuter + 1] = {static_cast<cuuint32_t>(box_columns)};
   cuuint32_t steps[kOuter + 1] = {1};
   for (int i = 0; i < kOuter; ++i) {
-    const int64_t stride_bytes = outer[i].size == 1 ? 16 : 2 * outer[i].stride;
+    const int64_t stride_bytes = outer[i].size == 1 ? 16 : int64_t{sizeof(T)} * outer[i].stride;
     if (outer[i].size < 1 || outer[i].size > kMaxSize || stride_bytes <= 0 ||
         stride_bytes > kMaxStrideBytes || stride_bytes % 16 != 0) {
       return false;
@@ -54,15 +61,14 @@ bool EncodeTensorMap(CUtensorMap& map, const void* data, int64_t columns,
     steps[i + 1] = 1;
   }
   // Along a long row the next box will want the next line, and fetching both is 2% faster.
-  const auto promotion = columns > 4 * kSlabColumns ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                                                    : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  const auto promotion = columns > 4 * kSwizzleColumns<T> ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                          : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   const auto encode = TensorMapEncoder();
-  return encode != nullptr &&
-         encode(
-             &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kOuter + 1, const_cast<void*>(data), sizes,
-             strides_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             box_columns == kSlabColumns ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  return encode != nullptr && encode(&map, kType, kOuter + 1, const_cast<void*>(data), sizes,
+                                     strides_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                     box_columns == kSwizzleColumns<T> ? CU_TENSOR_MAP_SWIZZLE_128B
+                                                                       : CU_TENSOR_MAP_SWIZZLE_64B,
+                                     promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 }  // namespace infini::ops::gpu

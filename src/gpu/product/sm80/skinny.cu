@@ -9,10 +9,10 @@
 #include <cstdint>
 
 #include "gpu/base/launch.h"
+#include "gpu/base/sm80/accumulator.cuh"
 #include "gpu/base/sm80/ptx.cuh"
 #include "gpu/product/epilogue.cuh"
 #include "gpu/product/layout.h"
-#include "primitives/product/gated_product.h"
 
 namespace infini::ops::gpu {
 namespace {
@@ -33,50 +33,51 @@ __device__ __forceinline__ uint4 LoadOnce(const void* address) {
   return value;
 }
 
-// The 16 rows are two groups of 8. In a gated product they are a gate's and its up's.
-template <typename T, int kOctets>
-__global__ void __launch_bounds__(kWarps * 32, 2)
-    SkinnyProductKernel(const MatrixProduct::Args args, bool is_gated) {
-  constexpr int kLoads = 8 / kOctets;  // In flight per lane and row.
+// The 16 rows are two halves of 8. In a gated product they are a gate's and its up's. A token
+// tile is the 8 tokens of one instruction.
+template <typename T, int kTokenTiles>
+__global__ void __launch_bounds__(kWarps * 32, 2) SkinnyProductKernel(const Product::Args args) {
+  constexpr int kLoads = 8 / kTokenTiles;  // In flight per lane and row.
   constexpr int kWarpDepth = kLoads * kLoadDepth;
-  __shared__ float4 parts[kWarps][kOctets][32];
-  const int warp = static_cast<int>(threadIdx.x / 32), lane = static_cast<int>(threadIdx.x % 32);
+  __shared__ float4 parts[kWarps][kTokenTiles][32];
+  const int warp = static_cast<int>(threadIdx.x / 32), lane = Lane();
   const int k = static_cast<int>(args.k);
-  const std::int64_t columns = is_gated ? args.n / 2 : args.n;
-  const auto column_of = [&](int group) {
-    return std::int64_t{is_gated ? blockIdx.x : blockIdx.x * 2 + group} * 8 + lane / 4;
+  const bool is_gated = args.epilogue.is_gated;
+  const std::int64_t columns = args.OutColumns();
+  const auto column_of = [&](int half) {
+    return std::int64_t{is_gated ? blockIdx.x : blockIdx.x * 2 + half} * 8 + AccumulatorRow(0);
   };
 
   // Rows and tokens past the end repeat the last one, and are dropped at the store.
   const T* weights[2];
 #pragma unroll
-  for (int group = 0; group < 2; ++group) {
-    const std::int64_t column = min(column_of(group), columns - 1);
-    weights[group] = args.b.At<const T>(0, 0, column + (is_gated ? group * columns : 0));
+  for (int half = 0; half < 2; ++half) {
+    const std::int64_t column = min(column_of(half), columns - 1);
+    weights[half] = args.b.At<const T>(0, 0, column + (is_gated ? half * columns : 0));
     const int line = (warp * 4 + lane % 4) * 64;
-    if (warp < 2 && line < k) Prefetch(weights[group] + line);
+    if (warp < 2 && line < k) Prefetch(weights[half] + line);
   }
-  const T* inputs[kOctets];
+  const T* inputs[kTokenTiles];
 #pragma unroll
-  for (int octet = 0; octet < kOctets; ++octet) {
-    inputs[octet] = args.a.At<const T>(0, min(std::int64_t{octet * 8 + lane / 4}, args.m - 1), 0);
+  for (int tile = 0; tile < kTokenTiles; ++tile) {
+    inputs[tile] = args.a.At<const T>(0, min(std::int64_t{tile * 8 + lane / 4}, args.m - 1), 0);
   }
   WaitForPreviousKernel();
 
-  float sums[kOctets][4] = {};
+  float sums[kTokenTiles][4] = {};
 #pragma unroll 1
   for (int first = warp * kWarpDepth; first < k; first += kWarps * kWarpDepth) {
     const int lane_first = first + lane % 4 * 8;
-    uint4 w[kLoads][2] = {}, x[kLoads][kOctets] = {};
+    uint4 w[kLoads][2] = {}, x[kLoads][kTokenTiles] = {};
 #pragma unroll
     for (int load = 0; load < kLoads; ++load) {
       if (lane_first + load * kLoadDepth >= k) continue;
       w[load][0] = LoadOnce(weights[0] + lane_first + load * kLoadDepth);
       w[load][1] = LoadOnce(weights[1] + lane_first + load * kLoadDepth);
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        x[load][octet] =
-            *reinterpret_cast<const uint4*>(inputs[octet] + lane_first + load * kLoadDepth);
+      for (int tile = 0; tile < kTokenTiles; ++tile) {
+        x[load][tile] =
+            *reinterpret_cast<const uint4*>(inputs[tile] + lane_first + load * kLoadDepth);
       }
     }
     if (first + kWarps * kWarpDepth >= k) AllowNextKernel();
@@ -84,21 +85,21 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
     for (int load = 0; load < kLoads; ++load) {
       const auto& [top, bottom] = w[load];
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        const uint4& tokens = x[load][octet];
-        Mma<T>(sums[octet], {top.x, bottom.x, top.y, bottom.y}, tokens.x, tokens.y);
-        Mma<T>(sums[octet], {top.z, bottom.z, top.w, bottom.w}, tokens.z, tokens.w);
+      for (int tile = 0; tile < kTokenTiles; ++tile) {
+        const uint4& tokens = x[load][tile];
+        Mma<T>(sums[tile], {top.x, bottom.x, top.y, bottom.y}, tokens.x, tokens.y);
+        Mma<T>(sums[tile], {top.z, bottom.z, top.w, bottom.w}, tokens.z, tokens.w);
       }
     }
   }
 
 #pragma unroll
-  for (int octet = 0; octet < kOctets; ++octet) {
-    parts[warp][octet][lane] = BitCast<float4>(sums[octet]);
+  for (int tile = 0; tile < kTokenTiles; ++tile) {
+    parts[warp][tile][lane] = BitCast<float4>(sums[tile]);
   }
   __syncthreads();
-  if (warp >= kOctets) return;
-  float total[2][2] = {};  // By group and token.
+  if (warp >= kTokenTiles) return;
+  float total[2][2] = {};  // By half and token.
   for (const auto& of_warp : parts) {
     const float4 part = of_warp[warp][lane];
     total[0][0] += part.x;
@@ -108,44 +109,35 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int group = i / 2, token = warp * 8 + lane % 4 * 2 + i % 2;
-    const std::int64_t column = column_of(group);
+    const int half = i / 2, token = warp * 8 + AccumulatorColumn(i);
+    const std::int64_t column = column_of(half);
     if (token >= args.m || column >= columns) continue;
     if (!is_gated) {
-      StoreSum<T>(args, 0, token, column, total[group][i % 2]);
-    } else if (group == 0) {
-      *args.out.At<T>(0, token, column) =
-          SiluTimes(FinishSum<T>(args, 0, token, column, total[0][i % 2]),
-                    FinishSum<T>(args, 0, token, column + columns, total[1][i % 2]));
+      StoreSum<T>(args, {0, token, column}, total[half][i % 2]);
+    } else if (half == 0) {
+      const T gate = FromFloat<T>(FinishSum<T>(args, {0, token, column}, total[0][i % 2]));
+      const T up = FromFloat<T>(FinishSum<T>(args, {0, token, column + columns}, total[1][i % 2]));
+      *args.out.At<T>(0, token, column) = FusedGate(args.epilogue, gate, up);
     }
   }
 }
 
-bool LaunchSkinny(const Context& context, const MatrixProduct::Args& args, bool is_gated) {
-  if (args.dtype == DataType::kFloat32 || args.m > kMaxTokens ||
-      std::max(args.n, args.k) > INT32_MAX / 2 || !IsVectorLinear(args)) {
+bool SkinnyProduct(const Context& context, const Product::Args& args) {
+  if (args.m > kMaxTokens || std::max(args.n, args.k) > INT32_MAX / 2 || !IsVectorLinear(args)) {
     return false;
   }
-  const int octets = args.m <= 8 ? 1 : 2;
-  const auto kernel =
-      args.dtype == DataType::kFloat16
-          ? (octets == 1 ? SkinnyProductKernel<Half, 1> : SkinnyProductKernel<Half, 2>)
-          : (octets == 1 ? SkinnyProductKernel<BFloat16, 1> : SkinnyProductKernel<BFloat16, 2>);
   const auto blocks = static_cast<unsigned>(CeilDiv<std::int64_t>(args.n, 16));
-  Launch(context, kernel, {blocks, kWarps * 32}, args, is_gated);
+  DispatchHalfFloat(args.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    Launch(context, args.m <= 8 ? SkinnyProductKernel<T, 1> : SkinnyProductKernel<T, 2>,
+           {blocks, kWarps * 32}, args);
+  });
   return true;
 }
 
-bool SkinnyProduct(const Context& context, const MatrixProduct::Args& args) {
-  return LaunchSkinny(context, args, /*is_gated=*/false);
-}
-
-bool SkinnyGatedProduct(const Context& context, const GatedProduct::Args& args) {
-  return LaunchSkinny(context, args.product, /*is_gated=*/true);
-}
-
-INFINI_OPS_GPU_KERNEL(MatrixProduct, SkinnyProduct, Level::kSm80, Features(), /*priority=*/1);
-INFINI_OPS_GPU_KERNEL(GatedProduct, SkinnyGatedProduct, Level::kSm80, Features());
+INFINI_OPS_GPU_KERNEL(Product, SkinnyProduct, Level::kSm80,
+                      Features(kHalfFloats, kFusedActivation, Product::Feature::kFloat32Output),
+                      /*priority=*/3);
 
 }  // namespace
 }  // namespace infini::ops::gpu

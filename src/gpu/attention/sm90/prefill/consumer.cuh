@@ -64,7 +64,7 @@ class Consumer {
       AwaitOutput();
       if (new_tile) {
         finished.Store(params_.args, output_, params_.alarm);
-        shared_.ReleaseTile((next_tile_.slot + kTileStages - 2) % kTileStages);
+        shared_.ReleaseTile((next_tile_.stage + kTileStages - 2) % kTileStages);
       } else if (moved) {
         softmax_.Rescale(output_);
       }
@@ -100,9 +100,9 @@ class Consumer {
 
   __device__ __forceinline__ bool StartTile() {
     if (!shared_.AwaitTile(next_tile_)) return false;
-    tile_ = &shared_.tiles[next_tile_.slot].tile;
-    shared_.q_ring.full[group_].Wait(next_tile_.slot % 2);
-    next_tile_.Advance();
+    tile_ = &shared_.tiles[next_tile_.stage].tile;
+    shared_.q_ring.full[group_].Wait(next_tile_.stage % 2);
+    next_tile_.Advance(kTileStages);
     if constexpr (Shape::kQueriesInRegisters) LoadQueries();
     key_ = Uniform(tile_->keys.begin);
     end_key_ = Uniform(tile_->keys.end);
@@ -126,8 +126,8 @@ class Consumer {
   __device__ __forceinline__ void IssueScores() {
     uint64_t q = WgmmaDescriptor(SharedAddress(&shared_.q[group_]));
     asm volatile("" : "+l"(q));  // Or every step's descriptor is kept in registers for good.
-    const uint64_t k = WgmmaDescriptor(SharedAddress(&shared_.k[k_stage_.slot]));
-    shared_.k_ring.full[k_stage_.slot].Wait(k_stage_.parity);
+    const uint64_t k = WgmmaDescriptor(SharedAddress(&shared_.k[k_cursor_.stage]));
+    shared_.k_ring.full[k_cursor_.stage].Wait(k_cursor_.parity);
     WgmmaFence();
 #pragma unroll
     for (int step = 0; step < kDimSteps; ++step) {
@@ -145,8 +145,8 @@ class Consumer {
   __device__ __forceinline__ void AwaitScores() {
     WgmmaWait<kLaterProducts>();
     PinRegisters(scores_);
-    Release(shared_.k_ring.empty[k_stage_.slot]);
-    k_stage_.Advance();
+    Release(shared_.k_ring.empty[k_cursor_.stage]);
+    k_cursor_.Advance(Shape::kStages);
     if (!Shape::kQueriesInRegisters && key_ + kBlockKeys >= end_key_) ReleaseQueries();
   }
 
@@ -168,13 +168,13 @@ class Consumer {
 
   __device__ __forceinline__ void IssueOutput(bool accumulate) {
     const uint64_t v =
-        WgmmaDescriptor(SharedAddress(&shared_.v[v_stage_.slot]), Values::kSlabBytes);
-    shared_.v_ring.full[v_stage_.slot].Wait(v_stage_.parity);
+        WgmmaDescriptor(SharedAddress(&shared_.v[v_cursor_.stage]), Values::kBoxBytes);
+    shared_.v_ring.full[v_cursor_.stage].Wait(v_cursor_.parity);
     PinRegisters(output_);
     WgmmaFence();
 #pragma unroll
     for (int step = 0; step < kKeySteps; ++step) {
-      Wgmma<T, true>(output_, weights_[step], AdvanceDescriptor(v, 16 * step * kSlabRowBytes),
+      Wgmma<T, true>(output_, weights_[step], AdvanceDescriptor(v, 16 * step * kSwizzleBytes),
                      accumulate || step > 0);
     }
     WgmmaCommit();
@@ -184,8 +184,8 @@ class Consumer {
     WgmmaWait<0>();
     PinRegisters(output_);
     PinRegisters(scores_);
-    Release(shared_.v_ring.empty[v_stage_.slot]);
-    v_stage_.Advance();
+    Release(shared_.v_ring.empty[v_cursor_.stage]);
+    v_cursor_.Advance(Shape::kStages);
   }
 
   __device__ __forceinline__ FinishedRows<T> Finish(const Tile& tile, Strip rows) {
@@ -201,8 +201,8 @@ class Consumer {
   const int group_;
   const int first_row_;  // Of this warp, within the strip.
 
-  RingPosition<kTileStages> next_tile_;
-  RingPosition<Shape::kStages> k_stage_, v_stage_;
+  RingCursor next_tile_;
+  RingCursor k_cursor_, v_cursor_;
 
   const Tile* tile_;
   Strip rows_;

@@ -17,6 +17,9 @@ namespace infini::ops::gpu::prefill {
 
 inline constexpr int kWarpgroupQueries = 64;
 
+// fp16 or bf16, which TMA moves alike.
+using Element = uint16_t;
+
 struct TicketCounters {
   uint32_t drawn;
   uint32_t clusters_done;
@@ -52,9 +55,9 @@ struct TileStage {
 template <typename Shape>
 struct HopperShared {
   static_assert(Shape::kStages + 3 <= kHalfTileStages);
-  using Queries = Slabs<kWarpgroupQueries, Shape::kHeadDim>;
-  using Keys = Slabs<Shape::kBlockKeys, Shape::kHeadDim>;
-  using Values = Slabs<Shape::kBlockKeys, Shape::kValueDim>;
+  using Queries = SwizzledTile<Element, kWarpgroupQueries, Shape::kHeadDim>;
+  using Keys = SwizzledTile<Element, Shape::kBlockKeys, Shape::kHeadDim>;
+  using Values = SwizzledTile<Element, Shape::kBlockKeys, Shape::kValueDim>;
 
   __device__ __forceinline__ void InitBarriers(int cluster_size) {
     for (TileStage& stage : tiles) {
@@ -78,8 +81,8 @@ struct HopperShared {
   }
 
   // Waits for the tile at `position`. False after the last.
-  __device__ __forceinline__ bool AwaitTile(RingPosition<kTileStages> position) {
-    TileStage& stage = tiles[position.slot];
+  __device__ __forceinline__ bool AwaitTile(RingCursor position) {
+    TileStage& stage = tiles[position.stage];
     stage.tile_full.Wait(position.parity);
     return Uniform(stage.valid) != 0;
   }

@@ -51,9 +51,9 @@ __device__ __forceinline__ void FetchQueries(const HopperParams& params,
     if (ElectOne()) {
       shared.q_ring.full[i].ArriveExpectTx(sizeof(Queries));
 #pragma unroll
-      for (int slab = 0; slab < Queries::kCount; ++slab) {
-        TmaLoad(SharedAddress(shared.q[i].rows[slab]), params.q_map, shared.q_ring.full[i],
-                slab * kSlabColumns, token, strip.head, entry);
+      for (int box = 0; box < Queries::kBoxes; ++box) {
+        TmaLoad(SharedAddress(shared.q[i].rows[box]), params.q_map, shared.q_ring.full[i],
+                box * kSwizzleColumns<Element>, token, strip.head, entry);
       }
     }
   }
@@ -119,7 +119,7 @@ __device__ __forceinline__ Boxes LocateBoxes(const HopperParams& params, Tile& t
 
 // With `multicast` each block of the cluster fetches every second box, for both.
 template <int kRows, int kColumns>
-__device__ __forceinline__ void FetchBlock(Slabs<kRows, kColumns>& block, const CUtensorMap& map,
+__device__ __forceinline__ void FetchBlock(SwizzledTile<Element, kRows, kColumns>& block, const CUtensorMap& map,
                                            Mbarrier& full, Boxes boxes, int box_keys, int head,
                                            bool multicast) {
   if (ElectOne()) full.ArriveExpectTx(sizeof(block));
@@ -129,12 +129,12 @@ __device__ __forceinline__ void FetchBlock(Slabs<kRows, kColumns>& block, const 
     const int token = __shfl_sync(kAllLanes, boxes.token, boxes.first_lane + i);
     if (ElectOne()) {
 #pragma unroll
-      for (int slab = 0; slab < kColumns / kSlabColumns; ++slab) {
-        const uint32_t address = SharedAddress(block.rows[slab][i * box_keys]);
+      for (int box = 0; box < kColumns / kSwizzleColumns<Element>; ++box) {
+        const uint32_t address = SharedAddress(block.rows[box][i * box_keys]);
         if (multicast) {
-          TmaLoadMulticast(address, map, full, 0b11, slab * kSlabColumns, token, head, entry);
+          TmaLoadMulticast(address, map, full, 0b11, box * kSwizzleColumns<Element>, token, head, entry);
         } else {
-          TmaLoad(address, map, full, slab * kSlabColumns, token, head, entry);
+          TmaLoad(address, map, full, box * kSwizzleColumns<Element>, token, head, entry);
         }
       }
     }
@@ -143,13 +143,13 @@ __device__ __forceinline__ void FetchBlock(Slabs<kRows, kColumns>& block, const 
 
 // Zeroes the rows outside `[begin, end)`: they may hold NaN, which a weight of 0 does not hide.
 template <int kRows, int kColumns>
-__device__ __forceinline__ void KeepRows(Slabs<kRows, kColumns>& block, int begin, int end) {
+__device__ __forceinline__ void KeepRows(SwizzledTile<Element, kRows, kColumns>& block, int begin, int end) {
   const int lane = threadIdx.x % 32;
 #pragma unroll 1
   for (int row = lane / 8; row < kRows; row += 4) {
     if (row >= begin && row < end) continue;
 #pragma unroll
-    for (auto& slab : block.rows) slab[row][lane % 8] = {};
+    for (auto& box : block.rows) box[row][lane % 8] = {};
   }
   FenceProxyAsync();
   __syncwarp();
@@ -162,10 +162,10 @@ __device__ __forceinline__ void ProduceBlocks(const HopperParams& params,
                                               HopperShared<Shape>& shared) {
   const int block_boxes = Shape::kBlockKeys / params.box_keys;
   RingBarriers<Shape::kStages>& ring = kValues ? shared.v_ring : shared.k_ring;
-  RingPosition<Shape::kStages> stage;
+  RingCursor cursor;
   uint32_t landed_parity = 0;
-  for (RingPosition<kTileStages> position; shared.AwaitTile(position); position.Advance()) {
-    Tile& tile = shared.tiles[position.slot].tile;
+  for (RingCursor position; shared.AwaitTile(position); position.Advance(kTileStages)) {
+    Tile& tile = shared.tiles[position.stage].tile;
     const attention::KeyRange readable = params.args.VisibleKeys(tile.sequence);
     const int end_key = tile.keys.end;
     int key = tile.keys.begin;
@@ -178,28 +178,28 @@ __device__ __forceinline__ void ProduceBlocks(const HopperParams& params,
       }
       const int next_key = key + Shape::kBlockKeys;
       if (!kValues && next_key >= end_key && ElectOne()) shared.tile_wanted.Arrive();
-      ring.empty[stage.slot].Wait(stage.parity ^ 1);
-      Mbarrier& full = ring.full[stage.slot];
+      ring.empty[cursor.stage].Wait(cursor.parity ^ 1);
+      Mbarrier& full = ring.full[cursor.stage];
       const bool multicast = params.cluster_size > 1;
       if constexpr (!kValues) {
-        FetchBlock(shared.k[stage.slot], params.k_map, full, boxes, params.box_keys, tile.kv_head,
+        FetchBlock(shared.k[cursor.stage], params.k_map, full, boxes, params.box_keys, tile.kv_head,
                    multicast);
       } else if (key >= readable.begin && next_key <= readable.end) {
-        FetchBlock(shared.v[stage.slot], params.v_map, full, boxes, params.box_keys, tile.kv_head,
+        FetchBlock(shared.v[cursor.stage], params.v_map, full, boxes, params.box_keys, tile.kv_head,
                    multicast);
       } else {
-        FetchBlock(shared.v[stage.slot], params.v_map, shared.v_landed, boxes, params.box_keys,
+        FetchBlock(shared.v[cursor.stage], params.v_map, shared.v_landed, boxes, params.box_keys,
                    tile.kv_head, false);
         shared.v_landed.Wait(landed_parity);
         landed_parity ^= 1;
-        KeepRows(shared.v[stage.slot], readable.begin - key, readable.end - key);
+        KeepRows(shared.v[cursor.stage], readable.begin - key, readable.end - key);
         if (ElectOne()) full.Arrive();
       }
       boxes.first_lane += block_boxes;
-      stage.Advance();
+      cursor.Advance(Shape::kStages);
       key = next_key;
     } while (key < end_key);
-    shared.ReleaseTile(position.slot);
+    shared.ReleaseTile(position.stage);
   }
 }
 

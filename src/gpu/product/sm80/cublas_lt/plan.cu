@@ -109,11 +109,11 @@ std::optional<cublasOperation_t> Describe(cublasLtMatrixLayoutOpaque_t& layout, 
     std::swap(rows, columns);
   }
   const std::int64_t leading = is_row_major ? view.row_stride : view.column_stride;
-  if (std::max({batch, rows, leading}) > INT32_MAX || view.batch_stride < 0) return std::nullopt;
+  if (std::max({batch, rows, leading}) > INT32_MAX || view.group_stride < 0) return std::nullopt;
   Check(Lt().MatrixLayoutInit_internal(&layout, sizeof(layout), type, columns, rows, leading));
   if (batch > 1) {
     Set(&layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<std::int32_t>(batch));
-    Set(&layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, view.batch_stride);
+    Set(&layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, view.group_stride);
   }
   return is_row_major ? CUBLAS_OP_N : CUBLAS_OP_T;
 }
@@ -126,18 +126,18 @@ int BytesOf(cudaDataType type) {
 // Of the start of every matrix in the batch, in bytes, up to 256.
 std::uint32_t Alignment(const MatrixView& view, cudaDataType type) {
   const auto bits = static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(view.data) |
-                                               view.batch_stride * BytesOf(type) | 256);
+                                               view.group_stride * BytesOf(type) | 256);
   return bits & -bits;
 }
 
 // Leaves out the gaps between rows, so that a read of one is still reported.
 void MarkOutput(const Context& context, const LtProblem& p) {
   const std::int64_t rows = p.out.row_stride == p.n ? p.m : 1;
-  const std::int64_t matrices = rows == p.m && p.out.batch_stride == p.m * p.n ? p.batch : 1;
+  const std::int64_t matrices = rows == p.m && p.out.group_stride == p.m * p.n ? p.batch : 1;
   const int bytes = BytesOf(p.output_type);
   for (std::int64_t matrix = 0; matrix < p.batch; matrix += matrices) {
     for (std::int64_t row = 0; row < p.m; row += rows) {
-      const std::int64_t first = matrix * p.out.batch_stride + row * p.out.row_stride;
+      const std::int64_t first = matrix * p.out.group_stride + row * p.out.row_stride;
       MarkInitialized(context, static_cast<const char*>(p.out.data) + first * bytes,
                       matrices * rows * p.n * bytes);
     }

@@ -8,11 +8,11 @@
 #include <optional>
 
 #include "gpu/base/device.h"
-#include "primitives/product/matrix_product.h"
+#include "primitives/product/matrix_view.h"
 
 namespace infini::ops::gpu {
 
-// `out = alpha * a @ b + beta * out + bias`, with the shapes of `MatrixProduct`.
+// `out = alpha * a @ b + beta * out + bias`, with the shapes of `Product`.
 struct LtProblem {
   cudaDataType input_type;
   cudaDataType output_type;  // Sums, `alpha` and `beta` are int32 if this is, else fp32.

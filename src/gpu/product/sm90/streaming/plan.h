@@ -5,19 +5,21 @@
 #include <algorithm>
 
 #include "core/strided.h"
+#include "gpu/base/sm90/tensor_map.cuh"
 
-namespace infini::ops::gpu {
+namespace infini::ops::gpu::streaming {
 
 // A panel is up to 64 rows of weights, the height of one `wgmma`. A tile is one or two panels.
-// A slab is 64 elements of the sum, and a step is the slabs that one stage of the ring holds.
-struct StreamingPlan {
-  static constexpr int kSlabBytes = 128;  // Per row.
+// A k-tile is 128 bytes of the sum, and a step is the k-tiles that one stage of the ring holds.
+struct Plan {
   static constexpr int kMaxPanelRows = 64;
   static constexpr int kMaxStages = 8;
 
-  INFINI_OPS_HOST_DEVICE int panel_bytes() const { return panel_rows * step_slabs * kSlabBytes; }
+  INFINI_OPS_HOST_DEVICE int panel_bytes() const {
+    return panel_rows * step_k_tiles * kSwizzleBytes;
+  }
   INFINI_OPS_HOST_DEVICE int stage_bytes() const {
-    return (panels * panel_rows + tokens) * step_slabs * kSlabBytes;
+    return (panels * panel_rows + tokens) * step_k_tiles * kSwizzleBytes;
   }
 
   int tokens;      // Rounded up to 8, 16, 32 or 64.
@@ -26,15 +28,15 @@ struct StreamingPlan {
   int tiles;
   int clusters;
   int cluster_size;  // Its blocks share the sum of one tile. Above 1, no cluster has a second.
-  int step_slabs;
+  int step_k_tiles;
   int steps;  // Of each block, but the last ones of a cluster may have fewer.
   int stages;
   int prefetched_steps;  // What goes to L2 while the previous kernel still runs.
   int closing_steps;     // The next kernel may move in when this many remain to be asked for.
 };
 
-inline StreamingPlan PlanClusters(int m, int rows, int all_slabs, bool is_gated, int most_clusters,
-                                  int cluster_size) {
+inline Plan PlanClusters(int m, int rows, int all_k_tiles, bool is_gated, int most_clusters,
+                         int cluster_size) {
   // Over half of a multiprocessor's shared memory. If two blocks fit, the next product's crowd
   // onto the multiprocessors that come free first, which costs 5 to 10%.
   constexpr int kRingBytes = 148 << 10;
@@ -44,26 +46,26 @@ inline StreamingPlan PlanClusters(int m, int rows, int all_slabs, bool is_gated,
   constexpr int kPrefetchedBytes = 64 << 10;
   constexpr int kClosingBytes = 64 << 10;
 
-  const int slabs = CeilDiv(all_slabs, cluster_size);
-  StreamingPlan plan{};
+  const int k_tiles = CeilDiv(all_k_tiles, cluster_size);
+  Plan plan{};
   plan.cluster_size = cluster_size;
   plan.tokens = m <= 8 ? 8 : m <= 16 ? 16 : m <= 32 ? 32 : 64;
 
   // Tiles of equal height that give every block the same number of them.
   const int share = CeilDiv(rows, most_clusters);
-  const int rounds = CeilDiv(share, 2 * StreamingPlan::kMaxPanelRows);
-  plan.panels = is_gated || share > StreamingPlan::kMaxPanelRows ? 2 : 1;
+  const int rounds = CeilDiv(share, 2 * Plan::kMaxPanelRows);
+  plan.panels = is_gated || share > Plan::kMaxPanelRows ? 2 : 1;
   plan.panel_rows = RoundUp(CeilDiv(share, rounds * plan.panels), 8);
   plan.tiles = CeilDiv(rows, plan.panels * plan.panel_rows);
   const int tiles_per_block = CeilDiv(plan.tiles, most_clusters);
   plan.clusters = CeilDiv(plan.tiles, tiles_per_block);
 
-  plan.step_slabs = 1;
-  while (2 * plan.stage_bytes() <= kStageBytes && 4 * plan.step_slabs <= slabs) {
-    plan.step_slabs *= 2;
+  plan.step_k_tiles = 1;
+  while (2 * plan.stage_bytes() <= kStageBytes && 4 * plan.step_k_tiles <= k_tiles) {
+    plan.step_k_tiles *= 2;
   }
-  plan.steps = CeilDiv(slabs, plan.step_slabs);
-  plan.stages = std::clamp(kRingBytes / plan.stage_bytes(), 3, StreamingPlan::kMaxStages);
+  plan.steps = CeilDiv(k_tiles, plan.step_k_tiles);
+  plan.stages = std::clamp(kRingBytes / plan.stage_bytes(), 3, Plan::kMaxStages);
   if (tiles_per_block == 1) plan.stages = std::min(plan.stages, plan.steps);
 
   const int step_bytes = plan.panels * plan.panel_bytes();
@@ -74,15 +76,15 @@ inline StreamingPlan PlanClusters(int m, int rows, int all_slabs, bool is_gated,
 
 // Few weights leave a block mostly reading the input, or waiting on one product after another. The
 // sum is then split, unless it is so short that launching takes most of the time.
-inline StreamingPlan PlanStreaming(int m, int rows, int slabs, bool is_gated, int multiprocessors) {
-  constexpr int kLeastSlabs = 12;
+inline Plan PlanStreaming(int m, int rows, int k_tiles, bool is_gated, int multiprocessors) {
+  constexpr int kLeastKTiles = 12;
   const int share = CeilDiv(rows, multiprocessors);
-  if (share <= 8 && slabs >= 4 * kLeastSlabs) {
+  if (share <= 8 && k_tiles >= 4 * kLeastKTiles) {
     // The multiprocessors come in groups that clusters of 4 do not fill.
-    return PlanClusters(m, rows, slabs, is_gated, multiprocessors * 7 / 32, 4);
+    return PlanClusters(m, rows, k_tiles, is_gated, multiprocessors * 7 / 32, 4);
   }
-  const int cluster_size = share <= (m > 32 ? 32 : 16) && slabs >= 2 * kLeastSlabs ? 2 : 1;
-  return PlanClusters(m, rows, slabs, is_gated, multiprocessors / cluster_size, cluster_size);
+  const int cluster_size = share <= (m > 32 ? 32 : 16) && k_tiles >= 2 * kLeastKTiles ? 2 : 1;
+  return PlanClusters(m, rows, k_tiles, is_gated, multiprocessors / cluster_size, cluster_size);
 }
 
-}  // namespace infini::ops::gpu
+}  // namespace infini::ops::gpu::streaming

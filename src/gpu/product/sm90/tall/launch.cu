@@ -1,6 +1,6 @@
-// Products of many rows, where cuBLASLt will not do: with the gate in the epilogue, or with long
-// fp16 sums. One block stays on each multiprocessor and takes tile after tile. One thread feeds a
-// ring through TMA, and two warpgroups multiply 64 rows each.
+// Gated products of many rows, which cuBLASLt cannot fuse. The kernel is persistent: one block
+// stays on each multiprocessor and takes tile after tile. A producer thread fills a ring through
+// TMA, and two consumer warpgroups multiply 64 rows each.
 
 #include <algorithm>
 #include <cstdint>
@@ -9,42 +9,33 @@
 #include "gpu/product/layout.h"
 #include "gpu/product/sm90/tall/consumer.cuh"
 #include "gpu/product/sm90/tall/problem.cuh"
-#include "primitives/product/gated_product.h"
 
 namespace infini::ops::gpu::tall {
 namespace {
 
 template <typename Shape>
 __device__ __forceinline__ void Produce(const Problem& problem, Shared<Shape>& shared) {
-  constexpr int kBoxes = Shape::kColumns / Shape::kBoxColumns;
-  RingPosition<Shared<Shape>::kStages> position;
+  RingCursor cursor;
   for (int number = blockIdx.x; number < problem.plan.tiles; number += gridDim.x) {
     const Tile tile(problem, number, Shape::kOutColumns);
     const int rows = min(kTileRows, static_cast<int>(problem.args.m) - tile.row);
-    const int columns = Shape::kKind == Kind::kRowMajor
-                            ? Shape::kBoxColumns
-                            : min(Shape::kBoxColumns, problem.columns - tile.column);
+    const int columns = min(Shape::kOutColumns, problem.columns - tile.column);
     const CUtensorMap& a = rows == kTileRows ? problem.a.whole : problem.a.last;
-    const CUtensorMap& b = columns == Shape::kBoxColumns ? problem.b.whole : problem.b.last;
-    const int a_batch = problem.args.a.batch_stride == 0 ? 0 : tile.batch;
-    const int b_batch = problem.args.b.batch_stride == 0 ? 0 : tile.batch;
-    for (int term = 0; term < problem.args.k; term += kSlabColumns, position.Advance()) {
-      auto& stage = shared.stages[position.slot];
-      Mbarrier& full = shared.ring.full[position.slot];
-      shared.ring.empty[position.slot].Wait(position.parity ^ 1);
-      full.ArriveExpectTx((rows + kBoxes * columns) * kSlabRowBytes);
+    const CUtensorMap& b = columns == Shape::kOutColumns ? problem.b.whole : problem.b.last;
+    const int a_batch = problem.args.a.group_stride == 0 ? 0 : tile.batch;
+    const int b_batch = problem.args.b.group_stride == 0 ? 0 : tile.batch;
+    for (int term = 0; term < problem.args.k; term += Shape::kDepth) {
+      auto& stage = shared.stages[cursor.stage];
+      Mbarrier& full = shared.ring.full[cursor.stage];
+      shared.ring.empty[cursor.stage].Wait(cursor.parity ^ 1);
+      full.ArriveExpectTx((rows + 2 * columns) * kSwizzleBytes);
       TmaLoad(SharedAddress(&stage.a), a, full, term, tile.row, a_batch, CachePolicy::kEvictNormal);
 #pragma unroll
-      for (int box = 0; box < kBoxes; ++box) {
-        const uint32_t to = SharedAddress(stage.b.rows[0][box * Shape::kBoxColumns]);
-        if constexpr (Shape::kKind == Kind::kRowMajor) {
-          TmaLoad(to, b, full, tile.column + box * Shape::kBoxColumns, term, b_batch,
-                  CachePolicy::kEvictNormal);
-        } else {
-          TmaLoad(to, b, full, term, tile.column + box * problem.columns, b_batch,
-                  CachePolicy::kEvictNormal);
-        }
+      for (int half = 0; half < 2; ++half) {
+        TmaLoad(SharedAddress(stage.b.rows[0][half * Shape::kOutColumns]), b, full, term,
+                tile.column + half * problem.columns, b_batch, CachePolicy::kEvictNormal);
       }
+      cursor.Advance(Shared<Shape>::kStages);
     }
   }
 }
@@ -77,41 +68,39 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 // Describes a batch of matrices whose `lines` lie `line_stride` apart.
+template <typename T>
 bool Encode(CUtensorMap& map, const MatrixView& view, std::int64_t batch, std::int64_t length,
-            const TensorMapAxis& lines, int box_length = kSlabColumns) {
-  return EncodeTensorMap(map, view.data, length,
-                         {lines, {view.batch_stride == 0 ? 1 : batch, view.batch_stride, 1}},
-                         box_length);
+            const TensorMapAxis& lines, int box_length = kSwizzleColumns<T>) {
+  return EncodeTensorMap<T>(map, view.data, length,
+                            {lines, {view.group_stride == 0 ? 1 : batch, view.group_stride, 1}},
+                            box_length);
 }
 
 // `count` of the lines are taken from a box at a time.
+template <typename T>
 bool Encode(LineMaps& maps, const MatrixView& view, std::int64_t batch, std::int64_t length,
             const TensorMapAxis& lines, std::int64_t count) {
   const auto last = static_cast<int>(count % lines.box);
-  return Encode(maps.whole, view, batch, length, lines) &&
-         (last == 0 || Encode(maps.last, view, batch, length, {lines.size, lines.stride, last}));
+  return Encode<T>(maps.whole, view, batch, length, lines) &&
+         (last == 0 || Encode<T>(maps.last, view, batch, length, {lines.size, lines.stride, last}));
 }
 
-template <typename T, Kind kKind, int kColumns = ColumnStepOf(kKind)>
+template <typename T, int kColumns = kTileColumnStep>
 bool LaunchTiles(const Context& context, Problem& problem) {
   if constexpr (kColumns < kMaxTileColumns) {
     if (problem.plan.tile_columns > kColumns) {
-      return LaunchTiles<T, kKind, kColumns + ColumnStepOf(kKind)>(context, problem);
+      return LaunchTiles<T, kColumns + kTileColumnStep>(context, problem);
     }
   }
-  using Shape = TileShape<T, kKind, kColumns>;
-  const MatrixProduct::Args& args = problem.args;
-  const bool has_b =
-      kKind == Kind::kRowMajor
-          ? Encode(problem.b.whole, args.b, args.batch, args.n,
-                   {args.k, args.b.row_stride, kSlabColumns})
-          : Encode(problem.b, args.b, args.batch, args.k,
-                   {args.n, args.b.column_stride, Shape::kBoxColumns}, problem.columns);
-  if (!has_b ||
-      !Encode(problem.a, args.a, args.batch, args.k, {args.m, args.a.row_stride, kTileRows},
-              args.m) ||
-      !Encode(problem.out, args.out, args.batch, problem.columns,
-              {args.m, args.out.row_stride, kWarpRows}, kStoreColumns)) {
+  using Shape = TileShape<T, kColumns>;
+  const Product::Args& args = problem.args;
+  const std::int64_t batch = args.groups.count;
+  if (!Encode<T>(problem.a, args.a, batch, args.k, {args.m, args.a.row_stride, kTileRows},
+                 args.m) ||
+      !Encode<T>(problem.b, args.b, batch, args.k,
+                 {args.n, args.b.column_stride, Shape::kOutColumns}, problem.columns) ||
+      !Encode<T>(problem.out, args.out, batch, problem.columns,
+                 {args.m, args.out.row_stride, kWarpRows}, kStoreColumns)) {
     return false;
   }
   const auto blocks =
@@ -121,45 +110,29 @@ bool LaunchTiles(const Context& context, Problem& problem) {
 }
 
 // Whether the addend, if there is one, can be read two elements at a time.
-bool HasPairedAddend(const MatrixProduct::Args& args) {
-  const MatrixView& addend = args.addend;
+bool HasPairedAddend(const Product::Args& args) {
+  const MatrixView& addend = args.epilogue.addend;
   return addend.data == nullptr ||
-         (addend.column_stride == 1 && (addend.row_stride | addend.batch_stride) % 2 == 0 &&
+         (addend.column_stride == 1 && (addend.row_stride | addend.group_stride) % 2 == 0 &&
           reinterpret_cast<std::uintptr_t>(addend.data) % 4 == 0);
 }
 
-template <typename T, Kind kKind>
-bool LaunchTall(const Context& context, const MatrixProduct::Args& args) {
-  const std::int64_t columns = kKind == Kind::kGated ? args.n / 2 : args.n;
-  const std::int64_t b_step = kKind == Kind::kRowMajor ? args.b.column_stride : args.b.row_stride;
-  if (b_step != 1 || args.a.column_stride != 1 || args.out.column_stride != 1 || columns % 8 != 0 ||
+bool TallProduct(const Context& context, const Product::Args& args) {
+  if (!args.epilogue.is_gated || args.m <= kFewRows || args.OutColumns() % 8 != 0 ||
+      args.a.column_stride != 1 || args.b.row_stride != 1 || args.out.column_stride != 1 ||
       !HasPairedAddend(args) || !FitsPlan(args)) {
     return false;
   }
-  Problem problem{{},
-                  {},
-                  {},
-                  args,
-                  PlanTiles(args, kKind, FactsOf(context).multiprocessors),
-                  static_cast<int>(columns)};
-  return LaunchTiles<T, kKind>(context, problem);
+  Problem problem{};
+  problem.args = args;
+  problem.plan = PlanTiles(args, FactsOf(context).multiprocessors);
+  problem.columns = static_cast<int>(args.OutColumns());
+  return DispatchHalfFloat(
+      args.dtype, [&](auto zero) { return LaunchTiles<decltype(zero)>(context, problem); });
 }
 
-bool TallProduct(const Context& context, const MatrixProduct::Args& args) {
-  return HasLongHalfSums(args) && !HasFewRows(args) &&
-         (LaunchTall<Half, Kind::kLinear>(context, args) ||
-          LaunchTall<Half, Kind::kRowMajor>(context, args));
-}
-
-bool TallGatedProduct(const Context& context, const GatedProduct::Args& gated) {
-  const MatrixProduct::Args& args = gated.product;
-  if (args.dtype == DataType::kFloat32 || args.m <= kFewRows) return false;
-  return args.dtype == DataType::kFloat16 ? LaunchTall<Half, Kind::kGated>(context, args)
-                                          : LaunchTall<BFloat16, Kind::kGated>(context, args);
-}
-
-INFINI_OPS_GPU_KERNEL(MatrixProduct, TallProduct, Level::kSm90, Features());
-INFINI_OPS_GPU_KERNEL(GatedProduct, TallGatedProduct, Level::kSm90, Features());
+INFINI_OPS_GPU_KERNEL(Product, TallProduct, Level::kSm90,
+                      Features(kHalfFloats, kFusedActivation, Product::Feature::kBatch));
 
 }  // namespace
 }  // namespace infini::ops::gpu::tall

@@ -6,20 +6,14 @@
 #include <cstdint>
 
 #include "core/strided.h"
-#include "primitives/product/matrix_product.h"
+#include "primitives/product/product.h"
 
 namespace infini::ops::gpu::tall {
 
 inline constexpr int kTileRows = 128;
 inline constexpr int kMaxTileColumns = 256;
 
-enum class Kind {
-  kLinear,    // The columns of `b` are contiguous.
-  kGated,     // The same, and half of a tile's columns are the gate's and half the up's.
-  kRowMajor,  // The rows of `b` are contiguous.
-};
-
-constexpr int ColumnStepOf(Kind kind) { return kind == Kind::kLinear ? 32 : 64; }
+inline constexpr int kTileColumnStep = 64;
 
 struct Plan {
   int tile_columns;
@@ -29,25 +23,29 @@ struct Plan {
 };
 
 // Whether every size, and the number of tiles, is well within an `int`.
-inline bool FitsPlan(const MatrixProduct::Args& args) {
+inline bool FitsPlan(const Product::Args& args) {
   constexpr std::int64_t kLimit = 1 << 30;
   return std::max({args.m, args.n, args.k}) < kLimit &&
-         args.batch * CeilDiv<std::int64_t>(args.m, kTileRows) * CeilDiv<std::int64_t>(args.n, 32) <
+         args.groups.count * CeilDiv<std::int64_t>(args.m, kTileRows) *
+                 CeilDiv<std::int64_t>(args.n, kTileColumnStep) <
              kLimit;
 }
 
 // Takes the width of tile whose last round leaves the fewest multiprocessors idle, for its speed.
-inline Plan PlanTiles(const MatrixProduct::Args& args, Kind kind, int multiprocessors) {
+inline Plan PlanTiles(const Product::Args& args, int multiprocessors) {
   Plan best{};
   std::int64_t least_cycles = INT64_MAX;
-  for (int columns = kMaxTileColumns; columns > 0; columns -= ColumnStepOf(kind)) {
+  for (int columns = kMaxTileColumns; columns > 0; columns -= kTileColumnStep) {
     Plan plan{columns, CeilDiv(static_cast<int>(args.m), kTileRows),
               CeilDiv(static_cast<int>(args.n), columns)};
-    plan.tiles = static_cast<int>(args.batch) * plan.tiles_down * plan.tiles_across;
+    plan.tiles = static_cast<int>(args.groups.count) * plan.tiles_down * plan.tiles_across;
     // For 64 terms: the tensor cores' time and a little more, or that of filling shared memory.
-    const int slab_cycles = std::max(4 * columns + 64, 2 * (kTileRows + columns));
-    const std::int64_t cycles = std::int64_t{CeilDiv(plan.tiles, multiprocessors)} * slab_cycles;
-    if (cycles < least_cycles) best = plan, least_cycles = cycles;
+    const int k_tile_cycles = std::max(4 * columns + 64, 2 * (kTileRows + columns));
+    const std::int64_t cycles = std::int64_t{CeilDiv(plan.tiles, multiprocessors)} * k_tile_cycles;
+    if (cycles < least_cycles) {
+      best = plan;
+      least_cycles = cycles;
+    }
   }
   return best;
 }

@@ -2,11 +2,9 @@
 
 // What the warps of the tall product share: its parameters and its shared memory.
 
-#include <algorithm>
-
 #include "gpu/base/sm90/ring.cuh"
 #include "gpu/product/sm90/tall/plan.h"
-#include "primitives/product/matrix_product.h"
+#include "primitives/product/product.h"
 
 namespace infini::ops::gpu::tall {
 
@@ -15,13 +13,13 @@ inline constexpr int kThreads = kWarpgroupThreads + 32 * kConsumerWarps;
 inline constexpr int kWarpRows = kTileRows / kConsumerWarps;
 inline constexpr int kStoreColumns = 32;
 
-template <typename Element, Kind kTileKind, int kTileColumns>
+// Half of a tile's columns are the gate's, and half the up's. A stage holds one k-tile of the sum.
+template <typename Element, int kTileColumns>
 struct TileShape {
   using T = Element;
-  static constexpr Kind kKind = kTileKind;
   static constexpr int kColumns = kTileColumns;
-  static constexpr int kOutColumns = kKind == Kind::kGated ? kColumns / 2 : kColumns;
-  static constexpr int kBoxColumns = kKind == Kind::kRowMajor ? kSlabColumns : kOutColumns;
+  static constexpr int kOutColumns = kColumns / 2;
+  static constexpr int kDepth = kSwizzleColumns<T>;
 };
 
 // TMA takes longer to fill a line with zeros than to copy one, so the last tile has a shorter box.
@@ -33,7 +31,7 @@ struct LineMaps {
 struct Problem {
   LineMaps a, b;
   CUtensorMap out;
-  MatrixProduct::Args args;
+  Product::Args args;
   Plan plan;
   int columns;  // Of `out`.
 };
@@ -68,8 +66,8 @@ struct alignas(512) StoreBuffer {
 template <typename Shape>
 struct Shared {
   struct Stage {
-    Slabs<kTileRows, kSlabColumns> a;
-    Slabs<Shape::kColumns, kSlabColumns> b;
+    SwizzledTile<typename Shape::T, kTileRows, Shape::kDepth> a;
+    SwizzledTile<typename Shape::T, Shape::kColumns, Shape::kDepth> b;
   };
   static constexpr int kStages = (208 << 10) / sizeof(Stage);
   static constexpr int kStoreBuffers = kStages * sizeof(Stage) > 192 << 10 ? 2 : 4;

@@ -1,0 +1,28 @@
+"""The size of packed weights, which a caller needs before it can allocate them."""
+
+import operator
+
+from infini.ops import _core, _devices
+from infini.ops.errors import ArgumentError, ArgumentTypeError
+
+
+def packed_row_size(format: str, n: int, k: int, device: object) -> int:
+    """The last dimension of the uint8 tensor that holds an `[n, k]` weight in `format`.
+
+    `device` need not be present. To `torch.compile` the result is a constant.
+    """
+    if not isinstance(format, str):
+        raise ArgumentTypeError(f"packed_row_size: format must be a str, got {format!r}")
+    return _core.packed_row_size(format, _size("n", n), _size("k", k), _devices.parse(device)[0])
+
+
+def _size(name: str, value: int) -> int:
+    if not hasattr(value, "__index__"):
+        raise ArgumentTypeError(f"packed_row_size: {name} must be an int, got {value!r}")
+    if not -(2**63) <= value < 2**63:
+        raise ArgumentError(f"packed_row_size: {name} must fit 64 bits, got {value}")
+    return operator.index(value)
+
+
+# The mark of `torch.compiler.assume_constant_result`, set without importing torch.
+packed_row_size._dynamo_marked_constant = True  # type: ignore[attr-defined]

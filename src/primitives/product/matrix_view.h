@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/float_formats.h"
+
+namespace infini::ops {
+
+// A matrix for each group of a product. Strides are in elements, and may be zero or negative.
+struct MatrixView {
+  void* data = nullptr;
+  int64_t group_stride = 0;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+
+  INFINI_OPS_HOST_DEVICE int64_t Offset(int64_t group, int64_t row, int64_t column) const {
+    return group * group_stride + row * row_stride + column * column_stride;
+  }
+
+  template <typename T>
+  INFINI_OPS_HOST_DEVICE T* At(int64_t group, int64_t row, int64_t column) const {
+    return static_cast<T*>(data) + group * group_stride + row * row_stride + column * column_stride;
+  }
+};
+
+}  // namespace infini::ops
