@@ -24,7 +24,10 @@ from infini.ops._operators import Operator
 _Tensor: TypeAlias = object  # From PyTorch, NumPy, CuPy, JAX or anything with DLPack.
 _DType: TypeAlias = object  # The framework's own object, or a name.
 """
-KEYWORDS = "*, stream: object = None, implementation_index: int | None = None"
+KEYWORDS = (
+    "*, stream: object = None, implementation_index: int | None = None,"
+    " workspace: _Tensor | None = None"
+)
 PYTHON_TYPES = {"Tensor": "_Tensor", "ScalarType": "_DType", "Scalar": "complex"}
 
 

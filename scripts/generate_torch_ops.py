@@ -139,9 +139,10 @@ def _stub_parameters(parameters: Sequence[Parameter]) -> str:
         kind = f"Sequence[{kind}]" if "[" in p.type else kind
         kind += " | None" if p.type.endswith("?") and kind != "object" else ""
         spelled.append(f"{p.name}{'_' * keyword.iskeyword(p.name)}: {kind}")
-    return ", ".join(
-        [*spelled, "*, stream: object = None, implementation_index: int | None = None"]
-    )
+    spelled.append("*, stream: object = None, implementation_index: int | None = None")
+    if all(p.name != "workspace" for p in parameters):
+        spelled.append("workspace: object = None")
+    return ", ".join(spelled)
 
 
 def _shortened(signature: Signature) -> Iterable[tuple[Parameter, ...]]:

@@ -36,6 +36,9 @@ def tensors(device):
         lambda x, w, out: ops.rms_norm(out=out, eps=1.0, weight=w, input=x),
         lambda x, w, out: ops.rms_norm(x, w, 1.0, out, stream=0, implementation_index=0),
         lambda x, w, out: ops.rms_norm(x, w, 1.0, out, stream=None, implementation_index=None),
+        lambda x, w, out: ops.rms_norm(x, w, 1.0, out, workspace=None),
+        lambda x, w, out: ops.rms_norm(x, w, 1.0, out, workspace=x.new_empty(0)),
+        lambda x, w, out: ops.rms_norm(x, w, 1.0, workspace=x.new_empty(8, 8), out=out),
     ],
 )
 def test_ways_to_pass_arguments(tensors, call):
@@ -68,6 +71,26 @@ def test_calls_that_fit_no_signature(tensors, call, pattern):
     with pytest.raises(TypeError, match=pattern):
         call(*tensors)
     assert not tensors[2].any()
+
+
+@cases(
+    "make, pattern",
+    [
+        (lambda x, out: 4096, "must be None or a tensor, got 4096"),
+        (lambda x, out: [x.clone()], "must be None or a tensor"),
+        (lambda x, out: x.new_empty(8)[::2], r"must be contiguous, .* \[4\] with strides \[2\]"),
+        (lambda x, out: x[0, 1:], r"\[1\] must not overlap input \[1, 2\]"),
+        (lambda x, out: out, r"\[1, 2\] must not overlap out"),
+        (lambda x, out: torch._neg_view(x.clone()), "cannot be used: .*resolve_neg"),
+        (lambda x, out: bytes(8), "must be (writable|on nvidia:0)"),
+    ],
+)
+@cases("operator", [ops.rms_norm, ops.RmsNorm])
+def test_a_workspace_is_checked_like_an_output(tensors, operator, make, pattern):
+    x, w, out = tensors
+    with pytest.raises(ops.ArgumentError, match=f"rms_norm: workspace {pattern}"):
+        operator(x, w, out, workspace=make(x, out))
+    assert not out.any()
 
 
 def test_a_named_slot_is_that_one_or_an_error(tensors):
@@ -119,6 +142,29 @@ def test_a_deprecated_operator_warns_once():
         for _ in range(3):
             ops.add_rms_norm(x, x, x, out, total)
     assert [(w.category, w.filename) for w in caught] == [(DeprecationWarning, __file__)]
+
+
+def test_the_process_exits_while_daemon_threads_call(device):
+    result = run_python(
+        f"""
+import threading, time, torch
+small, large = (torch.ones(size, device="{device}") for size in (4, 1 << 18))
+def repeat(call, *arguments):
+    while True:
+        call(*arguments)
+for call in [
+    (ops.check_errors, "{device}"),
+    (ops.Add.clear_cache,),
+    (ops.relu, small, small),
+    (ops.relu, large, large),
+    (ops.cat, [large], 0, large.clone()),
+]:
+    call[0](*call[1:])
+    threading.Thread(target=repeat, args=call, daemon=True).start()
+time.sleep(0.2)
+"""
+    )
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_import_loads_neither_torch_nor_a_driver():

@@ -1,6 +1,8 @@
 """Other libraries' tensors keep their meaning on the way in, or are refused."""
 
 import array
+import contextlib
+import threading
 
 import ml_dtypes
 import numpy as np
@@ -8,7 +10,6 @@ import pytest
 import torch
 
 from infini import ops
-from infini.ops import _lazy_flags
 from tests.support import cases
 
 
@@ -23,6 +24,7 @@ class OnlyMethods:
     def __init__(self, tensor):
         for name in ("data_ptr", "stride", "shape", "dtype", "device", "is_neg", "is_conj"):
             setattr(self, name, getattr(tensor, name))
+        self.storage_offset, self.element_size = tensor.storage_offset, tensor.element_size
 
 
 @cases("wrap", [lambda t: t, torch.nn.Parameter, OnlyDlpack, OnlyMethods])
@@ -58,20 +60,64 @@ def test_read_only_arrays_are_inputs_only(wrap):
     assert frozen.tolist() == [1, 2]
 
 
-@cases("wrap", [lambda t: t, OnlyMethods])
-def test_lazy_negation_and_conjugation_are_refused(wrap):
-    conjugate = torch.tensor([1 + 2j, 3 + 4j]).conj()
+def check_lazy_flags_are_refused(wrap=lambda t: t):
+    conjugate, out = torch.tensor([1 + 2j, 3 + 4j]).conj(), torch.zeros(2, dtype=torch.complex64)
     with pytest.raises(ValueError, match=r"add: other cannot be used: .*resolve_neg"):
         ops.add(torch.zeros(2), wrap(conjugate.imag), torch.zeros(2))
+    with pytest.raises(ValueError, match="resolve_neg"):
+        ops.add(wrap(torch._neg_view(torch.ones(2)).detach()), torch.ones(2), torch.ones(2))
     with pytest.raises(ValueError, match=r"copy: src cannot be used: .*resolve_conj"):
-        ops.copy(wrap(conjugate), False, torch.zeros(2, dtype=torch.complex64))
+        ops.copy(wrap(conjugate), False, out)
+    ops.copy(wrap(conjugate.resolve_conj()), False, out)
+    return out.tolist() == [1 - 2j, 3 - 4j]
 
 
-def test_the_lazy_flags_are_found_in_this_torch():
-    # Without them every call still works, but takes half as long again.
-    assert _lazy_flags.locate() is not None
-    with torch.inference_mode(), pytest.raises(ValueError, match="resolve_neg"):
-        ops.add(torch._neg_view(torch.ones(2)).detach(), torch.ones(2), torch.ones(2))
+@cases("wrap", [lambda t: t, OnlyMethods])
+@cases("mode", [contextlib.nullcontext, torch.inference_mode, lambda: torch.device("cpu")])
+def test_lazy_negation_and_conjugation_are_refused(wrap, mode):
+    with mode():
+        assert check_lazy_flags_are_refused(wrap)
+
+
+def test_lazy_flags_are_refused_in_a_daemon_thread():
+    passed = []
+    thread = threading.Thread(target=lambda: passed.append(check_lazy_flags_are_refused()))
+    thread.daemon = True
+    thread.start()
+    thread.join()
+    assert passed == [True]
+
+
+def slice_of_freed_storage(device):
+    whole = torch.ones(8, device=device)
+    part = whole[4:]
+    whole.untyped_storage().resize_(0)
+    return part
+
+
+def slice_of_fake_tensor(device):
+    with torch._subclasses.FakeTensorMode():
+        return torch.empty(2**36, device=device)[-4:]
+
+
+def slice_of_wrapper(device):
+    """What a DTensor is made of."""
+
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *arguments: NotImplemented)
+
+    return torch.Tensor._make_wrapper_subclass(Wrapper, [4], [1], 4, device=device)
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+@cases("wrap", [lambda t: t, OnlyMethods])
+@cases("make", [slice_of_freed_storage, slice_of_fake_tensor, slice_of_wrapper])
+def test_an_offset_into_no_memory_is_refused(device, make, wrap):
+    hollow, real = wrap(make(device)), torch.ones(4, device=device)
+    with pytest.raises(ops.ArgumentError, match=r"relu: input has shape \[4\] but a null pointer"):
+        ops.relu(hollow, real)
+    with pytest.raises(ops.ArgumentError, match=r"relu: out has shape \[4\] but a null pointer"):
+        ops.relu(real, hollow)
 
 
 @cases(

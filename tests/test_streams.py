@@ -1,6 +1,9 @@
 """Streams, CUDA graphs and scratch memory."""
 
 import gc
+import re
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +11,7 @@ import torch
 
 from infini import ops
 from tests.support import assert_same_bits
+from tests.test_intake import OnlyDlpack
 
 pytestmark = pytest.mark.cuda
 
@@ -19,7 +23,7 @@ def decode_step(keys):
     q = torch.randn(1, 1, 8, 128, dtype=torch.bfloat16, device="cuda")
     k, v = (torch.randn(1, keys, 2, 128, dtype=q.dtype, device="cuda") for _ in range(2))
     out = torch.empty_like(q)
-    return lambda: ops.flash_attn_with_kvcache(q, k, v, out), out
+    return lambda **options: ops.flash_attn_with_kvcache(q, k, v, out, **options), out
 
 
 @pytest.mark.parametrize("way", ["current", "zero", "object", "integer", "default object"])
@@ -38,6 +42,121 @@ def test_work_is_ordered_on_the_stream(way):
         ops.add(x, x, x, stream=stream)
     torch.cuda.synchronize()
     assert x.tolist() == [2] * 4
+
+
+def test_an_empty_workspace_tells_the_size_that_is_needed():
+    step, out = decode_step(8192)
+    step()
+    expected, size = out.clone(), 0
+    out.zero_()
+    for _ in range(4):  # A call may take scratch memory more than once.
+        workspace = torch.zeros(size, dtype=torch.uint8, device="cuda")
+        try:
+            step(workspace=workspace)
+            break
+        except ops.ArgumentError as error:
+            size = int(re.search(r"workspace must have at least (\d+) bytes", str(error))[1])
+    assert workspace.any()
+    assert_same_bits(out, expected)
+
+
+@pytest.fixture
+def busy_stream():
+    """A function that keeps a stream busy. Loading kernels and allocating would wait for it."""
+    x = torch.zeros(1024, device="cuda")
+    ops.add(x, x, x.fill_(0))
+    spare = [x.cpu().pin_memory() for _ in range(12)], [x.clone() for _ in range(12)]
+    del spare
+
+    def occupy(stream):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10 * SLEEP_CYCLES)
+        return stream
+
+    return occupy
+
+
+def test_a_copy_from_a_dropped_pinned_tensor(busy_stream):
+    outs = torch.zeros(4, 1024, device="cuda")
+    busy_stream(torch.cuda.current_stream())
+    for i, out in enumerate(outs):
+        ops.copy(torch.full((1024,), float(i)).pin_memory(), True, out)
+    assert outs.mean(1).tolist() == [0, 1, 2, 3]
+
+
+def test_a_copy_to_a_dropped_pinned_tensor(busy_stream):
+    x = torch.ones(1024, device="cuda")
+    busy_stream(torch.cuda.current_stream())
+    ops.copy(x, True, torch.zeros(1024).pin_memory())
+    bystanders = [torch.zeros(1024).pin_memory() for _ in range(8)]
+    torch.cuda.synchronize()
+    assert not any(tensor.any() for tensor in bystanders)
+
+
+@pytest.mark.parametrize("wrap", [lambda t: t, OnlyDlpack], ids=["torch", "dlpack"])
+def test_tensors_dropped_after_a_call_on_another_stream(busy_stream, wrap):
+    x, dropped_out, out = (torch.ones(1024, device="cuda") for _ in range(3))
+    side = busy_stream(torch.cuda.Stream())
+    ops.add(wrap(x), wrap(x), wrap(dropped_out), stream=side)
+    ops.add(wrap(dropped_out), wrap(x), out, stream=side)
+    del x, dropped_out
+    bystanders = [torch.full((1024,), 7.0, device="cuda") for _ in range(8)]
+    torch.cuda.synchronize()
+    assert out.tolist() == [3] * 1024
+    assert all(bool((tensor == 7).all()) for tensor in bystanders)
+
+
+def test_arguments_are_held_no_longer_than_needed(busy_stream):
+    x, host = torch.zeros(1024, device="cuda"), torch.zeros(1024).pin_memory()
+    stream = busy_stream(torch.cuda.current_stream())
+
+    def outlives_the_call(call, tensor):
+        call(tensor)
+        return weakref.ref(tensor)
+
+    assert outlives_the_call(lambda t: ops.add(t, t, x), x[:])() is None
+    assert outlives_the_call(lambda t: ops.add(t, t, x, stream=stream), x[:])() is None
+    assert outlives_the_call(lambda t: ops.copy(t, False, x), host[:])() is None
+    side = busy_stream(torch.cuda.Stream())
+    workspace = outlives_the_call(lambda t: ops.add(x, x, x, stream=side, workspace=t), x.clone())
+    assert workspace() is not None
+    ops.check_errors("cuda", side)
+    assert workspace() is None
+
+
+def test_held_arguments_do_not_disturb_a_capture(busy_stream):
+    x, y = torch.ones(2, 1024, device="cuda")
+    host, graph = torch.ones(1024).pin_memory(), torch.cuda.CUDAGraph()
+    side = busy_stream(torch.cuda.Stream())
+    ops.add(y, y, y, stream=side)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        ops.copy(host, True, x)
+        ops.add(x, x, x)
+        graph.capture_end()
+    host.fill_(3)
+    graph.replay()
+    assert x.tolist() == [6] * 1024
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda x, host: ops.copy(x, False, host),
+        lambda x, host: ops.copy(x, True, host),  # To pageable memory, the driver waits.
+        lambda x, host: ops.check_errors("cuda"),
+    ],
+)
+def test_other_threads_run_while_a_call_waits(busy_stream, wait):
+    x, host = torch.ones(1024, device="cuda"), torch.zeros(1024)
+    wait(x, host)
+    stream, seen_busy = busy_stream(torch.cuda.current_stream()), []
+    timer = threading.Timer(0.02, lambda: seen_busy.append(not stream.query()))
+    timer.start()
+    wait(x, host)
+    timer.join()
+    assert seen_busy == [True]
 
 
 def test_a_graph_keeps_its_scratch():

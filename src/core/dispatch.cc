@@ -159,6 +159,17 @@ std::string_view ResolvedCall::NameOf(const Value& value) const {
   return arguments_.schema().parameters[i].name;
 }
 
+Handle ResolvedCall::HandleWith(const Tensor& workspace) const {
+  CheckWorkspace(workspace, arguments_, device_);
+  // An empty workspace still forbids allocation, so its pointer must not be null. This one needs
+  // the most padding, so the size that an error names is enough at any address.
+  alignas(256) static char no_memory[2];
+  Handle handle;
+  handle.set_workspace(workspace.numel() == 0 ? &no_memory[1] : workspace.data());
+  handle.set_workspace_size_in_bytes(workspace.numel() * workspace.element_size());
+  return handle;
+}
+
 void ResolvedCall::Execute(detail::Mode mode, const Handle& handle) const {
   const bool writes = CheckOperands(arguments_, device_);
   const bool check_only = mode == detail::Mode::kCheckOnly || (!writes && plugin_ == nullptr);

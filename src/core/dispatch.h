@@ -50,6 +50,9 @@ class ResolvedCall {
   // The parameter that one of the site's values was given for.
   std::string_view NameOf(const Value& value) const;
 
+  // A handle with that workspace, which must suit this call.
+  Handle HandleWith(const Tensor& workspace) const;
+
   void Execute(detail::Mode mode, const Handle& handle) const;
 
  private:

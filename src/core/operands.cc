@@ -148,4 +148,18 @@ std::vector<Place> Untangled(std::vector<Place> sorted) {
   return writes;
 }
 
+void CheckWorkspace(const Tensor& workspace, const Arguments& arguments, Device device) {
+  Parameter parameter;
+  parameter.name = "workspace";
+  parameter.is_mutable = true;
+  const Operand scratch = CheckAlone(parameter, workspace, device);
+  Require(workspace.IsContiguous(), "workspace must be contiguous, got shape ", workspace.shape(),
+          " with strides ", workspace.strides());
+  AllTensors(arguments, [&](const Parameter& other, const Tensor& tensor) {
+    const Operand operand = CheckAlone(other, tensor, device);
+    if (scratch.IsWritten()) CheckApart(scratch, operand);
+    return true;
+  });
+}
+
 }  // namespace infini::ops

@@ -29,4 +29,7 @@ Device DeviceOf(const Arguments& arguments);
 // overlap anything. Gives whether there is any element to write.
 bool CheckOperands(const Arguments& arguments, Device device);
 
+// The same rules for scratch memory that comes as a tensor, which must also be contiguous.
+void CheckWorkspace(const Tensor& workspace, const Arguments& arguments, Device device);
+
 }  // namespace infini::ops

@@ -165,6 +165,11 @@ void CheckErrors(Device device, void* stream) {
   guard.platform().CheckErrors(device.index(), stream);
 }
 
+std::unique_ptr<StreamMark> MarkStream(Device device, void* stream) {
+  const DeviceGuard guard(device);
+  return guard.platform().Mark(stream);
+}
+
 bool RegisterCache(void (*clear)()) noexcept {
   caches.Append(clear);
   return true;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -11,6 +12,15 @@
 namespace infini::ops {
 
 inline constexpr std::size_t kPlatformCount = 8;
+
+// A point in a stream's queue of work.
+class StreamMark {
+ public:
+  virtual ~StreamMark() = default;
+
+  // Whether the work before it has ended. It never waits.
+  virtual bool IsReached() const = 0;
+};
 
 // What the dispatcher needs from a kind of device. Each one that is built registers itself.
 class Platform {
@@ -32,6 +42,9 @@ class Platform {
 
   // The `BadIndexRecord` that `CheckErrors` reads; null on the CPU, which raises at once.
   virtual void* BadIndexRecordOf(int /*index*/) const { return nullptr; }
+
+  // See `MarkStream`. The device is current.
+  virtual std::unique_ptr<StreamMark> Mark(void* /*stream*/) const { return nullptr; }
 };
 
 // Gives true, to initialize a constant with. `platform` must live for ever.
@@ -78,6 +91,10 @@ class DeviceGuard {
   int index_;
   int previous_;
 };
+
+// The end of the work that is queued on `stream`. Null if there is none, if the stream is being
+// captured, or if the platform cannot tell.
+std::unique_ptr<StreamMark> MarkStream(Device device, void* stream);
 
 // `clear` runs on every `clear_cache()`. Gives true, to initialize a constant with.
 bool RegisterCache(void (*clear)()) noexcept;

@@ -1,9 +1,11 @@
 #include "python/call_frame.h"
 
+#include <algorithm>
 #include <new>
 #include <utility>
 
 #include "core/check.h"
+#include "core/torch_plugin.h"
 
 namespace nb = nanobind;
 
@@ -32,10 +34,24 @@ std::optional<Scalar> IntegerOf(nb::handle integer) {
   return std::nullopt;
 }
 
+// Some of vLLM's operators have a `workspace` of their own.
+bool HasParameter(const detail::OperatorEntry& entry, std::string_view name) {
+  const auto has = [&](const Schema& schema) { return schema.Find(name) >= 0; };
+  if (!entry.schemas.empty()) return std::any_of(entry.schemas.begin(), entry.schemas.end(), has);
+  LoadTorchPlugin();  // If that fails, so does the call.
+  bool found = false;
+  for (const PluginSignature& signature : entry.plugin_signatures) found |= has(signature.schema);
+  return found;
+}
+
 }  // namespace
 
-CallFrame::CallFrame(PyObject* const* objects, std::size_t positional, PyObject* keyword_names) {
+CallFrame::CallFrame(const detail::OperatorEntry& entry, PyObject* const* objects,
+                     std::size_t positional, PyObject* keyword_names)
+    : entry_(entry) {
   const std::size_t named = keyword_names == nullptr ? 0 : PyTuple_GET_SIZE(keyword_names);
+  objects_ = {objects, positional + named};
+  nb::handle workspace;
   for (std::size_t i = 0; i < positional + named; ++i) {
     if (value_count_ == kMaxParameters) {
       Fail(Error::Kind::kArgumentType, "too many arguments: got ", positional + named);
@@ -46,11 +62,30 @@ CallFrame::CallFrame(PyObject* const* objects, std::size_t positional, PyObject*
         TakeOption(name, objects[i]);
         continue;
       }
+      if (name == "workspace" && !HasParameter(entry, name)) {
+        workspace = objects[i];
+        continue;
+      }
       new (&keywords_[keyword_count_++]) std::string_view(name);
     }
     new (&values_[value_count_]) Value(Convert(objects[i]));
     ++value_count_;
   }
+  // Last, so that it has no say in the choice of a stream.
+  if (workspace.is_valid() && !workspace.is_none() && !unreadable_) TakeWorkspace(workspace);
+}
+
+void CallFrame::TakeWorkspace(nb::handle object) {
+  const std::size_t elements_of_arguments = total_elements_;
+  const Value value = Convert(object);
+  total_elements_ = elements_of_arguments;
+  if (unreadable_) {
+    Fail(unreadable_->error.kind(), "workspace cannot be used: ", unreadable_->error.what());
+  }
+  if (value.kind() != Value::Kind::kTensor) {
+    Fail(Error::Kind::kArgumentType, "workspace must be None or a tensor, got ", value);
+  }
+  workspace_ = &value.tensor();
 }
 
 void CallFrame::TakeOption(std::string_view name, nb::handle object) {
@@ -165,16 +200,42 @@ Value CallFrame::Unusable(nb::handle object) {
   return Value(TextOf(Keep(IntakeFunction("describe")(object))));
 }
 
-ResolvedCall CallFrame::Resolve(const detail::OperatorEntry& entry) const {
+ResolvedCall CallFrame::Resolve() const {
   const CallSite site{{values_, value_count_}, {keywords_, keyword_count_}};
-  if (!unreadable_) return {entry, site, slot_};
+  if (!unreadable_) return {entry_, site, slot_};
   std::string name = Join({"argument ", unreadable_->position + 1});
   try {
-    name = ResolvedCall(entry, site, slot_).NameOf(values_[unreadable_->position]);
+    name = ResolvedCall(entry_, site, slot_).NameOf(values_[unreadable_->position]);
   } catch (const Error&) {
     // The call is wrong in another way too, so the position has to do.
   }
   Fail(unreadable_->error.kind(), name, " cannot be used: ", unreadable_->error.what());
+}
+
+Handle CallFrame::HandleFor(const ResolvedCall& call) const {
+  Handle handle = workspace_ == nullptr ? Handle() : call.HandleWith(*workspace_);
+  handle.set_stream(StreamOn(call.device()));
+  return handle;
+}
+
+bool CallFrame::OwnersKnowOf(Device device, void* stream) const {
+  const DLPackExchangeAPI* asked = nullptr;
+  const auto knows = [&](const Imported& each) {
+    if (each.tensor.device() != device) return false;
+    if (asked != nullptr && each.stream.exchange_api == asked) return true;
+    asked = each.stream.exchange_api;
+    return each.stream.Is(stream);
+  };
+  return std::all_of(tensors_, tensors_ + tensor_count_, knows) &&
+         std::all_of(more_tensors_.begin(), more_tensors_.end(), [&](const auto& block) {
+           return std::all_of(block.begin(), block.end(), knows);
+         });
+}
+
+std::vector<nb::object> CallFrame::Owners() const {
+  std::vector<nb::object> owners = kept_;
+  for (PyObject* const object : objects_) owners.push_back(nb::borrow(object));
+  return owners;
 }
 
 void* CallFrame::StreamOn(Device device) const {

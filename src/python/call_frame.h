@@ -17,13 +17,20 @@ namespace infini::ops::python {
 // takes no heap memory.
 class CallFrame {
  public:
-  // In the form of `METH_FASTCALL | METH_KEYWORDS`.
-  CallFrame(PyObject* const* objects, std::size_t positional, PyObject* keyword_names);
+  // The arguments are in the form of `METH_FASTCALL | METH_KEYWORDS`.
+  CallFrame(const detail::OperatorEntry& entry, PyObject* const* objects, std::size_t positional,
+            PyObject* keyword_names);
 
-  ResolvedCall Resolve(const detail::OperatorEntry& entry) const;
+  ResolvedCall Resolve() const;
 
-  // The `stream` argument, or else the current stream of the framework that owns the tensors.
-  void* StreamOn(Device device) const;
+  // The stream, and the `workspace` argument once it is checked against the call.
+  Handle HandleFor(const ResolvedCall& call) const;
+
+  // Whether each tensor's framework would wait for work on `stream` before it reused the memory.
+  bool OwnersKnowOf(Device device, void* stream) const;
+
+  // The objects that own the tensors' memory.
+  std::vector<nanobind::object> Owners() const;
 
   std::size_t total_elements() const { return total_elements_; }
 
@@ -48,6 +55,12 @@ class CallFrame {
   std::vector<Imported>& BlockWithRoom();
   nanobind::handle Keep(nanobind::object object);
   void TakeOption(std::string_view name, nanobind::handle object);
+  void TakeWorkspace(nanobind::handle object);
+  // The `stream` argument, or else the current stream of the framework that owns the tensors.
+  void* StreamOn(Device device) const;
+
+  const detail::OperatorEntry& entry_;
+  Span<PyObject*> objects_;
 
   // Unions leave the unused places uninitialized.
   union {
@@ -75,6 +88,7 @@ class CallFrame {
 
   std::optional<std::size_t> slot_;
   void* stream_ = nullptr;
+  const Tensor* workspace_ = nullptr;
 };
 
 }  // namespace infini::ops::python

@@ -1,10 +1,14 @@
 #include "python/function.h"
 
 #include <exception>
+#include <memory>
 #include <optional>
+#include <utility>
 
 #include "core/dispatch.h"
 #include "python/call_frame.h"
+#include "python/gil.h"
+#include "python/in_flight.h"
 #include "python/torch_profiler.h"
 
 namespace nb = nanobind;
@@ -15,8 +19,6 @@ namespace {
 // Below this many elements a CPU call takes a few microseconds, which is not worth risking the
 // wait for another thread to give the GIL back.
 constexpr std::size_t kElementsWorthReleasing = std::size_t{1} << 15;
-
-thread_local Handle with_lent_workspace;
 
 struct Function {
   const detail::OperatorEntry& entry;
@@ -38,25 +40,27 @@ void WarnOfDeprecation(Function& function) {
   function.warned_under = filters;
 }
 
-void Run(const Function& function, const CallFrame& frame) {
-  const ResolvedCall call = frame.Resolve(function.entry);
-  Handle handle = with_lent_workspace;
-  handle.set_stream(frame.StreamOn(call.device()));
-  const bool is_long = call.device().type() == Device::Type::kCpu &&
-                       frame.total_elements() >= kElementsWorthReleasing;
-  if (!is_long) return call.Execute(function.mode, handle);
-
-  // Not a scope guard: while the interpreter exits, taking the GIL back unwinds a daemon thread,
-  // which aborts the process if it happens in a destructor.
-  PyThreadState* const thread = PyEval_SaveThread();
-  std::exception_ptr failure;
-  try {
-    call.Execute(function.mode, handle);
-  } catch (const std::exception&) {
-    failure = std::current_exception();
+// Any launch may wait for the GPU, if only for room in its queue.
+void RunOnAccelerator(const CallFrame& frame, const ResolvedCall& call, const Handle& handle) {
+  const bool owners_know = frame.OwnersKnowOf(call.device(), handle.stream());
+  std::unique_ptr<StreamMark> end;
+  {
+    const GilReleased released;
+    call.Execute(detail::Mode::kRun, handle);
+    if (!owners_know) end = MarkStream(call.device(), handle.stream());
   }
-  PyEval_RestoreThread(thread);
-  if (failure) std::rethrow_exception(failure);
+  if (end) HoldUntil(std::move(end), call.device(), handle.stream(), frame.Owners());
+  ReleaseFinished();
+}
+
+void Run(const Function& function, const CallFrame& frame) {
+  const ResolvedCall call = frame.Resolve();
+  const Handle handle = frame.HandleFor(call);
+  if (function.mode == detail::Mode::kCheckOnly) return call.Execute(function.mode, handle);
+  if (call.device().type() != Device::Type::kCpu) return RunOnAccelerator(frame, call, handle);
+  std::optional<GilReleased> released;
+  if (frame.total_elements() >= kElementsWorthReleasing) released.emplace();
+  call.Execute(function.mode, handle);
 }
 
 PyObject* Call(PyObject* self, PyObject* const* objects, Py_ssize_t positional,
@@ -65,8 +69,9 @@ PyObject* Call(PyObject* self, PyObject* const* objects, Py_ssize_t positional,
   try {
     if (!function.deprecation.empty()) WarnOfDeprecation(function);
     RecordForTorch(function.entry.name, [&] {
-      NameErrors(function.entry.name,
-                 [&] { Run(function, CallFrame(objects, positional, keyword_names)); });
+      NameErrors(function.entry.name, [&] {
+        Run(function, CallFrame(function.entry, objects, positional, keyword_names));
+      });
     });
     Py_RETURN_NONE;
   } catch (const Error& error) {
@@ -95,12 +100,6 @@ nb::object MakeFunction(const std::string& name, const std::string& doc,
                                              : nullptr;
   if (callable == nullptr) throw nb::python_error();
   return nb::steal(callable);
-}
-
-void LendWorkspace(std::uintptr_t address, std::size_t bytes) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  with_lent_workspace.set_workspace(reinterpret_cast<void*>(address));
-  with_lent_workspace.set_workspace_size_in_bytes(bytes);
 }
 
 void RaiseInPython(const Error& error) {

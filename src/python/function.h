@@ -2,8 +2,6 @@
 
 #include <nanobind/nanobind.h>
 
-#include <cstddef>
-#include <cstdint>
 #include <string>
 
 #include "infini/ops/error.h"
@@ -14,9 +12,6 @@ namespace infini::ops::python {
 // `deprecation` unless that is empty.
 nanobind::object MakeFunction(const std::string& name, const std::string& doc,
                               const std::string& deprecation, bool check_only);
-
-// For tests: this thread's calls use that workspace, as C++ callers can. A null address ends it.
-void LendWorkspace(std::uintptr_t address, std::size_t bytes);
 
 // Sets the exception from `infini.ops.errors` that matches the error's kind.
 void RaiseInPython(const Error& error);

@@ -2,12 +2,13 @@
 
 #include <nanobind/stl/string_view.h>
 
-#include <cstring>
+#include <cstdint>
 #include <iterator>
 #include <utility>
 
 #include "core/check.h"
 #include "core/platform.h"
+#include "python/torch_tensor.h"
 
 namespace nb = nanobind;
 
@@ -55,23 +56,6 @@ const PyTypeObject* BaseNamed(const PyTypeObject* type, std::string_view name) {
   return type;
 }
 
-void LocateFlags(Route& route) {
-  const nb::object place = nb::module_::import_("infini.ops._lazy_flags").attr("locate")();
-  if (place.is_none()) return;
-  route.impl_offset = nb::cast<std::size_t>(place[0]);
-  route.keys_offset = nb::cast<std::size_t>(place[1]);
-  route.flag_bits = nb::cast<std::uint64_t>(place[2]);
-}
-
-bool MayHaveFlags(nb::handle tensor, const Route& route) {
-  if (route.flag_bits == 0) return true;
-  const char* impl = nullptr;
-  std::memcpy(&impl, reinterpret_cast<const char*>(tensor.ptr()) + route.impl_offset, sizeof(impl));
-  std::uint64_t keys = 0;
-  std::memcpy(&keys, impl + route.keys_offset, sizeof(keys));
-  return (keys & route.flag_bits) != 0;
-}
-
 Route MakeRoute(PyTypeObject* type) {
   const nb::handle type_object(reinterpret_cast<PyObject*>(type));
   Route route{type};
@@ -81,26 +65,13 @@ Route MakeRoute(PyTypeObject* type) {
     return route;
   }
   route.exchange_api = ExchangeApiOf(type_object);
-  if (const PyTypeObject* base = BaseNamed(type, "torch._C.TensorBase")) {
-    // Borrowed from the base class, which lives as long as `type` does.
-    route.is_negated = PyDict_GetItemString(base->tp_dict, "is_neg");
-    route.is_conjugated = PyDict_GetItemString(base->tp_dict, "is_conj");
-    if (route.is_negated == nullptr || route.is_conjugated == nullptr) route.exchange_api = nullptr;
-    // The exchange API knows neither the current stream nor the layouts of a vendor's own device.
-    using enum Device::Type;
-    if (FindPlatform(kCambricon) || FindPlatform(kAscend) || FindPlatform(kMoore)) {
-      route.exchange_api = nullptr;
-    }
-    if (route.exchange_api != nullptr) LocateFlags(route);
-  }
+  route.is_torch = BaseNamed(type, "torch._C.TensorBase") != nullptr;
+  // The exchange API knows neither the current stream nor the layouts of a vendor's own device.
+  using enum Device::Type;
+  const bool has_own_device =
+      FindPlatform(kCambricon) || FindPlatform(kAscend) || FindPlatform(kMoore);
+  if (route.is_torch && has_own_device) route.exchange_api = nullptr;
   return route;
-}
-
-bool Holds(PyObject* method, nb::handle object) {
-  if (method == nullptr) return false;
-  const nb::object answer = nb::steal(PyObject_CallOneArg(method, object.ptr()));
-  if (!answer.is_valid()) throw nb::python_error();
-  return answer.ptr() == Py_True;
 }
 
 DataType DataTypeOfNumPy(nb::handle dtype) {
@@ -141,18 +112,24 @@ void* StreamSource::Current() const {
   return current;
 }
 
+bool StreamSource::Is(void* other) const {
+  if (exchange_api == nullptr && stream == nullptr) return false;
+  const auto own = reinterpret_cast<std::uintptr_t>(Current());
+  const auto given = reinterpret_cast<std::uintptr_t>(other);
+  return own == given || (own <= 1 && given <= 1);  // The default stream has both handles.
+}
+
 Tensor ViewByExchange(nb::handle object, const Route& route, StreamSource& stream) {
   DLTensor exchanged;
   if (route.exchange_api->dltensor_from_py_object_no_sync(object.ptr(), &exchanged) != 0) {
     throw nb::python_error();
   }
-  if (MayHaveFlags(object, route)) {
-    Require(!Holds(route.is_negated, object), "it is lazily negated; pass its `resolve_neg()`");
-    Require(exchanged.dtype.code != kDLComplex || !Holds(route.is_conjugated, object),
-            "it is lazily conjugated; pass its `resolve_conj()`");
-  }
   stream = {route.exchange_api, exchanged.device, nullptr};
-  return ViewOf(exchanged, false);
+  if (route.is_torch && LacksMemory(object, exchanged)) exchanged.data = nullptr;
+  Tensor view = ViewOf(exchanged, false);
+  // Last, since other threads may run meanwhile, and `exchanged` points into the tensor.
+  if (route.is_torch) RequireNoLazyFlags(object, exchanged.dtype.code == kDLComplex);
+  return view;
 }
 
 Tensor ViewOfNumPy(nb::handle array, bool read_only) {

@@ -15,13 +15,7 @@ struct Route {
   PyTypeObject* type = nullptr;
   const DLPackExchangeAPI* exchange_api = nullptr;
   bool is_numpy = false;
-  // PyTorch's `is_neg` and `is_conj`: flags that change a tensor's meaning, and that DLPack drops.
-  PyObject* is_negated = nullptr;
-  PyObject* is_conjugated = nullptr;
-  // Where to see at a glance that neither is set; see `infini.ops._lazy_flags`. Unknown if 0.
-  std::uint64_t flag_bits = 0;
-  std::size_t impl_offset = 0;
-  std::size_t keys_offset = 0;
+  bool is_torch = false;
 };
 
 Route RouteOf(nanobind::handle object);
@@ -29,6 +23,8 @@ Route RouteOf(nanobind::handle object);
 // The framework's current stream, which is asked for only if the call needs it.
 struct StreamSource {
   void* Current() const;
+  // False too if the framework does not show its stream.
+  bool Is(void* other) const;
 
   const DLPackExchangeAPI* exchange_api;  // Null if `stream` is the answer.
   DLDevice device;

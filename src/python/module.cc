@@ -13,6 +13,8 @@
 #include "core/trace.h"
 #include "infini/ops/pack_weight.h"
 #include "python/function.h"
+#include "python/gil.h"
+#include "python/in_flight.h"
 
 namespace nb = nanobind;
 
@@ -77,6 +79,21 @@ std::string PrepareTorch() {
   return nb::cast<std::string>(nb::module_::import_("infini.ops._torch_backend").attr("prepare")());
 }
 
+void WaitAndCheckErrors(std::string_view platform, int index, std::uintptr_t stream) {
+  const Device device(PlatformNamed(platform), index);
+  {
+    const GilReleased released;
+    CheckErrors(device, reinterpret_cast<void*>(stream));  // NOLINT(performance-no-int-to-ptr)
+  }
+  if (device.type() != Device::Type::kCpu) ReleaseFinished();
+}
+
+void ClearCaches() {
+  ReleaseFinished();
+  const GilReleased released;  // Freeing device memory waits for the device.
+  detail::ClearCaches();
+}
+
 void BindDevices(nb::module_& module) {
   module.def("built_platforms", BuiltPlatforms);
   module.def("device_count", [](std::string_view name) {
@@ -104,13 +121,7 @@ void BindDevices(nb::module_& module) {
       nb::arg(), nb::arg().none());
   module.def("grid_limit", GridLimit);
   module.def("set_grid_limit", SetGridLimit);
-  module.def(
-      "check_errors",
-      [](std::string_view name, int index, std::uintptr_t stream) {
-        // NOLINTNEXTLINE(performance-no-int-to-ptr)
-        CheckErrors({PlatformNamed(name), index}, reinterpret_cast<void*>(stream));
-      },
-      nb::call_guard<nb::gil_scoped_release>());
+  module.def("check_errors", WaitAndCheckErrors);
 }
 
 void BindOperators(nb::module_& module) {
@@ -122,11 +133,10 @@ void BindOperators(nb::module_& module) {
   module.def("kernels", DescribeKernels);
   module.def("make_function", MakeFunction);
   module.def("load_torch_backend", LoadTorchPlugin);
-  module.def("clear_caches", detail::ClearCaches);
+  module.def("clear_caches", ClearCaches);
   module.def("active_slots", [](std::string_view op, std::string_view platform) {
     return detail::ActiveSlots(detail::FindOperator(op), PlatformNamed(platform));
   });
-  module.def("lend_workspace", LendWorkspace);
   module.def("kernels_run_by", [](const nb::callable& body) {
     const KernelLog log;
     body();

@@ -4,10 +4,12 @@
 // The vendor's header defines `INFINI_OPS_RUNTIME_NAME(name)`, and `cudaDeviceProp`, which varies.
 
 #define cudaErrorMemoryAllocation INFINI_OPS_RUNTIME_NAME(ErrorMemoryAllocation)
+#define cudaErrorNotReady INFINI_OPS_RUNTIME_NAME(ErrorNotReady)
 #define cudaError_t INFINI_OPS_RUNTIME_NAME(Error_t)
 #define cudaEventCreateWithFlags INFINI_OPS_RUNTIME_NAME(EventCreateWithFlags)
 #define cudaEventDestroy INFINI_OPS_RUNTIME_NAME(EventDestroy)
 #define cudaEventDisableTiming INFINI_OPS_RUNTIME_NAME(EventDisableTiming)
+#define cudaEventQuery INFINI_OPS_RUNTIME_NAME(EventQuery)
 #define cudaEventRecord INFINI_OPS_RUNTIME_NAME(EventRecord)
 #define cudaEvent_t INFINI_OPS_RUNTIME_NAME(Event_t)
 #define cudaFree INFINI_OPS_RUNTIME_NAME(Free)
@@ -33,6 +35,7 @@
 #define cudaStreamGetCaptureInfo INFINI_OPS_RUNTIME_NAME(StreamGetCaptureInfo)
 #define cudaStreamIsCapturing INFINI_OPS_RUNTIME_NAME(StreamIsCapturing)
 #define cudaStreamNonBlocking INFINI_OPS_RUNTIME_NAME(StreamNonBlocking)
+#define cudaStreamQuery INFINI_OPS_RUNTIME_NAME(StreamQuery)
 #define cudaStreamSynchronize INFINI_OPS_RUNTIME_NAME(StreamSynchronize)
 #define cudaStreamWaitEvent INFINI_OPS_RUNTIME_NAME(StreamWaitEvent)
 #define cudaStream_t INFINI_OPS_RUNTIME_NAME(Stream_t)

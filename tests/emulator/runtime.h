@@ -11,7 +11,7 @@
 
 // NOLINTBEGIN(readability-identifier-naming): these are CUDA's names.
 
-enum cudaError_t { cudaSuccess, cudaErrorMemoryAllocation };
+enum cudaError_t { cudaSuccess, cudaErrorMemoryAllocation, cudaErrorNotReady };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
@@ -47,11 +47,12 @@ inline cudaError_t cudaGetDeviceCount(int* count) {
 // The rest have nothing to do. Their callers zero the results, which here is the right answer.
 inline constexpr auto kDoNothing = [](auto... /*arguments*/) { return cudaSuccess; };
 inline constexpr auto cudaEventCreateWithFlags = kDoNothing, cudaEventDestroy = kDoNothing,
-                      cudaEventRecord = kDoNothing, cudaGetDevice = kDoNothing,
-                      cudaGetDeviceProperties = kDoNothing, cudaGetLastError = kDoNothing,
-                      cudaSetDevice = kDoNothing, cudaStreamCreateWithFlags = kDoNothing,
-                      cudaStreamDestroy = kDoNothing, cudaStreamGetCaptureInfo = kDoNothing,
-                      cudaStreamIsCapturing = kDoNothing, cudaStreamSynchronize = kDoNothing,
+                      cudaEventQuery = kDoNothing, cudaEventRecord = kDoNothing,
+                      cudaGetDevice = kDoNothing, cudaGetDeviceProperties = kDoNothing,
+                      cudaGetLastError = kDoNothing, cudaSetDevice = kDoNothing,
+                      cudaStreamCreateWithFlags = kDoNothing, cudaStreamDestroy = kDoNothing,
+                      cudaStreamGetCaptureInfo = kDoNothing, cudaStreamIsCapturing = kDoNothing,
+                      cudaStreamQuery = kDoNothing, cudaStreamSynchronize = kDoNothing,
                       cudaStreamWaitEvent = kDoNothing,
                       cudaThreadExchangeStreamCaptureMode = kDoNothing;
 

@@ -1,6 +1,7 @@
 """Guarded tensors, and calls that prove that nothing else was written."""
 
 import dataclasses
+import functools
 import re
 
 import pytest
@@ -88,27 +89,30 @@ class Target:
     def _call(self, operator, args, kwargs):
         kwargs = {"implementation_index": self.slot, **kwargs}
         run = self._run_in_least_workspace if self._lends_workspace else _core.kernels_run_by
-        kernels = run(lambda: operator(*args, **kwargs))
+        kernels = run(lambda **options: operator(*args, **kwargs, **options))
         ops.check_errors(self.device)
         return kernels
 
     def _run_in_least_workspace(self, call):
         """Grows a poisoned, unaligned workspace as the call asks. No refusal may write."""
-        before, size, margin = self._snapshot(), 0, 257
+        before, size, margin = self._snapshot(), 1, 257
         while True:
             memory = torch.full((size + 2 * margin,), _GUARD, dtype=torch.uint8, device=self.device)
-            _core.lend_workspace(memory.data_ptr() + margin, size)
+            workspace = self._disguise(memory[margin:-margin])
             try:
-                return _core.kernels_run_by(call)
+                return _core.kernels_run_by(functools.partial(call, workspace=workspace))
             except ops.ArgumentError as error:
                 if not (needed := re.search(r"workspace must have at least (\d+)", str(error))):
                     raise
                 self._verify(before, allow_writes=False)
                 size = int(needed[1])
             finally:
-                _core.lend_workspace(0, 0)
                 margins = torch.cat([memory[:margin], memory[-margin:]]).cpu()
                 assert (margins == _GUARD).all(), "stray write near the workspace"
+
+    def _disguise(self, value):
+        """What an operator is given for `value`."""
+        return value
 
     def _place(self, values, layout, is_writable):
         shape, width = tuple(values.shape), values.element_size()

@@ -48,7 +48,8 @@ class Declaration(NamedTuple):
             "\n".join(self.signatures())
             + "\n\n"
             + self.comment.replace("\\deprecated", "Deprecated:")
-            + "\nAlso takes the keywords `stream` and `implementation_index`, and returns None."
+            + "\nAlso takes the keywords `stream`, `implementation_index` and `workspace`,"
+            + " and returns None."
         ).lstrip()
 
 

@@ -96,6 +96,14 @@ def export(tensor: Any) -> Export:
     return Export(numpy.asarray(memoryview(tensor)))
 
 
+def _address_of(tensor: Any) -> int:
+    """0 for a tensor without memory, whose `data_ptr()` is its offset from a null pointer."""
+    address = int(tensor.data_ptr())
+    if not hasattr(tensor, "storage_offset"):
+        return address
+    return 0 if address == tensor.storage_offset() * tensor.element_size() else address
+
+
 def _export_torch_like(tensor: Any) -> Export:
     for flag, meaning in (("neg", "negated"), ("conj", "conjugated")):
         if getattr(tensor, f"is_{flag}", bool)():
@@ -106,7 +114,7 @@ def _export_torch_like(tensor: Any) -> Export:
         if layout not in _STRIDED_NPU_FORMATS:
             raise ValueError(f"its NPU format {layout} is not strided; `npu_format_cast` it to 2")
     source = Strided(
-        tensor.data_ptr(),
+        _address_of(tensor),
         tuple(tensor.shape),
         tuple(tensor.stride()),
         str(tensor.dtype).rpartition(".")[2],

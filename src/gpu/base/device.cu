@@ -2,6 +2,7 @@
 
 #include "gpu/base/device.h"
 
+#include <memory>
 #include <string>
 
 #include "core/platform.h"
@@ -56,6 +57,34 @@ DeviceFacts ReadFacts(int index) {
   return facts;
 }
 
+// An error ends a stream's work too, and the next launch reports it.
+bool HasEnded(cudaError_t query) {
+  if (query != cudaSuccess) static_cast<void>(cudaGetLastError());
+  return query != cudaErrorNotReady;
+}
+
+class EventMark final : public StreamMark {
+ public:
+  EventMark() {
+    CheckCuda(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "creating an event");
+  }
+  ~EventMark() override { static_cast<void>(cudaEventDestroy(event_)); }
+  EventMark(const EventMark&) = delete;
+  EventMark& operator=(const EventMark&) = delete;
+
+  void Record(cudaStream_t stream) {
+    CheckCuda(cudaEventRecord(event_, stream), "recording an event");
+  }
+
+  bool IsReached() const override {
+    const RelaxedCapture relaxed;  // Or the query would invalidate a capture of another stream.
+    return HasEnded(cudaEventQuery(event_));
+  }
+
+ private:
+  cudaEvent_t event_ = nullptr;
+};
+
 class GpuPlatform : public Platform {
  public:
   int DeviceCount() const override { return GpuRuntime::DeviceCount(); }
@@ -80,6 +109,18 @@ class GpuPlatform : public Platform {
   }
 
   void* BadIndexRecordOf(int index) const override { return RecordOf(index); }
+
+  std::unique_ptr<StreamMark> Mark(void* handle) const override {
+    const cudaStream_t stream = AsStream(handle);
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    CheckCuda(cudaStreamIsCapturing(stream, &capture), "reading the stream's state");
+    if (capture != cudaStreamCaptureStatusNone) return nullptr;
+    const RelaxedCapture relaxed;
+    if (HasEnded(cudaStreamQuery(stream))) return nullptr;
+    auto mark = std::make_unique<EventMark>();
+    mark->Record(stream);
+    return mark;
+  }
 };
 
 [[maybe_unused]] const bool kRegistered = RegisterPlatform(kPlatform, new GpuPlatform);
