@@ -6,21 +6,35 @@ BUILD ?= build/wheel
 # For example: make run ARGS='--prompt "Hello" --device cuda'
 ARGS ?=
 CMAKE_ARGS ?=
+TIDY_ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
 PY := "$(BIN)/python"
+CMAKE := "$(BIN)/cmake"
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 export CMAKE_ARGS
 
+# With one name for the compiler and relative paths, ccache serves every build of every checkout.
+ifeq ($(origin CXX),default)
+export CXX := c++
+endif
+export CCACHE_BASEDIR ?= $(CURDIR)
+export CCACHE_NOHASHDIR ?= 1
+
 PIP := $(PY) -m pip --disable-pip-version-check install --quiet --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=$(BUILD)
 PYTEST := $(PY) -m pytest --numprocesses logical --dist worksteal
-PORTABILITY := "$(BIN)/cmake" -S . -B build/portability -G Ninja -DWITH_CPU=OFF -DWITH_NVIDIA=OFF -DWITH_PORTABILITY_TESTS=ON
+PORTABILITY := $(CMAKE) -S . -B build/portability -G Ninja --log-level=WARNING \
+  -DWITH_CPU=OFF -DWITH_NVIDIA=OFF -DWITH_PORTABILITY_TESTS=ON
 
 CXX_FILES = $(shell find include src tests examples -regex '.*\.\(h\|cc\|cu\|cuh\)')
 
-.PHONY: run test test-gpu bench lint format check-all compile-cuda compile-hip test-emulator docs install install-dev clean
+# The parts of `make check-all`, each of which also runs alone. `.ci/run` is the first line.
+CHECKS := compile-cuda test test-emulator test-registries lint
+CHECKS += test-slow compile-hip docs check-packages check-ascend check-sanitizers
+
+.PHONY: $(CHECKS) run test-gpu bench format platform-table emulator check-all install install-dev clean
 
 run: install
 	$(PY) -m infini.ops generate --prompt "What is the capital of France, and what is it known for?" $(ARGS)
@@ -43,7 +57,7 @@ lint: install-dev
 	$(PY) -m ruff check
 	$(PY) -m mypy
 	$(PORTABILITY) -DWITH_FUZZERS=ON > /dev/null
-	$(PY) scripts/tidy.py $(BUILD) $$(ls -d build/cuda 2> /dev/null) build/portability
+	$(PY) scripts/tidy.py $(TIDY_ARGS) $(BUILD) $$(ls -d build/cuda 2> /dev/null) build/portability
 
 format: install-dev
 	clang-format -i $(CXX_FILES)
@@ -51,31 +65,48 @@ format: install-dev
 
 # Needs nvcc but no GPU.
 compile-cuda: $(VENV)/tools
-	"$(BIN)/cmake" -S . -B build/cuda -G Ninja -DWITH_CPU=OFF -DWITH_NVIDIA=ON -DINFINI_OPS_CUDA_ARCHITECTURES=90a
-	"$(BIN)/cmake" --build build/cuda
+	$(CMAKE) -S . -B build/cuda -G Ninja -DWITH_CPU=OFF -DWITH_NVIDIA=ON -DINFINI_OPS_CUDA_ARCHITECTURES=90a
+	$(CMAKE) --build build/cuda
+
+emulator: $(VENV)/tools
+	$(PORTABILITY)
+	$(CMAKE) --build build/portability --target emulator
 
 # The portable GPU kernels on the CPU, at warp widths 32, 64 and 128.
-test-emulator: install-dev
-	$(PORTABILITY)
-	"$(BIN)/cmake" --build build/portability --target emulator
+test-emulator: install-dev emulator
 	$(PYTEST) tests/emulator tests/ops --emulator build/portability/tests/emulator $(or $(ARGS),--every-kernel)
+
+test-registries: install-dev compile-cuda emulator
+	$(PY) -m pytest tests/builds/test_registries.py -m ""
+
+platform-table: install-dev compile-cuda emulator
+	$(PY) scripts/platform_table.py
 
 # Needs hipcc but no GPU.
 compile-hip: $(VENV)/tools
 	$(PORTABILITY)
-	"$(BIN)/cmake" --build build/portability --target hip_objects
+	$(CMAKE) --build build/portability --target hip_objects
 
 # Needs Doxygen. Open build/site/index.html.
 docs: install-dev
 	$(PIP) "mkdocs>=1.6,<2" pygments
 	$(PY) scripts/build_docs.py build/site
 
-check-all: test test-emulator compile-cuda lint compile-hip docs
+check-all: TIDY_ARGS = --all
+check-all: $(CHECKS)
+
+test-slow: install-dev
 	$(PYTEST) -m "slow and not alone"
 	$(PY) -m pytest -m alone
 	PROPERTY_EXAMPLES=100 $(PYTEST) tests/properties
+
+check-packages: $(VENV)/dev-tools
 	PYTHON=$(PY) scripts/check_packages.sh
+
+check-ascend: $(VENV)/dev-tools
 	PYTHON=$(PY) scripts/check_ascend_headers.sh
+
+check-sanitizers: $(VENV)/tools
 	scripts/check_sanitizers.sh
 
 install: $(VENV)/tools

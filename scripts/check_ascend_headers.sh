@@ -1,6 +1,6 @@
 #!/bin/sh
 # Compiles the Ascend runtime header, the composed kernels and the stream bridge against the
-# headers in PyPI's torch-npu wheel. The wheel has no aclnn header, so src/ascend/ is left out.
+# headers in PyPI's torch-npu wheel. The wheel has no aclnn header, so src/composed/ascend/ is left out.
 set -eu
 python=${PYTHON:-python3}
 root=$(cd "$(dirname "$0")/.." && pwd)

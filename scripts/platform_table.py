@@ -1,75 +1,80 @@
-"""Rewrites the table of operators by platform in docs/platforms.md from the registrations.
+"""Rewrites the table of operators by platform in docs/platforms.md from each build's registry.
 
-It reads the sources, since no one build has every platform.
+Run it as `make platform-table`, which makes those builds first.
 """
 
+import functools
+import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from infini.ops import _core
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs/platforms.md"
-TABLE = re.compile(r"^\| Operator \| CPU \|.*?\n\n", re.DOTALL | re.MULTILINE)
+TABLE = re.compile(r"^\| Operator \| CPU \|.*\n(?:\|.*\n)+", re.MULTILINE)
+INSTALLED = Path(_core.__file__).parent / "lib"
+LINKED_SLOT = 16
 
-# The sources that register each column's native kernels.
+# The library that has each column's native kernels, and the platform that they register as.
 COLUMNS = {
-    "CPU": ["src/cpu/**/*.cc"],
-    "NVIDIA": ["src/gpu/**/*.cu"],
-    "Iluvatar, MetaX, Moore, Hygon": ["src/gpu/*/*.cu", "src/gpu/*/cuda_like/*.cu"],
-    "Cambricon, Ascend": ["src/composed/*.cc"],
+    "CPU": (INSTALLED / "libinfiniops.so", "cpu"),
+    "NVIDIA": (ROOT / "build/cuda/libinfiniops.so", "nvidia"),
+    "Iluvatar, MetaX, Moore, Hygon": (
+        ROOT / "build/portability/tests/emulator/libemulator64.so",
+        "hygon",
+    ),
+    "Cambricon, Ascend": (INSTALLED / "libinfiniops_composed_test.so", "cambricon"),
 }
-SLOTS = {"kHandWrittenSlot": 1, "kHandWrittenGemmSlot": 2, "kAtenSlot": 8, "kLinkedSlot": 16}
+
+# The extension module binds to the libinfiniops that is loaded already, whichever build made it.
+PRINT_REGISTRY = """
+import ctypes, json, sys
+library, platform = sys.argv[1:]
+ctypes.CDLL(library)
+from infini.ops import _core
+native = [name for name in _core.operators() if _core.is_native(name, platform)]
+if platform == "cpu":
+    _core.load_torch_backend()
+print(json.dumps({"native": native, "kernels": _core.kernels()}))
+"""
 
 
-def find(pattern: str, *globs: str) -> list[re.Match[str]]:
-    paths = sorted(path for glob in globs for path in ROOT.glob(glob))
-    return [match for path in paths for match in re.finditer(pattern, path.read_text())]
+@functools.cache
+def registry(column: str) -> Any:
+    """The `native` operators and all `kernels` of a column's build, read in a fresh process."""
+    library, platform = COLUMNS[column]
+    command = [sys.executable, "-c", PRINT_REGISTRY, str(library), platform]
+    return json.loads(subprocess.check_output(command))
 
 
-def definitions() -> dict[str, list[str]]:
-    """Each operator's class, and what it lowers to."""
-    found = (
-        re.findall(r"\w+", m[1]) for m in find(r"INFINI_OPS_DEFINE\((.*?)\)", "src/ops/*/*.cc")
-    )
-    return {operator: targets for operator, *targets in found}
+def torch_slots(name: str) -> set[int]:
+    """The PyTorch backend registers the same kernels on every platform, so the CPU's tell."""
+    active = set(_core.active_slots(name, "cpu")) - {0}
+    registered = {slot for operator, _, _, slot, _, _ in _core.kernels() if operator == name}
+    return active | (registered & {LINKED_SLOT})
 
 
-def slots_by_operator(globs: list[str]) -> dict[str, list[int]]:
-    lowerings = definitions()
-    native = {m[1] for m in find(r"(?:_KERNEL\(|MakeKernel<)\s*(\w+),", *globs)}
-    torch = "src/torch/**/*.cc"
-    kernels = {(m[1], SLOTS[m[2]]) for m in find(r"AddKernel<(\w+),[^(]*\(\s*(k\w+Slot)", torch)}
-    kernels |= {(m[1], 16) for m in find(r"\bLink<(\w+),", torch)}
-    fallbacks = {m[1] for m in find(r"AddFallback<(\w+),", torch)}
-    listed = re.findall(
-        r"^- (\w+?)_?$", (ROOT / "scripts/torch_ops.yaml").read_text(), re.MULTILINE
-    )
-    # An operator with `Args` has kernels of its own; any other has the slots of its targets.
-    has_args = {m[1] for m in find(r"struct (\w+) : Operator<(?s:.*)struct Args", "include/**/*.h")}
-
-    def is_native(name: str) -> bool:
-        return name in native or (
-            bool(lowerings.get(name)) and all(map(is_native, lowerings[name]))
-        )
-
-    def kernel_slots(name: str) -> set[int]:
-        if name in lowerings and name not in has_args:
-            return set.intersection(*map(kernel_slots, lowerings[name]))
-        slots = {slot for operator, slot in kernels if operator == name}
-        return slots | ({0} if is_native(name) else {1} if name in fallbacks else set())
-
-    names = {re.sub(r"\B([A-Z])", r"_\1", name).lower(): name for name in lowerings}
-    return {
-        snake: sorted(kernel_slots(name) | ({8} if snake in listed else set()))
-        for snake, name in sorted(names.items())
-    }
+def fallback_slots(name: str) -> set[int]:
+    """What the backend offers on a platform where the operator is not native."""
+    with mock.patch.dict(os.environ, INFINI_OPS_TORCH_FALLBACKS="1"):
+        return torch_slots(name)
 
 
 def table() -> str:
-    columns = [slots_by_operator(globs) for globs in COLUMNS.values()]
+    if problem := _core.load_torch_backend():
+        sys.exit(problem)
+    columns = [registry(column)["native"] for column in COLUMNS]
     rows = [["Operator", *COLUMNS], ["---"] * (len(COLUMNS) + 1)]
-    for name in columns[0]:
-        rows.append([f"`{name}`", *(", ".join(map(str, c[name])) or "none" for c in columns)])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows) + "\n"
+    for name in sorted(_core.operators()):
+        cells = [{0, *torch_slots(name)} if name in c else fallback_slots(name) for c in columns]
+        rows.append([f"`{name}`", *(", ".join(map(str, sorted(c))) or "none" for c in cells)])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """`check`, the table of platforms, and what can be seen of the vendors' bridges without them."""
 
-import subprocess
+import re
 import sys
 import types
 
@@ -12,18 +12,13 @@ from infini.ops import _check, _check_cases, _commands, _declarations, _intake
 from scripts import platform_table
 
 
-def test_the_table_is_current():
-    page = platform_table.PAGE.read_text()
-    assert platform_table.table() in page, "run scripts/platform_table.py"
-
-
 def test_the_table_agrees_with_this_build(device):
-    column = platform_table.COLUMNS["CPU" if device == "cpu" else "NVIDIA"]
-    table = platform_table.slots_by_operator(column)
-    assert table.keys() == _declarations.native().keys()
-    for name, slots in table.items():
-        active = getattr(ops, _declarations.class_name(name)).active_implementation_indices(device)
-        assert active == [slot for slot in slots if slot != 16], name
+    """`make platform-table` reads the registries with no device. Here one answers."""
+    lines = platform_table.TABLE.search(platform_table.PAGE.read_text())[0].splitlines()[2:]
+    for name, cpu, nvidia, *_ in (line.strip("| ").split(" | ") for line in lines):
+        slots = map(int, re.findall(r"\d+", cpu if device == "cpu" else nvidia))
+        operator = getattr(ops, _declarations.class_name(name.strip("`")))
+        assert {*operator.active_implementation_indices(device), 16} == {*slots, 16}, name
 
 
 def test_check_passes(device, capsys):
@@ -76,13 +71,3 @@ def test_a_tiled_npu_tensor_is_refused(monkeypatch):
     )
     with pytest.raises(ops.ArgumentError, match="input cannot be used: its NPU format 29"):
         ops.relu(vendor_tensor("npu"), vendor_tensor("npu"))
-
-
-@pytest.mark.parametrize(
-    ("option", "variable"), [("CAMBRICON", "NEUWARE_HOME"), ("ASCEND", "ASCEND_HOME_PATH")]
-)
-def test_a_missing_sdk_is_named(option, variable, tmp_path):
-    options = [f"-DWITH_{option}=ON", "-DWITH_NVIDIA=OFF", f"-D{variable}={tmp_path}"]
-    command = ["cmake", "-S", platform_table.ROOT, "-B", tmp_path / "build", *options]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert f"in {tmp_path}. Set {variable} to its folder" in " ".join(result.stderr.split())

@@ -6,6 +6,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "core/check.h"
 #include "core/dispatch.h"
 #include "core/platform.h"
@@ -131,6 +133,12 @@ void BindOperators(nb::module_& module) {
     return PackedRowSize(format, n, k, PlatformNamed(platform));
   });
   module.def("kernels", DescribeKernels);
+  // Whether or not this machine has the platform's device.
+  module.def("is_native", [](std::string_view op, std::string_view platform) {
+    return std::ranges::all_of(detail::FindOperator(op).tables, [&](const auto& target) {
+      return target.table->HasNative(PlatformNamed(platform), target.used);
+    });
+  });
   module.def("make_function", MakeFunction);
   module.def("load_torch_backend", LoadTorchPlugin);
   module.def("clear_caches", ClearCaches);

@@ -5,7 +5,6 @@ A process of its own, since the platform stays registered once it is loaded.
 
 import ctypes
 import json
-import sys
 import types
 from pathlib import Path
 
@@ -57,6 +56,5 @@ def further_calls(device):
 if __name__ == "__main__":
     ctypes.CDLL(str(Path(ops.__file__).parent / "lib/libinfiniops_composed_test.so"))
     device = StandIn("mlu")
-    slots = {n: getattr(ops, n).active_implementation_indices("mlu") for n in sys.argv[1:]}
-    report = {"outcomes": list(_check.compare_operators(device)), "slots": slots}
+    report = {"outcomes": list(_check.compare_operators(device))}
     print(json.dumps(report | further_calls(device)))

@@ -3,29 +3,21 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-
-from infini.ops._declarations import class_name
-from scripts import platform_table
-
-TABLE = platform_table.slots_by_operator(platform_table.COLUMNS["Cambricon, Ascend"])
 
 
 @pytest.fixture(scope="module")
 def report():
-    command = [sys.executable, "-m", "tests.composed.stand_in", *map(class_name, TABLE)]
-    return json.loads(subprocess.check_output(command, cwd=platform_table.ROOT))
+    command = [sys.executable, "-m", "tests.composed.stand_in"]
+    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
 
 
 def test_every_native_operator_matches_the_cpu(report):
     statuses = {(name, status, detail) for name, _, _, status, detail in report["outcomes"]}
     assert not [row for row in statuses if row[1] not in ("ok", "absent")]
     assert len({name for name, status, _ in statuses if status == "ok"}) >= 22
-
-
-def test_the_table_shows_the_native_slots_that_are_registered(report):
-    assert report["slots"] == {class_name(n): [0] * (0 in slots) for n, slots in TABLE.items()}
 
 
 def test_copies_to_and_from_the_host(report):

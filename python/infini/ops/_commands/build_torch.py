@@ -53,20 +53,21 @@ def _build(compiler: list[str], sdk: Path | None, work: Path) -> None:
     compiler_flags, linker_flags = map(shlex.split, lines[-2:])
     print(_script("generate_torch_ops.py", work, "--include", _PACKAGE / "include"), end="")
 
-    def compile_together(name: str, *patterns: str) -> Path:
+    def compile_together(name: str, sources: set[Path]) -> Path:
         """As one translation unit, since torch's headers take most of the time of each."""
-        sources = sorted(path for p in patterns for path in (_SHARE / "src/torch").glob(p))
         unit, result = work / f"{name}.cc", work / f"{name}.o"
-        unit.write_text("".join(f'#include "{path}"\n' for path in sources))
+        unit.write_text("".join(f'#include "{path}"\n' for path in sorted(sources)))
         includes = [f"-I{path}" for path in (_PACKAGE / "include", _SHARE / "src", work)]
         options = ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"]
         _run(*compiler, *options, *includes, *compiler_flags, "-c", unit, "-o", result)
         return result
 
+    folder = _SHARE / "src/torch"
+    hand_written = {*folder.glob("ops/**/*.cc"), *folder.glob("primitives/**/*.cc")}
     with ThreadPoolExecutor() as pool:
         units = [
-            pool.submit(compile_together, "boxed", "*.cc", "linked/*.cc"),
-            pool.submit(compile_together, "hand_written", "ops/*.cc", "primitives/*.cc"),
+            pool.submit(compile_together, "boxed", set(folder.rglob("*.cc")) - hand_written),
+            pool.submit(compile_together, "hand_written", hand_written),
         ]
     core = [f"-L{_PACKAGE / 'lib'}", "-linfiniops", "-Wl,-rpath,$ORIGIN"]
     objects = [unit.result() for unit in units]
