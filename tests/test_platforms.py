@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from infini import ops
-from infini.ops import _check, _check_cases, _commands, _declarations, _intake
+from infini.ops import _check, _commands, _declarations, _intake
+from infini.ops._records import records
 from scripts import platform_table
 
 
@@ -26,20 +27,25 @@ def test_check_passes(device, capsys):
     assert "declined" not in capsys.readouterr().out
 
 
-def test_check_calls_every_operator_but_the_forwards():
-    current = {name for name, op in _declarations.native().items() if not op.deprecation}
-    assert all(
-        name.endswith("_infinilm") for name in current - _check_cases.calls(torch.half).keys()
-    )
+def test_check_calls_every_operator_but_the_aliases():
+    called = {outcome.operator for outcome in _check.compare_operators(_check.TorchDevice("cpu"))}
+    assert called == {name for name in _declarations.native() if not _declarations.is_alias(name)}
 
 
-@pytest.mark.parametrize("spoil", [lambda t: t * 1.1, lambda t: t * torch.nan])
-def test_check_notices_a_wrong_result(spoil):
+@pytest.mark.parametrize("name", ["cpu", "cpu:0"], ids=["the CPU", "as another device"])
+@pytest.mark.parametrize("side", ["inputs", "outputs"])
+@pytest.mark.parametrize("change", [lambda t: t * 1.1 + 1, lambda t: t * torch.nan])
+def test_check_notices_a_wrong_tensor(change, side, name):
     class Faulty(_check.TorchDevice):
-        def fetch(self, placed):
-            return spoil(placed)
+        def execute(self, call, slot=0):
+            results = super().execute(call, slot)
+            setattr(results, victim, change(getattr(results, victim)))
+            return results
 
-    assert {outcome.status for outcome in _check.compare_operators(Faulty("cpu"))} == {"FAILED"}
+    victim = "input" if side == "inputs" else "out"
+    for operator in ("add", "rms_norm", "linear", "argmax"):
+        assert _check._find_fault(records()[operator], "float16", Faulty(name), 0)
+        assert not _check._find_fault(records()[operator], "float16", _check.TorchDevice(name), 0)
 
 
 def test_check_names_a_missing_device(capsys):

@@ -1,4 +1,7 @@
-"""`functional` has the signatures and results of what it mirrors, in every array library."""
+"""`functional` has the signatures and results of what it mirrors, in every array library.
+
+`test_from_records.py` calls every function. The cases here add positions, options and shapes.
+"""
 
 import copy
 import inspect
@@ -14,6 +17,7 @@ from torch.nn import functional as T
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from infini.ops import functional as F
+from tests.faces.tracing import assert_traces_with_unknown_sizes
 
 _GENERATOR = torch.Generator().manual_seed(0)
 
@@ -131,6 +135,19 @@ CASES = [
         fused_add_rms_norm,
         (rand(3, 8), rand(3, 8), rand(8), 0.1),
         changes_inputs=True,
+    ),
+    Case("gemm", lambda a, b: a @ b, (rand(3, 5), rand(2, 5, 4))),
+    Case(
+        "gemm", lambda a, b, c, *_: 2 * a.T @ b - c, (rand(5, 3), rand(5, 4), rand(4), 2, -1, True)
+    ),
+    Case("copy", torch.ops.aten.copy, (rand(2, 3), ints(1, 2, 3))),
+    Case("fill", torch.fill, (rand(2, 3), 1.5)),
+    Case("top_k_top_p_sample", lambda x, k, seed: x.argmax(1).int(), (rand(3, 9), 1), {"seed": 7}),
+    Case(
+        "top_k_top_p_sample",
+        lambda x, *_, **__: x.argmax(1).int(),
+        (rand(3, 9), ints(1, 0, 0), torch.tensor([1, 1e-6, 1]), torch.tensor([1.0, 1, 0])),
+        {"seed": torch.tensor([1, 2, 3]), "offset": 5},
     ),
     Case("softmax", torch.softmax, (rand(3, 8), 0)),
     Case("softmax", lambda x, dim, _: x.softmax(dim, torch.float), (rand(8).half(), 0, "float32")),
@@ -268,6 +285,33 @@ def test_torch_compile(case):
 
 
 @cases()
+def test_sizes_that_depend_on_data(case):
+    assert_traces_with_unknown_sizes(getattr(F, case.name), case.args, case.kwargs)
+
+
+def test_a_branch_on_such_a_size_would_be_noticed():
+    with pytest.raises(RuntimeError, match="data-dependent"):
+        assert_traces_with_unknown_sizes(lambda x: x if x.shape[0] == 1 else -x, (rand(2),), {})
+
+
+class Routed(torch.nn.Module):
+    def forward(self, x, mask, other_mask):
+        rows = x[mask]
+        hidden = F.linear_silu_and_mul(F.rms_norm(rows, (2,)), torch.ones(4, 2))
+        return F.add(rows, rows), F.mul(rows, x[other_mask]), F.cat([hidden, x, rows])
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_of_rows_that_a_mask_chose(strict):
+    x = torch.tensor([[1.0, 2], [3, 4], [5, 6]])
+    none, one, two = torch.tensor([[0, 0, 0], [0, 1, 0], [1, 0, 1]]).bool()
+    exported = torch.export.export(Routed(), (x, two.clone(), two.clone()), strict=strict).module()
+    assert exported(x, one, one)[0].tolist() == [[6, 8]]
+    for masks in [(one, two), (two, one), (two, two), (none, one), (one, none)]:
+        torch.testing.assert_close(exported(x, *masks), Routed()(x, *masks))
+
+
+@cases()
 def test_numpy(case):
     results = case.call(getattr(F, case.name), torch.Tensor.numpy)
     assert all(type(result) is np.ndarray for result in results)
@@ -371,6 +415,15 @@ def test_forward_mode_raises():
 def test_a_tracer_sees_the_call(trace):
     traced, x = trace(lambda x: F.silu(x) + 1, rand(5)), rand(5)
     torch.testing.assert_close(traced(x), T.silu(x) + 1)
+
+
+def test_sampling_takes_numbers_and_arrays_alike():
+    logits = rand(40, 50)
+    tokens = F.top_k_top_p_sample(logits, 20, 0.9, seed=3, offset=4)
+    arrays = {"seed": torch.tensor([3]), "offset": torch.tensor([4])}
+    assert torch.equal(F.top_k_top_p_sample(logits, ints(20), 0.9 * UNIT, **arrays), tokens)
+    assert torch.equal(F.top_k_top_p_sample(2 * logits, 20, 0.9, 2, seed=3, offset=4), tokens)
+    assert not torch.equal(F.top_k_top_p_sample(logits, 20, 0.9, seed=3, offset=5), tokens)
 
 
 def test_numpy_scalars_as_sampling_filters():

@@ -5,14 +5,11 @@ import warnings
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 import infini.ops.torch  # noqa: F401
 from infini import ops
 from infini.ops import _declarations
 from infini.ops import functional as F
-from tests.faces.test_functional import cases
 
 NATIVE = _declarations.native()
 BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
@@ -21,19 +18,6 @@ BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
-
-
-class Calls(TorchDispatchMode):
-    """Collects the calls of our operators, with their arguments as they were before."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "infini":
-            self.calls.append((operator, tree_map_only(torch.Tensor, torch.clone, args)))
-        return operator(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("name", sorted(NATIVE))
@@ -45,17 +29,6 @@ def test_every_schema_is_registered_with_its_mutations(name):
     ]
     for schema in NATIVE[name].schemas:
         assert [(p.name, p.is_mutable) for p in schema.parameters] in registered
-
-
-@cases()
-def test_opcheck(case, device, monkeypatch):
-    monkeypatch.setattr("infini.ops._frameworks.torch.wants_gradient", lambda arguments: True)
-    with Calls() as recorded:
-        case.call(getattr(F, case.name), lambda tensor: tensor.to(device))
-    operator, args = recorded.calls[-1]
-    # Outputs start uninitialized, and the check compares them, so a stray NaN would fail it.
-    args = tree_map_only(torch.Tensor, torch.nan_to_num, args)
-    assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
 
 
 def test_defaults_before_the_output_may_be_left_out():

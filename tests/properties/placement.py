@@ -2,12 +2,11 @@
 
 import math
 import re
-import types
 
 import torch
 
 from infini import ops
-from infini.ops import _declarations
+from infini.ops._records import Call, TorchDevice
 
 _GUARD_BYTES = 256
 
@@ -83,27 +82,26 @@ def _alias_set(parameter):
 
 
 class PlacedCall:
-    """`arguments` are by name, with CPU tensors."""
+    """A record's random call. `drawn` has it on the CPU, and `arguments` on the device."""
 
-    def __init__(self, draw, device, name, arguments):
-        self.operator, self.device = getattr(ops, name), device
-        self.parameters = next(
-            {parameter.name: parameter for parameter in schema.parameters}
-            for schema in _declarations.native()[name].schemas
-            if arguments.keys() <= {parameter.name for parameter in schema.parameters}
-        )
+    def __init__(self, draw, device, record):
+        self.operator, self.device, self.record = getattr(ops, record.name), device, record
+        self.drawn = Call(record.name, record.random(draw))
+        self.parameters = self.drawn.parameters
         self._draw, self._style = draw, draw.one_of("wild", "aligned", "contiguous")
         self._views = []
-        self.arguments = {name: self.place(value) for name, value in arguments.items()}
+        self.arguments = {
+            name: self.place(value, name in record.dense)
+            for name, value in self.drawn.arguments.items()
+        }
 
-    def place(self, value):
+    def place(self, value, is_dense=False):
         if isinstance(value, list):
-            return [self.place(item) for item in value]
+            return [self.place(item, is_dense) for item in value]
         if not isinstance(value, torch.Tensor):
             return value
-        self._views.append(
-            View(value, self.device, *_random_layout(self._draw, value, self._style))
-        )
+        layout = _random_layout(self._draw, value, "contiguous" if is_dense else self._style)
+        self._views.append(View(value, self.device, *layout))
         return self._views[-1]
 
     def tensor_names(self, *, mutable):
@@ -145,9 +143,9 @@ class PlacedCall:
                 is_output = any(view is output for output in outputs)
                 assert not view.has_changed(outside_only=is_output), "stray write"
 
-    def results(self):
-        names = self.tensor_names(mutable=True)
-        return types.SimpleNamespace(**{name: self.arguments[name].read() for name in names})
+    def verify(self):
+        written = {name: self.arguments[name].read() for name in self.tensor_names(mutable=True)}
+        self.record.verify(self.drawn.values, TorchDevice(self.device).results(self.drawn, written))
 
 
 def has_elements(view):

@@ -1,4 +1,4 @@
-"""Valid calls with one argument spoiled, in ways that follow from its place in the schema."""
+"""Valid calls with one argument made wrong, in ways that follow from its place in the schema."""
 
 import math
 import re
@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from infini import ops
-from tests.ops.elementwise.test_copies import DTYPES
-from tests.properties.calls import CALLS
-from tests.properties.draw import Draw, random_examples
+from infini.ops._records import ALL_DTYPES
+from tests.properties.examples import draw_from, random_examples
 from tests.properties.placement import PlacedCall, View, has_elements
+from tests.support.records import each_record
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Casting complex")
 
@@ -41,7 +41,7 @@ def near_miss(draw, value):
     if isinstance(value, tuple):
         return tuple(draw.one_of(*INTEGERS) for _ in range(draw.integer(0, 3)))
     if isinstance(value, torch.dtype):
-        return draw.one_of(*DTYPES)
+        return draw.dtype(ALL_DTYPES)
     if value is None:
         return draw.one_of(1, torch.ones(1), torch.ones(2, 2, dtype=torch.int32))
     if not isinstance(value, torch.Tensor):
@@ -54,7 +54,7 @@ def near_miss(draw, value):
         wild = torch.tensor(draw.one_of(*INTEGERS, 17, 300)).to(dtype)
         return value.where(torch.rand(shape) > draw.one_of(0.3, 1), wild)
     if change == "dtype":
-        dtype = draw.one_of(*DTYPES)
+        dtype = draw.dtype(ALL_DTYPES)
     elif change == "rank" or not shape:
         shape = draw.one_of([1, *shape], [*shape, 2], shape[1:], shape[:-1], [])
     else:
@@ -63,35 +63,32 @@ def near_miss(draw, value):
     return torch.zeros(shape).to(dtype)
 
 
-def names_a_parameter(error, name, call):
-    return str(error).startswith(name) and set(re.findall(r"\w+", str(error))) & set(
-        call.parameters
-    )
+def names_a_parameter(error, call):
+    words = set(re.findall(r"\w+", str(error)))
+    return str(error).startswith(call.record.name) and words & set(call.parameters)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@each_record()
 @random_examples
-def test_an_invalid_call_is_refused_and_the_next_one_works(device, name, data):
-    draw = Draw(data)
-    arguments, check = CALLS[name](draw)
-    call = PlacedCall(draw, device, name, arguments)
-    victim = draw.one_of(*arguments)
+def test_an_invalid_call_is_refused_and_the_next_one_works(device, record, data):
+    draw = draw_from(data, device)
+    call = PlacedCall(draw, device, record)
+    victim = draw.one_of(*call.arguments)
     for value in never_valid(call, victim):
         with pytest.raises(ops.ArgumentError) as refusal:
             call.run(**{victim: value})
-        assert names_a_parameter(refusal.value, name, call)
+        assert names_a_parameter(refusal.value, call)
     call.run()
-    check(call.results())
+    call.verify()
 
 
-@pytest.mark.parametrize("name", CALLS)
+@each_record()
 @random_examples
-def test_a_near_miss_is_refused_or_stays_in_bounds(device, name, data):
-    draw = Draw(data)
-    arguments, _ = CALLS[name](draw)
-    call = PlacedCall(draw, device, name, arguments)
-    for victim, value in arguments.items():
+def test_a_near_miss_is_refused_or_stays_in_bounds(device, record, data):
+    draw = draw_from(data, device)
+    call = PlacedCall(draw, device, record)
+    for victim, value in call.drawn.arguments.items():
         try:
             call.run(**{victim: call.place(near_miss(draw, value))})
         except (ops.ArgumentError, ops.UnsupportedError) as error:
-            assert names_a_parameter(error, name, call)
+            assert names_a_parameter(error, call)

@@ -2,25 +2,19 @@
 
 import pytest
 
-from infini.ops import _declarations
-from tests.properties.calls import CALLS
-from tests.properties.draw import Draw, random_examples
+from tests.properties.examples import draw_from, random_examples
 from tests.properties.placement import PlacedCall
+from tests.support.records import each_record
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Casting complex")
 
 
-def test_every_native_operator_has_random_calls():
-    assert CALLS.keys() == _declarations.native().keys()
-
-
-@pytest.mark.parametrize("name", CALLS)
+@each_record()
 @random_examples
-def test_a_valid_call_gives_the_float64_result(target, name, data):
-    draw = Draw(data)
-    arguments, check = CALLS[name](draw)
-    call = PlacedCall(draw, target.device, name, arguments)
+def test_a_valid_call_gives_the_float64_result(target, record, data):
+    draw = draw_from(data, target.device)
+    call = PlacedCall(draw, target.device, record)
     if draw.flag():
         call.work_in_place()
     call.run()
-    check(call.results())
+    call.verify()

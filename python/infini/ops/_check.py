@@ -1,4 +1,4 @@
-"""Runs the operators on a device, in every slot, and compares them with the CPU's."""
+"""Runs each operator's sample call on a device, in every slot, and judges the results."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from infini import ops
-from infini.ops import _check_cases, _declarations
+from infini.ops import _declarations
+from infini.ops._records import FLOATS, Call, Make, Record, Values, assert_same_bits, records
+from infini.ops._records import TorchDevice as TorchDevice
 
 # Of the largest expected magnitude: a few roundings, in any order of summation.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -20,55 +22,54 @@ class Outcome(NamedTuple):
     detail: str = ""
 
 
-class TorchDevice:
-    """A device whose memory and streams PyTorch provides."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def place(self, tensor: torch.Tensor) -> Any:
-        """A copy with the same strides."""
-        shape, strides = tensor.shape, tensor.stride()
-        return torch.empty_strided(shape, strides, dtype=tensor.dtype, device=self.name).copy_(
-            tensor
-        )
-
-    def fetch(self, placed: Any) -> torch.Tensor:
-        result: torch.Tensor = placed.cpu()
-        return result
-
-
-def _run(
-    name: str, arguments: _check_cases.Arguments, device: TorchDevice, slot: int
-) -> list[torch.Tensor]:
-    """Every tensor argument after the call, so that a stray write to an input shows too."""
-    tensors = []
-
-    def place(value: object) -> object:
-        if isinstance(value, list):
-            return [place(item) for item in value]
-        if isinstance(value, torch.Tensor):
-            tensors.append(device.place(value))
-            return tensors[-1]
-        return value
-
-    getattr(ops, name)(*map(place, arguments), implementation_index=slot)
-    ops.check_errors(device.name)
-    return [device.fetch(tensor) for tensor in tensors]
-
-
-def _difference(
-    actual: list[torch.Tensor], expected: list[torch.Tensor], dtype: torch.dtype
-) -> str:
-    for number, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
-        error = (got.double() - wanted.double()).abs().max().item()
-        allowed = 0.0
-        if wanted.is_floating_point():
-            tolerance = max(TOLERANCES[dtype], TOLERANCES[wanted.dtype])
-            allowed = tolerance * wanted.double().abs().max().item()
-        if not error <= allowed:
-            return f"tensor {number} is off by {error:.3g}, where {allowed:.3g} is allowed"
+def _complaint(verify: Callable[..., None], *arguments: object) -> str:
+    try:
+        verify(*arguments)
+    except AssertionError as error:
+        return " ".join(str(error).split())
     return ""
+
+
+def _stray_write(call: Call, results: Values) -> str:
+    for name in call.arguments.keys() - call.written():
+        before, after = call.arguments[name], getattr(results, name)
+        pairs = zip(before, after, strict=True) if isinstance(before, list) else [(before, after)]
+        for one, other in pairs:
+            if isinstance(one, torch.Tensor) and _complaint(assert_same_bits, other, one):
+                return f"its input {name} has changed"
+    return ""
+
+
+def _difference(name: str, got: torch.Tensor, wanted: torch.Tensor, dtype: torch.dtype) -> str:
+    error = (got.double() - wanted.double()).abs().max().item()
+    allowed = 0.0
+    if wanted.is_floating_point():
+        own = TOLERANCES.get(wanted.dtype, torch.finfo(wanted.dtype).eps)
+        allowed = max(own, TOLERANCES.get(dtype, 0)) * wanted.double().abs().max().item()
+    if error <= allowed:
+        return ""
+    return f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed"
+
+
+def _find_fault(record: Record, dtype: str, device: TorchDevice, slot: int) -> str:
+    """A result must meet the reference, or else be near that of the CPU's own kernel.
+
+    The reference allows one rounding to the dtype, and other libraries' kernels take several.
+    """
+    call = Call(record.name, record.sample(Make(dtype, device)))
+    results = device.execute(call, slot)
+    if stray := _stray_write(call, results):
+        return stray
+    complaint = _complaint(record.verify, call.values, results)
+    if not complaint or (device.name, slot) == ("cpu", 0):
+        return complaint
+    cpu = TorchDevice("cpu")
+    expected = cpu.run(record.name, **record.sample(Make(dtype, cpu)))
+    differences = (
+        _difference(name, getattr(results, name), getattr(expected, name), getattr(torch, dtype))
+        for name in call.written()
+    )
+    return next(filter(None, differences), "")
 
 
 def _attempt(find_fault: Callable[..., str], *arguments: object) -> tuple[str, str]:
@@ -87,21 +88,17 @@ def _slots(name: str, device: TorchDevice) -> list[int]:
 
 
 def compare_operators(device: TorchDevice) -> Iterator[Outcome]:
-    def find_fault(
-        name: str, arguments: _check_cases.Arguments, dtype: torch.dtype, slot: int
-    ) -> str:
-        expected = _run(name, arguments, TorchDevice("cpu"), 0)
-        return _difference(_run(name, arguments, device, slot), expected, dtype)
-
-    for dtype in TOLERANCES:
-        dtype_name = str(dtype).removeprefix("torch.")
-        for name, arguments in _check_cases.calls(dtype).items():
-            slots = _slots(name, device)
+    """Each operator in those of fp32, fp16 and bf16 that it takes, or else in its first dtype."""
+    for name, record in records().items():
+        if _declarations.is_alias(name):
+            continue
+        slots = _slots(name, device)
+        for dtype in [each for each in FLOATS if each in record.dtypes] or record.dtypes[:1]:
             if not slots:
-                yield Outcome(name, dtype_name, None, "absent")
+                yield Outcome(name, dtype, None, "absent")
             for slot in slots:
                 yield Outcome(
-                    name, dtype_name, slot, *_attempt(find_fault, name, arguments, dtype, slot)
+                    name, dtype, slot, *_attempt(_find_fault, record, dtype, device, slot)
                 )
 
 

@@ -73,3 +73,18 @@ def native() -> dict[str, Declaration]:
         )
         for name, (schemas, comment) in _core.operators().items()
     }
+
+
+def is_alias(name: str) -> bool:
+    """Whether an operator only keeps an older interface to another one alive.
+
+    That is so for a deprecated one, and for an `_infinilm` one unless a deprecation notice sends
+    users to it. An alias has no `functional` form, and `check` leaves it out.
+    """
+    is_successor = any(f"`{name}`" in other.deprecation for other in native().values())
+    return bool(native()[name].deprecation) or (name.endswith("_infinilm") and not is_successor)
+
+
+def functional_name(name: str) -> str:
+    """What `functional` calls an operator that is no alias."""
+    return name.removesuffix("_infinilm")

@@ -1,4 +1,4 @@
-"""Run the operators on a device against the CPU, and print a report.
+"""Run the operators on a device against their references, and print a report.
 
 It needs the vendor's build of PyTorch, for memory on the device. If you have hardware on which
 docs/platforms.md says that nothing has run, please send us the output.

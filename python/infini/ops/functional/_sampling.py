@@ -32,11 +32,21 @@ def argmax(input: Array, dim: int | None = None, keepdim: bool = False) -> Array
 
 
 def apply_repetition_penalties(
-    logits: Array, prompt_mask: Array, output_mask: Array, repetition_penalties: Array
+    logits: Array,
+    prompt_mask: Array,
+    output_mask: Array,
+    repetition_penalties: Array,
+    last_tokens: Array | None = None,
 ) -> Array:
-    """Penalizes in place the `[B, V]` logits that either mask has, as in vLLM, and returns them."""
+    """Penalizes in place the `[B, V]` logits that either mask has, as in vLLM, and returns them.
+
+    With `last_tokens` `[B]`, each row's token is first set in `output_mask`.
+    """
     arguments = logits, prompt_mask, output_mask, repetition_penalties
-    change("apply_repetition_penalties", [logits], *arguments)
+    if last_tokens is None:
+        change("apply_repetition_penalties", [logits], *arguments)
+    else:
+        change("apply_repetition_penalties", [logits, output_mask], *arguments, last_tokens)
     return logits
 
 

@@ -1,0 +1,1 @@
+"""Rotary embeddings, and writes to a KV cache."""

@@ -1,0 +1,1 @@
+"""Routing tokens to experts, and joining their results."""

@@ -1,0 +1,84 @@
+"""What the samplers must give, from a sort in float64."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+# The part of a row's mass by which fp32 exponentials may move a running sum.
+SLACK = 2e-6
+
+
+def philox(key: int, counter: int) -> list[int]:
+    """Philox4x32-10 of a 64-bit key and a 128-bit counter."""
+    words = [counter >> shift & 0xFFFFFFFF for shift in (0, 32, 64, 96)]
+    keys = [key & 0xFFFFFFFF, key >> 32]
+    for _ in range(10):
+        high0, low0 = divmod(0xD2511F53 * words[0], 2**32)
+        high1, low1 = divmod(0xCD9E8D57 * words[2], 2**32)
+        words = [high1 ^ words[1] ^ keys[0], low1, high0 ^ words[3] ^ keys[1], low0]
+        keys = [(keys[0] + 0x9E3779B9) % 2**32, (keys[1] + 0xBB67AE85) % 2**32]
+    return words
+
+
+def uniforms(seed: int, offset: int, row: int) -> list[float]:
+    """The two numbers in `[0, 1)` that a row may use."""
+    words = philox(seed % 2**64, offset % 2**64 + (row << 64))
+    return [(words[i] + (words[i + 1] << 32)) / 2**64 for i in (0, 2)]
+
+
+class Distribution:
+    """One row of logits, in the order of sampling."""
+
+    def __init__(self, logits: torch.Tensor, temperature: float = 1.0) -> None:
+        scaled = logits.cpu().double().numpy() / temperature
+        self.order = np.argsort(-scaled, kind="stable")
+        self.masses = np.exp(scaled[self.order] - scaled.max())
+        self.running = self.masses.cumsum()
+
+    def top_k(self, k: int | None) -> int:
+        return k if k is not None and 0 < k < len(self.order) else len(self.order)
+
+    def kept(self, k: int | None, p: float | None, joint: bool = False) -> int:
+        """How many tokens the filters keep."""
+        count = self.top_k(k)
+        if p is None or p >= 1:
+            return count
+        goal = p * self.running[-1 if joint else count - 1]
+        return min(count, int(self.running.searchsorted(goal)) + 1)
+
+    def probabilities(
+        self, k: int | None, p: float | None, joint: bool = False
+    ) -> NDArray[np.float64]:
+        """By token id."""
+        count = self.kept(k, p, joint)
+        result = np.zeros(len(self.order))
+        result[self.order[:count]] = self.masses[:count] / self.running[count - 1]
+        return result
+
+    def tokens_between(self, low: float, high: float, count: int) -> list[int]:
+        """Those of the first `count` at which the running mass reaches `low` to `high`."""
+        slack = SLACK * self.running[count - 1]
+        first, last = self.running[:count].searchsorted([low - slack, high + slack])
+        return [int(token) for token in self.order[first : min(last + 1, count)]]
+
+    def draws(
+        self,
+        uniforms: Sequence[float],
+        k: int | None = None,
+        p: float | None = None,
+        joint: bool = False,
+    ) -> list[int]:
+        """The token that these numbers draw, and any other that rounding could make of it."""
+        fewest, most = (self.kept(k, p and p * (1 + s), joint) for s in (-SLACK, SLACK))
+        kept = self.running[[fewest - 1, most - 1]]
+        top_k_mass = self.running[self.top_k(k) - 1]
+        goal = (1 if p is None else p) * (self.running[-1] if joint else top_k_mass)
+        first = uniforms[0] * min(goal + 1, top_k_mass)
+        tokens = []
+        if first < kept[1] * (1 + SLACK):
+            tokens += self.tokens_between(first, first, most)
+        if first > kept[0] * (1 - SLACK):
+            tokens += self.tokens_between(uniforms[1] * kept[0], uniforms[1] * kept[1], most)
+        return tokens

@@ -1,0 +1,1 @@
+"""Softmax along a dimension, scaled or under a causal mask."""
