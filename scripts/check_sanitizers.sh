@@ -16,7 +16,7 @@ build() {
 build build/asan clang++ \
   "-gline-tables-only -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all" -DWITH_FUZZERS=ON
 ctest --test-dir build/asan --output-on-failure
-for fuzzer in schema dlpack call; do
+for fuzzer in schema dlpack call format; do
   mkdir -p "build/asan/corpus/$fuzzer"
   [ $fuzzer != schema ] || echo "f.g(Tensor(a|b) x, int[2]? y=[1, 2], str z='a', Tensor(a!) out)" \
     > build/asan/corpus/schema/seed

@@ -70,9 +70,4 @@ inline constexpr Features kIntegers(kSignedIntegers, DataType::kUInt8, DataType:
                                     DataType::kUInt32, DataType::kUInt64);
 inline constexpr Features kComplexNumbers(DataType::kComplex64, DataType::kComplex128);
 
-template <typename Args>
-Features FeaturesOf(const Args& /*args*/) {
-  return {};
-}
-
 }  // namespace infini::ops

@@ -31,7 +31,7 @@ bool InTorch(const Context& context, const typename Op::Args& args) {
 // Adds a kernel to a native operator. It runs after the operator's checks, inside `CallTorch`,
 // and may decline. Gives true, to initialize a constant with.
 template <typename Op, auto kKernel, auto kIsAvailable = Everywhere>
-bool AddKernel(std::size_t slot, std::string_view name, Features supported = {},
+bool AddKernel(std::size_t slot, std::string_view name, Features supported,
                int priority = 0) noexcept {
   const auto on_cpu = +[] { return kIsAvailable(Device::Type::kCpu); };
   const auto on_accelerator = +[] { return kIsAvailable(Platforms()[1]); };

@@ -77,7 +77,7 @@ def test_functional_compiled_for_any_size(record):
 @each_record(is_no_alias)
 def test_functional_never_branches_on_a_size(record):
     function, keywords = functional_call(record, sample_call(record))
-    assert_traces_with_unknown_sizes(function, (), keywords)
+    assert_traces_with_unknown_sizes(function, (), keywords, record.known_shapes)
 
 
 @each_record()

@@ -24,8 +24,8 @@ class Calls(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def assert_traces_with_unknown_sizes(function, args, kwargs):
-    """Every size of every tensor is a symbol of its own that depends on data.
+def assert_traces_with_unknown_sizes(function, args, kwargs, known=()):
+    """Every size of every tensor, but the keywords in `known`, is a symbol that depends on data.
 
     A branch on one raises. With the real sizes put in, the results have the real shapes.
     """
@@ -49,5 +49,6 @@ def assert_traces_with_unknown_sizes(function, args, kwargs):
 
     with FakeTensorMode(shape_env=environment):
         fake_args, fake_kwargs = tree_map_only(torch.Tensor, fake, (args, kwargs))
+        fake_kwargs |= {x: torch.empty(kwargs[x].shape, dtype=kwargs[x].dtype) for x in known}
         traced = function(*fake_args, **fake_kwargs)
     assert shapes(traced) == shapes(function(*copy.deepcopy(args), **copy.deepcopy(kwargs)))

@@ -1,4 +1,4 @@
-foreach(name schema_fuzzer dlpack_fuzzer call_fuzzer)
+foreach(name schema_fuzzer dlpack_fuzzer call_fuzzer format_fuzzer)
   add_executable(${name} ${name}.cc)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(${name} PRIVATE infini::ops)

@@ -2,26 +2,24 @@
 
 import torch
 
-from tests.support.compare import assert_close
+from infini import ops
+from infini.ops._records.product.reference import assert_product
+
+__all__ = ["assert_product", "pack", "random_factor"]
 
 
 def random_factor(shape, dtype):
     return torch.randn(shape).to(dtype)
 
 
-def assert_product(out, a, b, addend=None, alpha=1.0, beta=1.0):
-    """`out` is `alpha * a @ b + beta * addend`, summed in fp32 and rounded once."""
-    # Small ones go to the CPU, since racecheck takes seconds over each of cuBLAS's fp64 products.
-    if out.numel() * a.shape[-1] < 2**28:
-        out, a, b = out.cpu(), a.cpu(), b.cpu()
-    a, b = a.double(), b.double()
-    expected = alpha * (a @ b)
-    # The rounding errors of an fp32 sum grow with the size of its partial sums, whatever cancels.
-    partial_sums = abs(alpha) * (a.square() @ b.square()).sqrt()
-    if addend is not None and beta != 0:
-        expected = expected + beta * addend.double().to(a.device)
-        partial_sums = partial_sums + (beta * addend.double().to(a.device)).abs()
-    slack = 2**-24 * (4 + 2 * a.shape[-1] ** 0.5) * partial_sums
-    error = out.double() - expected
-    # Whatever exceeds that slack must pass as the final rounding.
-    assert_close(out, expected + error.clamp(-slack, slack).nan_to_num())
+def pack(target, weight, source="plain", layout="contiguous"):
+    """An `Int4Weight`, packed on the target."""
+    *rows, k = weight.codes.shape
+    row_size = ops.packed_row_size(weight.format, rows[-1], k, target.platform)
+    stored = {
+        name: target.input(value, layout) if torch.is_tensor(value) else value
+        for name, value in weight.stored_as(source).items()
+    }
+    packed = target.output((*rows, row_size), torch.uint8)
+    target.run(ops.pack_weight, **stored, packed=packed)
+    return packed

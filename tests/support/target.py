@@ -41,7 +41,7 @@ class Target:
 
     def __init__(self, device, level, slot, lends_workspace=False):
         self.device, self.level, self.slot = device, level, slot
-        self.counts_as = device
+        self.platform = self.counts_as = device
         self._lends_workspace = lends_workspace
         self._buffers = []
 

@@ -13,16 +13,23 @@ def packed_row_size(format: str, n: int, k: int, device: object) -> int:
     """
     if not isinstance(format, str):
         raise ArgumentTypeError(f"packed_row_size: format must be a str, got {format!r}")
-    return _core.packed_row_size(format, _size("n", n), _size("k", k), _devices.parse(device)[0])
+    return _row_size(format, _size("n", n), _size("k", k), device)
 
 
 def _size(name: str, value: int) -> int:
-    if not hasattr(value, "__index__"):
-        raise ArgumentTypeError(f"packed_row_size: {name} must be an int, got {value!r}")
-    if not -(2**63) <= value < 2**63:
-        raise ArgumentError(f"packed_row_size: {name} must fit 64 bits, got {value}")
-    return operator.index(value)
+    """Also makes a tracer fix a symbolic size."""
+    try:
+        size = operator.index(value)
+    except TypeError:
+        raise ArgumentTypeError(f"packed_row_size: {name} must be an int, got {value!r}") from None
+    if not -(2**63) <= size < 2**63:
+        raise ArgumentError(f"packed_row_size: {name} must fit 64 bits, got {size}")
+    return size
+
+
+def _row_size(format: str, n: int, k: int, device: object) -> int:
+    return _core.packed_row_size(format, n, k, _devices.parse(device)[0])
 
 
 # The mark of `torch.compiler.assume_constant_result`, set without importing torch.
-packed_row_size._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_row_size._dynamo_marked_constant = True  # type: ignore[attr-defined]

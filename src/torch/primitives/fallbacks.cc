@@ -46,7 +46,7 @@ bool LowerVarlen(const Context& context, const FlashAttnVarlenFunc::Args& args) 
 }
 
 template <typename Op, auto kKernel, typename Primitive = Op>
-bool AddFallback(std::string_view name = "Lowered", Features supported = {}) noexcept {
+bool AddFallback(std::string_view name, Features supported) noexcept {
   return AddKernel<Op, kKernel, IsMissing<Primitive>>(kHandWrittenSlot, name, supported);
 }
 

@@ -1,7 +1,13 @@
+import pytest
 import torch
 
 from infini import ops
+from infini.ops._records.product.reference import scaled
+from infini.ops._records.product.scaled import FP8_TERM_ERROR
 from tests.support import LAYOUTS, assert_close, cases, smoke
+from tests.support.products import assert_product, random_factor
+
+FP8 = torch.float8_e4m3fn
 
 # m, n, k.
 SIZES = [
@@ -62,6 +68,38 @@ def test_the_longest_sum_is_exact(target, m):
         ops.cutlass_scaled_mm, target.input(a), target.input(b).T, one, one, None, out.dtype, out
     )
     assert_close(out, [[2**14 * k - 128, 127]] * m)
+
+
+@pytest.mark.one_width
+@cases("scales", ["tensor", "line", "block", "mixed"])
+@cases(
+    "size",
+    [(1, 136, 256), (8, 7, 3), (16, 130, 1040), (33, 264, 2064), (64, 72, 4096), (70, 129, 129)],
+)
+def test_fp8(target, size, scales):
+    m, n, k = size
+    depth_blocks, column_blocks = -(-k // 128), -(-n // 128)
+    shape_a, shape_b = {
+        "tensor": ((), (1,)),
+        "line": ((m, 1), (1, n)),
+        "block": ((m, depth_blocks), (depth_blocks, column_blocks)),
+        "mixed": ((m, 1), (1, column_blocks)),
+    }[scales]
+    a, weight = random_factor((m, k), FP8), random_factor((n, k), FP8)
+    scale_a, scale_b = torch.rand(shape_a) + 0.5, torch.rand(shape_b) + 0.5
+    bias, out = random_factor(n, torch.float16), target.output((m, n), torch.float16)
+    placed = [target.input(x, "transposed") for x in (weight.T, scale_a, scale_b, bias)]
+    target.run(ops.cutlass_scaled_mm, target.input(a), *placed, out.dtype, out)
+    factors = scaled(a, scale_a), scaled(weight.T, scale_b)
+    assert_product(out, *factors, bias, term_error=FP8_TERM_ERROR)
+
+
+def test_the_last_block_of_fp8_scales_may_be_partial(target):
+    a, weight = (target.input(torch.ones(rows, 128).to(FP8)) for rows in (1, 130))
+    scales = target.input([1.0]), target.input([[2.0], [3.0]]).T
+    out = target.output((1, 130), torch.bfloat16)
+    target.run(ops.cutlass_scaled_mm, a, weight.T, *scales, None, out.dtype, out)
+    assert_close(out, [[256.0] * 128 + [384.0] * 2])
 
 
 def int8(*shape):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from infini import ops
+from infini.ops._records.product.reference import truncation_error
 from tests.support import FLOATS, LAYOUTS, assert_close, assert_same_bits, cases, smoke
 from tests.support.products import assert_product, random_factor
 
@@ -23,7 +24,7 @@ SIZES = [
     (9, 9000, 40),
     (530, 560, 600),
     (900, 20, 72),
-    # Sums that a GPU shares between blocks, or takes in stretches.
+    # Sums that a GPU shares between blocks.
     (40, 24, 3080),
     (130, 40, 2120),
     (0, 8, 8),
@@ -45,7 +46,9 @@ def check(target, shapes, dtype, layouts=("contiguous",) * 3):
     )
     out = target.output((*input_shape[:-1], *weight_shape[:-1]), dtype, layouts[2])
     kernels = target.run(ops.linear, input, weight, bias, out)
-    assert_product(out, input, weight.t(), bias)
+    truncates = target.level in ("sm80", "sm90") and dtype != torch.float32
+    error = truncation_error(input_shape[-1]) if truncates else 0
+    assert_product(out, input, weight.t(), bias, term_error=error)
     return kernels
 
 
@@ -114,6 +117,18 @@ def test_sums_are_kept_in_fp32(target, m):
     bias, out = torch.full((16,), 0.5, dtype=torch.float16), target.output((m, 16), torch.float16)
     target.run(ops.linear, target.input(input), target.input(weight), target.input(bias), out)
     assert_close(out, torch.full((m, 16), 0.5))
+
+
+@cases("dtype", FLOATS[1:])
+@cases("layout", ["contiguous", "odd", "transposed"])
+@cases("m", [1, 5, 16, 40, 70])
+def test_the_result_may_be_fp32(target, m, layout, dtype):
+    input, weight, bias = (
+        target.input(random_factor(shape, dtype)) for shape in ((m, 320), (72, 320), (72,))
+    )
+    out = target.output((m, 72), torch.float32, layout)
+    target.run(ops.linear, input, weight, bias, out)
+    assert_product(out, input, weight.T, bias, term_error=truncation_error(320))
 
 
 @cases("m", [1, 16, 70])

@@ -33,6 +33,10 @@ class Framework:
 
         return np.empty(shape, like.dtype if dtype is None else self.dtype(dtype))
 
+    def device_of(self, array: Array) -> object:
+        """As `packed_row_size` takes it."""
+        return "cpu"
+
     def run(self, operator: str, *arguments: object) -> None:
         getattr(ops, operator)(*arguments)
 
@@ -49,6 +53,9 @@ class _Cupy(Framework):
         with like.device:
             dtype = like.dtype if dtype is None else self.dtype(dtype)
             return sys.modules["cupy"].empty(shape, dtype)
+
+    def device_of(self, array: Array) -> object:
+        return "cuda"
 
 
 def framework_of(operator: str, array: Array) -> Framework:

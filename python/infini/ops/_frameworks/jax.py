@@ -43,6 +43,9 @@ class Jax(Framework):
         with jax.enable_x64():
             return _Unpublished(jax.numpy.zeros(shape, dtype, device=self._device))
 
+    def device_of(self, array: Array) -> object:
+        return "cuda" if self._on_gpu else "cpu"
+
     def run(self, operator: str, *arguments: object) -> None:
         if not self._on_gpu:
             return super().run(operator, *arguments)

@@ -31,6 +31,9 @@ class _Torch(Framework):
     def empty(self, like: Array, shape: Sequence[int], dtype: DType = None) -> Array:
         return like.new_empty(shape, dtype=self.dtype(dtype))
 
+    def device_of(self, array: Array) -> object:
+        return array.device.type
+
     def run(self, operator: str, *arguments: object) -> None:
         # The dispatcher costs several times the call itself, so it is used only where it must see.
         if is_watched() or wants_gradient(arguments):

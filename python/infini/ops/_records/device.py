@@ -51,7 +51,7 @@ class TorchDevice:
 
     def results(self, call: Call, changed: Arguments) -> Values:
         """What `Record.verify` takes as `r`, for a call that ran here."""
-        return Values(**vars(call.values) | changed, run=self.run)
+        return Values(**vars(call.values) | changed, device=self)
 
     def run(self, name: str, /, **arguments: Any) -> Values:
         return self.execute(Call(name, arguments))

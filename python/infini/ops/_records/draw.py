@@ -23,7 +23,7 @@ class Draw:
 
     def __init__(self, integer: Callable[[int, int], int], device: TorchDevice) -> None:
         self.integer = integer
-        self.run = device.run  # As `Make.run`.
+        self.device = device  # As `Make.device`.
         torch.default_generator.manual_seed(integer(0, 2**16))
 
     def one_of(self, *choices: T) -> T:

@@ -84,6 +84,8 @@ class Record(abc.ABC):
     dtype_note: ClassVar[str] = ""
     # The tensors that must be contiguous and aligned. Tests give all others random strides.
     dense: ClassVar[tuple[str, ...]] = ()
+    # The tensors whose sizes the `functional` form needs as numbers, since they choose a layout.
+    known_shapes: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, name: str, family: str) -> None:
         self.name, self.family = name, family
@@ -100,7 +102,7 @@ class Record(abc.ABC):
     def verify(self, a: Values, r: Values) -> None:
         """Computes the reference in float64, and raises `AssertionError` if a result misses it.
 
-        `a` has the arguments before the call, and `r` after it. `r.run` is as `Make.run`.
+        `a` has the arguments before the call, and `r` after it. `r.device` is where it ran.
         """
 
     def cost(self, a: Values) -> Cost:

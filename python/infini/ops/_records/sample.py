@@ -15,9 +15,8 @@ class Make:
 
     def __init__(self, dtype: str, device: TorchDevice) -> None:
         self.dtype: torch.dtype = getattr(torch, dtype)
-        # `run("pack_weight", ...).packed` is what that call writes on the device under test. It is
-        # for bytes whose layout depends on the platform.
-        self.run = device.run
+        # The one under test, whose `run` makes bytes whose layout depends on the platform.
+        self.device = device
         self._generator = torch.Generator().manual_seed(0)
 
     def values(

@@ -1,14 +1,18 @@
 """Matrix products."""
 
+from collections.abc import Sequence
+
 from infini.ops._frameworks import Array, DType, framework_of
+from infini.ops._packed import packed_row_size
 from infini.ops.functional._outputs import broadcast, compute, shape_of
 
 
-def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
-    """`input @ weight.T + bias`, as `torch.nn.functional.linear`."""
-    return compute(
-        "linear", input, shape_of(input)[:-1] + shape_of(weight)[:-1], input, weight, bias
-    )
+def linear(
+    input: Array, weight: Array, bias: Array | None = None, *, out_dtype: DType = None
+) -> Array:
+    """`input @ weight.T + bias`, as `torch.nn.functional.linear`. `out_dtype` may be fp32."""
+    shape = shape_of(input)[:-1] + shape_of(weight)[:-1]
+    return compute("linear", input, shape, input, weight, bias, dtype=out_dtype)
 
 
 def linear_silu_and_mul(input: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -45,9 +49,79 @@ def matmul(input: Array, other: Array) -> Array:
 def cutlass_scaled_mm(
     a: Array, b: Array, scale_a: Array, scale_b: Array, out_dtype: DType, bias: Array | None = None
 ) -> Array:
-    """`(scale_a * a) @ (scale_b * b) + bias` for int8 `a` and column-major `b`, as in vLLM."""
+    """`(scale_a * a) @ (scale_b * b) + bias` for int8 or fp8 factors, as in vLLM."""
     out_dtype = framework_of("cutlass_scaled_mm", a).dtype(out_dtype)
     shape = shape_of(a)[:-1] + shape_of(b)[-1:]
     return compute(
         "cutlass_scaled_mm", a, shape, a, b, scale_a, scale_b, bias, out_dtype, dtype=out_dtype
     )
+
+
+def grouped_mm(
+    mat_a: Array,
+    mat_b: Array,
+    offs: Array,
+    bias: Array | None = None,
+    scale_a: Array | None = None,
+    scale_b: Array | None = None,
+    *,
+    out_dtype: DType = None,
+) -> Array:
+    """Each group of rows of `mat_a` times its matrix of `mat_b`, as torch's `grouped_mm`.
+
+    fp8 factors, which come with scales, give bf16 unless `out_dtype` is fp16.
+    """
+    if out_dtype is None and scale_a is not None:
+        out_dtype = "bfloat16"
+    shape = shape_of(mat_a)[:-1] + shape_of(mat_b)[-1:]
+    arguments = mat_a, mat_b, offs, bias, scale_a, scale_b
+    return compute("grouped_mm", mat_a, shape, *arguments, dtype=out_dtype)
+
+
+def pack_weight(
+    weight: Array,
+    scales: Array | None = None,
+    zeros: Array | None = None,
+    g_idx: Array | None = None,
+    global_scale: Array | None = None,
+    *,
+    source: str,
+    format: str,
+    k: int,
+) -> Array:
+    """A checkpoint's `[N, k]` weight as the uint8 `[N, row_size]` that `quantized_linear` takes.
+
+    Experts have a leading dimension more.
+    """
+    *experts, rows, columns = (1, 1, *shape_of(weight))[-max(len(shape_of(weight)), 2) :]
+    n = {"gptq": columns, "gptq_v2": columns, "awq": 8 * columns}.get(source, rows)
+    device = framework_of("pack_weight", weight).device_of(weight)
+    shape = (*experts, n, packed_row_size(format, n, k, device))
+    arguments = weight, scales, zeros, g_idx, global_scale, source, format, k
+    return compute("pack_weight", weight, shape, *arguments, dtype="uint8")
+
+
+def dequantize(
+    packed: Array, indices: Array | None = None, *, format: str, k: int, dtype: DType = "float32"
+) -> Array:
+    """The `[N, k]` weight that `pack_weight` packed, or the rows of it that `indices` names."""
+    rows = shape_of(packed)[:-1] if indices is None else shape_of(indices)
+    return compute("dequantize", packed, (*rows, k), packed, indices, format, dtype=dtype)
+
+
+def quantized_linear(
+    input: Array,
+    packed: Array,
+    bias: Array | None = None,
+    offs: Array | None = None,
+    *,
+    format: str,
+    quantize_input: bool = False,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+) -> Array:
+    """`linear` on a weight from `pack_weight`, gated if an `activation` is named."""
+    columns = [n // 2 if activation else n for n in shape_of(packed)[-2:-1]]
+    options = format, quantize_input, activation, list(activation_params)
+    shape = (*shape_of(input)[:-1], *columns)
+    return compute("quantized_linear", input, shape, input, packed, bias, offs, *options)

@@ -15,7 +15,7 @@ from infini.ops._records import (
     poisoned,
 )
 from infini.ops._records.elementwise.activations import silu
-from infini.ops._records.product.reference import assert_product
+from infini.ops._records.product.reference import assert_product, truncation_error
 
 _SPECIAL = math.nan, 0, -0.0, 30
 _COLUMNS = 48
@@ -26,6 +26,8 @@ def _weight(make: Make) -> torch.Tensor:
 
 
 class Linear(Record):
+    dtype_note = "the result may be fp32"
+
     def sample(self, make: Make) -> Arguments:
         inputs = {"input": make.rows(), "weight": _weight(make), "bias": make.values(_COLUMNS)}
         return inputs | {"out": make.out(TOKENS, _COLUMNS)}
@@ -37,11 +39,13 @@ class Linear(Record):
             "input": draw.values((*rows, k), dtype, _SPECIAL),
             "weight": draw.values((n, k), dtype),
             "bias": draw.maybe(draw.values([n], dtype)),
-            "out": poisoned((*rows, n), dtype),
+            "out": poisoned((*rows, n), draw.one_of(dtype, dtype, torch.float32)),
         }
 
     def verify(self, a: Values, r: Values) -> None:
-        assert_product(r.out, a.input, a.weight.T, a.bias)
+        # An fp32 result of 16-bit factors shows what rounding to their dtype would hide.
+        error = truncation_error(a.input.shape[-1]) if a.out.dtype != a.input.dtype else 0
+        assert_product(r.out, a.input, a.weight.T, a.bias, term_error=error)
 
     def cost(self, a: Values) -> Cost:
         return super().cost(a)._replace(flops=2 * a.input.numel() * len(a.weight))
@@ -53,6 +57,8 @@ def eighths(values: torch.Tensor) -> torch.Tensor:
 
 
 class LinearSiluAndMul(Linear):
+    dtype_note = ""
+
     def sample(self, make: Make) -> Arguments:
         shapes = {"input": (TOKENS, WIDTH), "weight": (_COLUMNS, WIDTH), "bias": (_COLUMNS,)}
         inputs = {name: eighths(make.values(*shape)) for name, shape in shapes.items()}
