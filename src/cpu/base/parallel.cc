@@ -1,13 +1,13 @@
 #include "cpu/base/parallel.h"
 
-#include <pthread.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <atomic>
 #include <exception>
-#include <fstream>
-#include <sstream>
-#include <string>
+
+#include "core/fork.h"
+#include "cpu/base/team_size.h"
 
 #if defined(_OPENMP)
 #include <omp.h>
@@ -19,26 +19,6 @@ namespace {
 // Starting a region costs 1 to 3 µs, about what one core needs to read this many elements.
 constexpr int64_t kMinElementsPerThread = 16384;
 
-// Finds a fork that happened before this library was loaded, when the parent may already have run
-// OpenMP through another library. The ninth field of Linux's `stat` holds the process flags.
-bool ForkedWithoutExec() {
-  constexpr uint64_t kForkNoExecFlag = 0x40;
-  std::string line;
-  std::getline(std::ifstream("/proc/self/stat"), line);
-  std::istringstream after_name(line.substr(line.rfind(')') + 1));
-  std::string skipped;
-  for (int field = 3; field < 9; ++field) after_name >> skipped;
-  uint64_t flags = 0;
-  after_name >> flags;
-  return (flags & kForkNoExecFlag) != 0;
-}
-
-// In a forked child libgomp waits for ever for the parent's threads.
-bool in_forked_child = [] {
-  pthread_atfork(nullptr, nullptr, [] { in_forked_child = true; });
-  return ForkedWithoutExec();
-}();
-
 // A body and what it captures lie in the caller's nearest frames, which another core has just
 // written. Fetching them at once, not one reference after another, saves 0.8 µs a call on Sapphire
 // Rapids.
@@ -49,11 +29,17 @@ bool in_forked_child = [] {
   }
 }
 
+int64_t PreemptionsSoFar() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_nivcsw;
+}
+
 }  // namespace
 
 int MaxThreads() {
 #if defined(_OPENMP)
-  if (!in_forked_child && omp_in_parallel() == 0) return omp_get_max_threads();
+  if (!InForkedChild() && omp_in_parallel() == 0) return omp_get_max_threads();
 #endif
   return 1;
 }
@@ -67,20 +53,32 @@ namespace parallel_detail {
 void RunOnThreads(int64_t max_threads, Callback callback, const void* body) {
   if (max_threads <= 1 || MaxThreads() == 1) return callback(body, 0, 1);
 #if defined(_OPENMP)
+  // The work is cut the same way however many threads then run it, so that no bit depends on load.
+  const int most = MaxThreads();
+  const int64_t shares = std::min<int64_t>(max_threads, most);
+  const auto run_shares = [&](int first, int step) {
+    for (int64_t share = first; share < shares; share += step) callback(body, share, shares);
+  };
+  thread_local TeamSize team_size(PreemptionsSoFar);  // OpenMP keeps a team for each caller.
+  const auto start = TeamSize::Clock::now();
+  const int threads = team_size.Choose(most, start);
+  if (threads == 1) return run_shares(0, 1);
+
   std::atomic_flag failed;
   std::exception_ptr error;
-  // Always the whole team: libgomp ends and restarts threads when the size of a team changes.
-#pragma omp parallel
+  auto own_end = start;
+  // Also threads that have no share: libgomp ends and restarts some when a team's size changes.
+#pragma omp parallel num_threads(threads)
   {
     PrefetchCaptures(body);
-    const int64_t num_threads = std::min<int64_t>(max_threads, omp_get_num_threads());
-    const int thread = omp_get_thread_num();
     try {
-      if (thread < num_threads) callback(body, thread, num_threads);
+      run_shares(omp_get_thread_num(), omp_get_num_threads());
     } catch (...) {
       if (!failed.test_and_set()) error = std::current_exception();
     }
+    if (omp_get_thread_num() == 0) own_end = TeamSize::Clock::now();
   }
+  team_size.Record(start, own_end, TeamSize::Clock::now());
   if (error) std::rethrow_exception(error);
 #endif
 }

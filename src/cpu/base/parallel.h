@@ -33,7 +33,7 @@ void RunChunks(int64_t count, int64_t chunk, Callback callback, const void* body
 
 }  // namespace parallel_detail
 
-// Calls `body(begin, end)` at most once per thread, on equal ranges of at least `grain` items that
+// Calls `body(begin, end)` on up to `MaxThreads()` equal ranges of at least `grain` items that
 // together cover `[0, count)`.
 template <typename Body>
 void ParallelFor(int64_t count, int64_t grain, const Body& body) {
@@ -64,7 +64,8 @@ void ParallelForBalanced(int64_t count, int64_t grain, const Body& body) {
   }
 }
 
-// Calls `body(thread, num_threads)` once on each of 1 to `max_threads` threads.
+// Calls `body(share, num_shares)` for each of 1 to `max_threads` shares. On a busy machine one
+// thread runs several in turn, so a share must never wait for another.
 template <typename Body>
 void ParallelRun(int64_t max_threads, const Body& body) {
   parallel_detail::RunOnThreads(max_threads, parallel_detail::Call<Body, int>, &body);
