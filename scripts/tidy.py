@@ -56,14 +56,15 @@ def own_commands(build: Path) -> dict[str, Command]:
 
 
 def passes(database: str, file: str, records: Records, settings: str) -> bool:
-    with tempfile.NamedTemporaryFile("r") as make_rule:
+    with tempfile.TemporaryDirectory() as folder:
+        make_rule = Path(folder, "rule.d")
         options = ["--quiet", f"--config-file={CHECKS}", "-p", database]
-        options += [f"--extra-arg=-Wp,-MD,{make_rule.name}", *[UNITY_CHECKS] * is_unity(file)]
+        options += [f"--extra-arg=-Wp,-MD,{make_rule}", *[UNITY_CHECKS] * is_unity(file)]
         result = subprocess.run(
             ["clang-tidy", *options, file], capture_output=True, text=True, check=False
         )
         if result.returncode == 0:
-            records.note_clean(Path(file), settings, Path(make_rule.name).read_text())
+            records.note_clean(Path(file), settings, make_rule.read_text())
         else:
             print(result.stdout or result.stderr, flush=True)
     return result.returncode == 0

@@ -177,7 +177,8 @@ def binds(name, *arguments, **keywords):
 
 
 def array(parameter):
-    values = np.zeros(2, np.float32)
+    # Their rank tells the two orders of `reshape_and_cache_flash` apart.
+    values = np.zeros([2] * (4 if parameter.name.endswith("_cache") else 1), np.float32)
     values.flags.writeable = parameter.is_mutable
     return values
 

@@ -163,7 +163,7 @@ Match Arguments::Place(const CallSite& call, std::size_t trailing, std::string* 
     }
   }
   const bool is_doubtful = match == Match::kWithDefaults && number_as_flag;
-  return is_doubtful ? Match::kWithDefaultsAndNumberAsFlag : match;
+  return is_doubtful ? Match::kDoubtful : match;
 }
 
 bool Arguments::Has(std::string_view name) const { return schema_->Find(name) >= 0; }

@@ -72,8 +72,9 @@ enum class Match : std::int8_t {
   kExact,
   kConverted,
   kWithDefaults,
-  // The 0 in `argsort(x, 0, out)` is a dimension, though another overload has a flag in that place.
-  kWithDefaultsAndNumberAsFlag,
+  // It fits, but looks meant for another overload: the 0 in `argsort(x, 0, out)` is a dimension,
+  // though it would also do for a flag.
+  kDoubtful,
   kNo,
 };
 
@@ -89,6 +90,9 @@ class Arguments {
   const Schema& schema() const { return *schema_; }
   std::size_t size() const { return size_; }
   const Value& at(std::size_t i) const { return *values_[i]; }
+
+  // Borrows `value`, which must suit the parameter.
+  void Replace(std::size_t i, const Value& value) { values_[i] = &value; }
 
   // Whether the overload that matched has this parameter.
   bool Has(std::string_view name) const;

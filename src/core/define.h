@@ -10,10 +10,14 @@
 //   Forward           `void(const Context&, const Arguments&)`: takes every call, in place of the
 //                     mapping by name. It ends in `Run<Op>`, or without `Args` in `Run<Target>`.
 //   kHostParameters   Names of tensors that may be on the CPU whatever the call's device.
+//   kWrittenOnlyWith  Pairs of names: the first is only read while the second is `None`.
+//   IsDoubtful        `bool(const Arguments&)`, where types cannot tell two overloads apart:
+//                     whether the call that fits this one looks meant for another.
 
 #include <initializer_list>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 #include "core/arguments.h"
 #include "core/check.h"
@@ -25,6 +29,8 @@ struct Definition {
   std::string_view name;
   Span<std::string_view> schemas;
   Span<std::string_view> host_parameters;
+  Span<std::pair<std::string_view, std::string_view>> written_only_with;
+  bool (*is_doubtful)(const Arguments& arguments) = nullptr;
   void (*call)(const Context& context, const Arguments& arguments) = nullptr;
   void (*lower)(const Context& context, const void* args) = nullptr;
   bool has_kernels = false;
@@ -59,6 +65,10 @@ bool Define() noexcept {
   definition.schemas = Op::kSchemas;
   definition.has_kernels = requires { typename Op::Args; };
   if constexpr (requires { Op::kHostParameters; }) definition.host_parameters = Op::kHostParameters;
+  if constexpr (requires { Op::kWrittenOnlyWith; }) {
+    definition.written_only_with = Op::kWrittenOnlyWith;
+  }
+  if constexpr (requires { &Op::IsDoubtful; }) definition.is_doubtful = Op::IsDoubtful;
   if constexpr (requires { &Op::Forward; }) {
     definition.call = Op::Forward;
   } else {

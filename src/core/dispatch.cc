@@ -46,10 +46,16 @@ std::vector<OperatorEntry*> NativeOperators() {
 void RegisterOperator(const Definition& definition, std::initializer_list<NamedTarget> targets) {
   OperatorEntry& entry = detail::FindOperator(definition.name);
   entry.call = definition.call;
+  entry.is_doubtful = definition.is_doubtful;
   for (const std::string_view text : definition.schemas) {
     Schema& schema = entry.schemas.emplace_back(text);
     for (const std::string_view name : definition.host_parameters) {
       if (const int i = schema.Find(name); i >= 0) schema.parameters[i].may_be_on_host = true;
+    }
+    for (const auto& [name, condition] : definition.written_only_with) {
+      if (const int i = schema.Find(name); i >= 0) {
+        schema.parameters[i].written_only_with = schema.Find(condition);
+      }
     }
   }
   for (const auto& [name, used] : targets) entry.tables.push_back({&KernelTableOf(name), used});
@@ -91,7 +97,10 @@ bool ResolvedCall::ChooseNative(const CallSite& site) {
   const Schema* best = nullptr;
   Match best_match = Match::kNo;
   for (const Schema& schema : entry_.schemas) {
-    const Match match = arguments_.Bind(schema, entry_.schemas.front(), site);
+    Match match = arguments_.Bind(schema, entry_.schemas.front(), site);
+    if (entry_.is_doubtful != nullptr && match != Match::kNo && entry_.is_doubtful(arguments_)) {
+      match = Match::kDoubtful;
+    }
     if (match < best_match) {
       best = &schema;
       best_match = match;

@@ -31,6 +31,7 @@ class detail::OperatorEntry {
   // Set while the library loads; all empty for an operator that only the plug-in has.
   std::vector<Schema> schemas;
   void (*call)(const Context& context, const Arguments& arguments) = nullptr;
+  bool (*is_doubtful)(const Arguments& arguments) = nullptr;
   std::vector<KernelTable::Target> tables;  // The operator has the slots that all of these have.
 
   AtomicList<PluginSignature> plugin_signatures;

@@ -15,18 +15,25 @@ namespace infini::ops {
 namespace {
 
 struct Operand {
-  bool IsWritten() const { return parameter->is_mutable && extent.begin != extent.end; }
+  bool IsWritten() const { return is_mutable && extent.begin != extent.end; }
 
   const Parameter* parameter;
   const Tensor* tensor;
   Extent extent;
+  bool is_mutable;  // In this call.
 };
 
 bool StaysOnHost(const Parameter& parameter, const Tensor& tensor) {
   return parameter.may_be_on_host && tensor.device() == Device();
 }
 
-Operand CheckAlone(const Parameter& parameter, const Tensor& tensor, Device device) {
+bool IsMutableIn(const Arguments& arguments, const Parameter& parameter) {
+  return parameter.is_mutable &&
+         (parameter.written_only_with < 0 || !arguments.at(parameter.written_only_with).is_none());
+}
+
+Operand CheckAlone(const Parameter& parameter, const Tensor& tensor, bool is_mutable,
+                   Device device) {
   const std::string_view& name = parameter.name;
   const Device own_device = tensor.device();
   Require(own_device == device || StaysOnHost(parameter, tensor), name, " must be on ", device,
@@ -34,25 +41,25 @@ Operand CheckAlone(const Parameter& parameter, const Tensor& tensor, Device devi
   const std::optional<Extent> extent = ExtentOf(tensor);
   Require(extent.has_value(), name, " is too large to address, with shape ", tensor.shape(),
           " and strides ", tensor.strides());
-  if (extent->begin == extent->end) return {&parameter, &tensor, *extent};
+  if (extent->begin == extent->end) return {&parameter, &tensor, *extent, is_mutable};
 
   Require(tensor.data() != nullptr, name, " has shape ", tensor.shape(), " but a null pointer");
   const std::size_t alignment = tensor.element_size() / (IsComplex(tensor.dtype()) ? 2 : 1);
   const auto address = reinterpret_cast<std::uintptr_t>(tensor.data());
   Require((address & (alignment - 1)) == 0, name, " must start at a multiple of ", alignment,
           " bytes, got address ", address);
-  if (parameter.is_mutable) {
+  if (is_mutable) {
     Require(!tensor.address().read_only, name, " must be writable, got read-only ", tensor);
     Require(!OverlapsItself(tensor), name, " must not overlap itself, got shape ", tensor.shape(),
             " with strides ", tensor.strides());
   }
-  return {&parameter, &tensor, *extent};
+  return {&parameter, &tensor, *extent, is_mutable};
 }
 
 void CheckApart(const Operand& output, const Operand& other) {
   if (!output.extent.Intersects(other.extent)) return;
-  const bool may_alias = !other.parameter->is_mutable &&
-                         (output.parameter->alias_sets & other.parameter->alias_sets) != 0;
+  const bool may_alias =
+      !other.is_mutable && (output.parameter->alias_sets & other.parameter->alias_sets) != 0;
   if (may_alias && SameView(*output.tensor, *other.tensor)) return;
   Require(!Overlap(*output.tensor, *other.tensor), output.parameter->name, " ",
           output.tensor->shape(), " must not overlap ", other.parameter->name, " ",
@@ -131,7 +138,7 @@ std::vector<Place> Untangled(std::vector<Place> sorted) {
 
   count = 0;
   AllTensors(arguments, [&](const Parameter& parameter, const Tensor& tensor) {
-    operands[count++] = CheckAlone(parameter, tensor, device);
+    operands[count++] = CheckAlone(parameter, tensor, IsMutableIn(arguments, parameter), device);
     return true;
   });
 
@@ -151,12 +158,11 @@ std::vector<Place> Untangled(std::vector<Place> sorted) {
 void CheckWorkspace(const Tensor& workspace, const Arguments& arguments, Device device) {
   Parameter parameter;
   parameter.name = "workspace";
-  parameter.is_mutable = true;
-  const Operand scratch = CheckAlone(parameter, workspace, device);
+  const Operand scratch = CheckAlone(parameter, workspace, /*is_mutable=*/true, device);
   Require(workspace.IsContiguous(), "workspace must be contiguous, got shape ", workspace.shape(),
           " with strides ", workspace.strides());
   AllTensors(arguments, [&](const Parameter& other, const Tensor& tensor) {
-    const Operand operand = CheckAlone(other, tensor, device);
+    const Operand operand = CheckAlone(other, tensor, IsMutableIn(arguments, other), device);
     if (scratch.IsWritten()) CheckApart(scratch, operand);
     return true;
   });

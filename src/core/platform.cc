@@ -24,6 +24,7 @@ const Platform* platforms[kPlatformCount];
 std::atomic<int> forced_levels[kPlatformCount];  // One more than the level, or 0 for none.
 std::atomic<std::int64_t> grid_limit = kLargestGrid;
 AtomicList<void (*)()> caches;
+AtomicList<OptionalLibrary> libraries;
 
 std::size_t IndexOf(Type type) {
   const auto index = static_cast<std::uint8_t>(type);
@@ -173,6 +174,17 @@ std::unique_ptr<StreamMark> MarkStream(Device device, void* stream) {
 bool RegisterCache(void (*clear)()) noexcept {
   caches.Append(clear);
   return true;
+}
+
+bool RegisterLibrary(const OptionalLibrary& library) noexcept {
+  libraries.Append(library);
+  return true;
+}
+
+std::vector<OptionalLibrary> OptionalLibraries() {
+  std::vector<OptionalLibrary> all;
+  for (const OptionalLibrary& library : libraries) all.push_back(library);
+  return all;
 }
 
 void detail::ClearCaches() {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/context.h"
 #include "infini/ops/value.h"
@@ -98,5 +99,15 @@ std::unique_ptr<StreamMark> MarkStream(Device device, void* stream);
 
 // `clear` runs on every `clear_cache()`. Gives true, to initialize a constant with.
 bool RegisterCache(void (*clear)()) noexcept;
+
+// A vendor's library that kernels load on first use, and can do without.
+struct OptionalLibrary {
+  std::string_view name;
+  std::string (*describe)();  // Loads it, and says where it is or that it is missing.
+};
+
+// Gives true, to initialize a constant with.
+bool RegisterLibrary(const OptionalLibrary& library) noexcept;
+std::vector<OptionalLibrary> OptionalLibraries();
 
 }  // namespace infini::ops

@@ -24,6 +24,7 @@ struct Parameter {
   bool has_optional_elements = false;  // `Tensor?[]`
   bool is_mutable = false;             // `Tensor(a!)`
   bool may_be_on_host = false;         // Even when the call runs on another device.
+  int written_only_with = -1;          // While that parameter is none, this one is only read.
   int list_size = 0;                   // The 2 of `int[2]`, which also takes one number.
   std::uint32_t alias_sets = 0;        // One bit for each letter of `Tensor(a|b)`.
 

@@ -49,7 +49,7 @@ bool HasParameter(const detail::OperatorEntry& entry, std::string_view name) {
 CallFrame::CallFrame(const detail::OperatorEntry& entry, PyObject* const* objects,
                      std::size_t positional, PyObject* keyword_names)
     : entry_(entry) {
-  const std::size_t named = keyword_names == nullptr ? 0 : PyTuple_GET_SIZE(keyword_names);
+  const std::size_t named = keyword_names == nullptr ? 0 : PyTuple_Size(keyword_names);
   objects_ = {objects, positional + named};
   nb::handle workspace;
   for (std::size_t i = 0; i < positional + named; ++i) {
@@ -57,7 +57,7 @@ CallFrame::CallFrame(const detail::OperatorEntry& entry, PyObject* const* object
       Fail(Error::Kind::kArgumentType, "too many arguments: got ", positional + named);
     }
     if (i >= positional) {
-      const std::string_view name = TextOf(PyTuple_GET_ITEM(keyword_names, i - positional));
+      const std::string_view name = TextOf(PyTuple_GetItem(keyword_names, i - positional));
       if (name == "stream" || name == "implementation_index") {
         TakeOption(name, objects[i]);
         continue;
@@ -145,7 +145,7 @@ Value CallFrame::Convert(nb::handle object) {
   PyObject* const raw = object.ptr();
   if (object.is_none()) return {};
   if (PyBool_Check(raw)) return Value(Scalar::Bool(raw == Py_True));
-  if (PyFloat_CheckExact(raw)) return Value(Scalar::Float(PyFloat_AS_DOUBLE(raw)));
+  if (PyFloat_CheckExact(raw)) return Value(Scalar::Float(PyFloat_AsDouble(raw)));
   if (PyUnicode_Check(raw)) return Value(TextOf(object));
   if (PyList_Check(raw) || PyTuple_Check(raw)) return ConvertList(object);
   if (PyLong_Check(raw)) {

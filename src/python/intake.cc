@@ -51,21 +51,24 @@ struct NumPyArray {
   int flags;
 };
 
-const PyTypeObject* BaseNamed(const PyTypeObject* type, std::string_view name) {
-  while (type != nullptr && type->tp_name != name) type = type->tp_base;
-  return type;
+// It imports nothing: a module that is not loaded has no instances.
+bool DerivesFrom(PyTypeObject* type, const char* module_name, const char* class_name) {
+  const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), module_name);
+  if (!module.is_valid()) return false;
+  const nb::object base = nb::getattr(module, class_name, nb::none());
+  return base.is_type() && PyType_IsSubtype(type, reinterpret_cast<PyTypeObject*>(base.ptr())) != 0;
 }
 
 Route MakeRoute(PyTypeObject* type) {
   const nb::handle type_object(reinterpret_cast<PyObject*>(type));
   Route route{type};
-  if (BaseNamed(type, "numpy.ndarray") != nullptr) {
+  if (DerivesFrom(type, "numpy", "ndarray")) {
     // A masked array's mask would be lost, so it goes the slow way and is refused there.
     route.is_numpy = !nb::hasattr(type_object, "mask");
     return route;
   }
   route.exchange_api = ExchangeApiOf(type_object);
-  route.is_torch = BaseNamed(type, "torch._C.TensorBase") != nullptr;
+  route.is_torch = DerivesFrom(type, "torch._C", "TensorBase");
   // The exchange API knows neither the current stream nor the layouts of a vendor's own device.
   using enum Device::Type;
   const bool has_own_device =

@@ -121,6 +121,13 @@ void BindDevices(nb::module_& module) {
         ForceLevel(PlatformNamed(name), level);
       },
       nb::arg(), nb::arg().none());
+  module.def("optional_libraries", [] {
+    nb::list rows;
+    for (const auto& [name, describe] : OptionalLibraries()) {
+      rows.append(nb::make_tuple(name, describe()));
+    }
+    return rows;
+  });
   module.def("grid_limit", GridLimit);
   module.def("set_grid_limit", SetGridLimit);
   module.def("check_errors", WaitAndCheckErrors);

@@ -41,9 +41,13 @@ std::pair<at::Tensor, at::Tensor> PlainAttention(const at::Tensor& q, const at::
     const at::Tensor is_blind = visible.any(1).logical_not_();
     scores.masked_fill_(visible.logical_not(), -kInfinity);
 
-    const at::Tensor weights = scores.softmax(2).masked_fill_(is_blind.unsqueeze(1), 0);
-    const at::Tensor result = weights.view({kv_heads, rows, num_keys}).bmm(values);
-    out.narrow(0, first, count).copy_(result.view({heads, count, v.size(2)}).transpose(0, 1));
+    // Dividing last, as the native kernels do, keeps a long sum of equal weights exact.
+    const at::Tensor weights =
+        scores.sub(scores.amax(2, true)).exp_().masked_fill_(is_blind.unsqueeze(1), 0);
+    const at::Tensor sums = weights.view({kv_heads, rows, num_keys}).bmm(values);
+    const at::Tensor result =
+        sums.view({heads, count, v.size(2)}).div_(weights.sum(2, true).clamp_min_(1));
+    out.narrow(0, first, count).copy_(result.transpose(0, 1));
     lse.narrow(1, first, count).copy_(scores.logsumexp(2));
   }
   if (options.sinks.defined()) {

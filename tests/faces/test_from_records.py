@@ -11,6 +11,7 @@ from infini.ops import _declarations, functional
 from infini.ops._records import TorchDevice
 from infini.ops._records.device import map_tensors
 from tests.faces.tracing import Calls, assert_traces_with_unknown_sizes
+from tests.support import case_id
 from tests.support.records import each_record, is_no_alias, sample_call
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -32,7 +33,9 @@ def functional_call(record, call):
 def verify_functional(record, device, place, fetch, wrap=lambda function: function):
     call = sample_call(record, device)
     function, keywords = functional_call(record, call)
-    placed = map_tensors(place, keywords)
+    # Every library takes a dtype by its name.
+    names = {k: case_id(v) for k, v in keywords.items() if isinstance(v, torch.dtype)}
+    placed = map_tensors(place, keywords | names)
     returned = [leaf for leaf in tree_leaves(wrap(function)(**placed)) if leaf is not None]
     results = {name: placed[name] for name in call.written() if name in placed}
     fresh = [x for x in returned if not any(x is result for result in results.values())]

@@ -437,3 +437,33 @@ def test_changing_a_tensor_that_autograd_saved_is_noticed():
     F.relu(saved, inplace=True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.backward()
+
+
+@pytest.mark.parametrize("lengths", [None, 3, torch.tensor([3])])
+def test_caches_that_get_nothing_stay_out_of_autograd(lengths):
+    q, k, v = torch.randn(1, 1, 1, 8, requires_grad=True), *torch.randn(2, 1, 4, 1, 8)
+    out = F.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths)
+    assert (out.requires_grad, k.requires_grad, k._version) == (True, False, 0)
+
+
+def test_max_norm_changes_the_table_as_in_torch():
+    ids, table = torch.tensor([0]), torch.full((2, 4), 3.0)
+    loss = (torch.ones(4, requires_grad=True) * table).sum()
+    F.embedding(ids, table, max_norm=1.0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+    ours, theirs = (torch.nn.Parameter(torch.full((2, 4), 3.0)) for _ in range(2))
+    out = F.embedding(ids, ours, max_norm=1.0)
+    expected = T.embedding(ids, theirs, max_norm=1.0)
+    torch.testing.assert_close((out, ours), (expected, theirs))
+    assert out.requires_grad
+
+
+def test_the_options_of_moe_align_block_size():
+    ids, expert_map = torch.tensor([[0, 1, 2]]), torch.tensor([1, -1, 0])
+    positions, experts, _ = F.moe_align_block_size(ids, 4, 3, expert_map)
+    assert (positions[::4].tolist(), experts.tolist()) == ([2, 0, 3], [0, 1, -1])
+    positions, experts, _ = F.moe_align_block_size(ids, 4, 3, expert_map, False, False)
+    assert (positions[::4].tolist(), experts.tolist()) == ([0, 1, 2], [1, -1, 0])
+    assert len(F.moe_align_block_size(ids[:, :2], 4, 3, pad_sorted_ids=True)[0]) == 12

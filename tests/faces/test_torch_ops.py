@@ -50,6 +50,7 @@ def test_choosing_an_overload_never_reads_a_tensor(name, monkeypatch):
         "Tensor": tensor,
         "List[Tensor]": [tensor],
         "List[int]": [1],
+        "List[float]": [1.0],
         "str": "",
         "bool": True,
     }

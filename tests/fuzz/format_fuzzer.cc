@@ -18,7 +18,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   // Few random texts would get past the first word.
   for (const std::string& format : {text, "int4_g" + text, "int4_g" + text + "_f16_zp"}) {
     try {
-      if (PackedRowSize(format, n, k / 32 * std::int64_t{32}, Device()) <= k / 32 * 16) std::abort();
+      if (PackedRowSize(format, n, k / 32 * std::int64_t{32}, Device()) <= k / 32 * 16)
+        std::abort();
     } catch (const Error&) {
       continue;
     }

@@ -85,7 +85,7 @@ def test_flash_declines_what_the_package_cannot_do(device):
 def test_flash_declines_options_that_the_package_lacks(device):
     q = torch.randn(5, 2, 16, dtype=torch.float16, device=device)
     offsets, sinks = torch.tensor([0, 5], device=device), torch.zeros(2, device=device)
-    varlen = ops.flash_attn_varlen_func, (q, q, q, offsets, offsets, 5, 5), q.clone()
+    varlen = ops.flash_attn_varlen_func, (q, q, q, offsets, offsets, None, None, 5, 5), q.clone()
     kvcache = ops.flash_attn_with_kvcache, (q[None], q[None].clone(), q[None].clone()), q[None] * 0
     for (operator, arguments, out), options in [
         (varlen, {"sinks": sinks}),

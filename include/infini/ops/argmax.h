@@ -7,8 +7,8 @@ namespace infini::ops {
 /// The index of the first maximum along `dim`, or of the flattened `input` if `dim` is `None`.
 ///
 /// `input` has a float or signed integer dtype, or uint8, and NaN beats every number. `out` is
-/// int64, shaped as `input` without the reduced dimensions, or with each of size 1 if `keepdim` is
-/// set.
+/// int64 or int32, shaped as `input` without the reduced dimensions, or with each of size 1 if
+/// `keepdim` is set.
 ///
 /// Matches `torch.argmax`.
 struct Argmax : Operator<Argmax> {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "infini/ops/make_output.h"
 #include "infini/ops/operator.h"
 
@@ -24,6 +26,8 @@ struct Embedding : Operator<Embedding> {
       "scale_grad_by_freq=False, bool sparse=False, Tensor(a!) out) -> ()",
       "embedding.max_norm(Tensor input, Tensor(b!) weight, int? padding_idx, float? max_norm, "
       "float norm_type, bool scale_grad_by_freq, bool sparse, Tensor(a!) out) -> ()"};
+  static constexpr std::pair<std::string_view, std::string_view> kWrittenOnlyWith[] = {
+      {"weight", "max_norm"}};
 
   struct Args {
     Tensor weight;

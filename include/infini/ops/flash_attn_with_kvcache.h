@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "infini/ops/operator.h"
 
 namespace infini::ops {
@@ -15,7 +17,8 @@ namespace infini::ops {
 ///   read on the device, so one captured graph serves every step. Keys before `cache_leftpad[b]`
 ///   are left out.
 /// - `k` and `v`, `[B, new, G, D]`, are first written at `cache_seqlens` and count as keys. An fp8
-///   cache stores them divided by `k_scale` and `v_scale`, saturated.
+///   cache stores them divided by `k_scale` and `v_scale`, saturated. Without them the caches are
+///   only read, so they may be read-only, expanded, or views of each other.
 /// - `rotary_cos` and `rotary_sin`, `[max_position, R / 2]`, turn the first `R` elements of new key
 ///   `i` at position `cache_seqlens + i`. Query `i` is turned likewise when causal or windowed,
 ///   else at `cache_seqlens`. Pairs are `(2i, 2i + 1)` if `rotary_interleaved`, else
@@ -41,7 +44,21 @@ struct FlashAttnWithKvcache : Operator<FlashAttnWithKvcache> {
       "Tensor? q_scale=None, Tensor? sinks=None) -> ()",
       "flash_attn_with_kvcache.whole_cache(Tensor q, Tensor k_cache, Tensor v_cache, "
       "Tensor(a!) out) -> ()",
+      "flash_attn_with_kvcache.read_only(Tensor q, Tensor k_cache, Tensor v_cache, "
+      "Tensor? cache_seqlens, Tensor? cache_batch_idx, Tensor? cache_leftpad, "
+      "Tensor? block_table, Tensor? alibi_slopes, float? softmax_scale, bool causal, "
+      "int[] window_size, float softcap, int num_splits, bool return_softmax_lse, Tensor(a!) out, "
+      "Tensor(b!)? softmax_lse, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? q_scale=None, "
+      "Tensor? sinks=None) -> ()",
+      "flash_attn_with_kvcache.read_only_one_length(Tensor q, Tensor k_cache, Tensor v_cache, "
+      "int cache_seqlens, Tensor? cache_batch_idx, Tensor? cache_leftpad, "
+      "Tensor? block_table, Tensor? alibi_slopes, float? softmax_scale, bool causal, "
+      "int[] window_size, float softcap, int num_splits, bool return_softmax_lse, Tensor(a!) out, "
+      "Tensor(b!)? softmax_lse, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? q_scale=None, "
+      "Tensor? sinks=None) -> ()",
   };
+  static constexpr std::pair<std::string_view, std::string_view> kWrittenOnlyWith[] = {
+      {"k_cache", "k"}, {"v_cache", "k"}};
 
   struct Args {
     Tensor q, k_cache, v_cache;

@@ -13,17 +13,18 @@ namespace infini::ops {
 /// is skipped and reported by `check_errors`.
 ///
 /// With a `kv_cache_dtype` of `"auto"`, the caches have the dtype of `key` and the scales are
-/// ignored. With `"fp8"` (the same as `"fp8_e4m3"`) or `"fp8_e5m2"`, they are uint8 or that fp8
-/// dtype and store `value / scale`, saturated; the scales are fp32 and have one element.
+/// ignored and may be `None`. With `"fp8"` (the same as `"fp8_e4m3"`) or `"fp8_e5m2"`, the caches
+/// are uint8 or that fp8 dtype and store `value / scale`, saturated; the scales are fp32 and have
+/// one element.
 ///
 /// Matches vLLM's `reshape_and_cache`.
 struct ReshapeAndCache : Operator<ReshapeAndCache> {
   static constexpr std::string_view kSchemas[] = {
       "reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) "
-      "value_cache, Tensor slot_mapping, str kv_cache_dtype, Tensor k_scale, Tensor v_scale) -> "
+      "value_cache, Tensor slot_mapping, str kv_cache_dtype, Tensor? k_scale, Tensor? v_scale) -> "
       "()",
       "reshape_and_cache.dtype_last(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) "
-      "value_cache, Tensor slot_mapping, Tensor k_scale, Tensor v_scale, str kv_cache_dtype) -> "
+      "value_cache, Tensor slot_mapping, Tensor? k_scale, Tensor? v_scale, str kv_cache_dtype) -> "
       "()"};
 
   struct Args {
@@ -33,8 +34,8 @@ struct ReshapeAndCache : Operator<ReshapeAndCache> {
     Tensor value_cache;
     Tensor slot_mapping;
     std::string_view kv_cache_dtype;
-    Tensor k_scale;
-    Tensor v_scale;
+    std::optional<Tensor> k_scale;
+    std::optional<Tensor> v_scale;
   };
 
   static void Check(const Args& args);

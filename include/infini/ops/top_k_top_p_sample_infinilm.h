@@ -6,7 +6,8 @@ namespace infini::ops {
 
 /// Draws one token from each row of `logits`, after top-k and then top-p filtering.
 ///
-/// `logits` is `[B, V]` in any float dtype and stays unchanged; `out` is int32 `[B]`. Integer `k`
+/// `logits` is `[B, V]` in any float dtype and stays unchanged; `out` is int32 or int64 `[B]`.
+/// Integer `k`
 /// and float `p` are `[1]` or `[B]`, on the logits' device or on the CPU, where they are read
 /// during the call. Tokens are ordered by descending logit, the lower id first on ties. Top-k keeps
 /// the first `k` (off for `None`, `k <= 0` or `k >= V`). Top-p keeps the shortest prefix of those

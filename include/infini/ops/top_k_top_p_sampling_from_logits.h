@@ -6,7 +6,7 @@ namespace infini::ops {
 
 /// Draws tokens as `top_k_top_p_sample_infinilm` does, with FlashInfer's options.
 ///
-/// Output `b` draws from row `indices[b]` of `logits`, and `out` then has the shape and dtype of
+/// Output `b` draws from row `indices[b]` of `logits`, and `out` then has the shape of
 /// `indices`. `top_k` and `top_p` hold one value, or one for each output. With `filter_apply_order`
 /// `"top_k_first"`, top-p applies to what top-k keeps; with `"joint"`, to the whole distribution.
 /// Without a `seed` each call takes a fresh one, which a CUDA graph then repeats; `offset` defaults

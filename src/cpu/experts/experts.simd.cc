@@ -39,9 +39,14 @@ class Router {
     for (int i = 0; i < args_.num_experts; ++i) merits_[i] = args_.Merit(logits_[i], i, terms);
     Choose();
 
+    float best = -kInfinity;
+    for (int place = 0; place < args_.top_k; ++place) {
+      const float contender = args_.Contender(logits_[IdOf(chosen_[place])]);
+      best = contender > best ? contender : best;
+    }
     float sum = 0;
     for (int place = 0; place < args_.top_k; ++place) {
-      scores_[place] = args_.Score(logits_[IdOf(chosen_[place])], terms);
+      scores_[place] = args_.Weight(logits_[IdOf(chosen_[place])], terms, best);
       sum += scores_[place];
     }
     for (int place = 0; place < args_.top_k; ++place) {
@@ -135,7 +140,8 @@ bool Align(const Context& /*context*/, const ExpertAlignment::Args& args) {
   for (int expert = 0; expert < args.num_experts; ++expert) {
     const std::int64_t end = block + CeilDiv<std::int64_t>(next[expert], args.block_size);
     next[expert] = block * args.block_size;
-    for (; block < end; ++block) args.block_experts.SetInteger(block, 0, expert);
+    const std::int64_t id = args.block_map ? args.block_map.Id(expert) : expert;
+    for (; block < end; ++block) args.block_experts.SetInteger(block, 0, id < 0 ? -1 : id);
   }
   args.padded_size.SetInteger(0, 0, block * args.block_size);
   for (; block < args.num_blocks; ++block) args.block_experts.SetInteger(block, 0, -1);
@@ -154,7 +160,8 @@ INFINI_OPS_CPU_KERNEL(ExpertSum, Sum,
                       Features(kFloats, experts::kIdTypes, ExpertSum::Feature::kIds,
                                ExpertSum::Feature::kExpertMap));
 INFINI_OPS_CPU_KERNEL(ExpertAlignment, Align,
-                      Features(experts::kIdTypes, ExpertAlignment::Feature::kExpertMap));
+                      Features(experts::kIdTypes, ExpertAlignment::Feature::kExpertMap,
+                               ExpertAlignment::Feature::kBlockMap));
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

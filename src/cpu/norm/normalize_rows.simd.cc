@@ -26,19 +26,26 @@ struct Row {
   int64_t stride;
 };
 
+// In blocks, so that an outlier swallows the small squares of its own block only.
 template <typename Produce>
 float SumOfSquares(int64_t width, const Produce& produce) {
-  // Four sums in turn hide the latency of the multiply-add.
-  Vector sums[4] = {};
-  ForEachVector(width, [&](int64_t i, int count) {
-    const Vector x = produce(i, count);
-    const Vector newest = Fma(x, x, sums[0]);
-    sums[0] = sums[1];
-    sums[1] = sums[2];
-    sums[2] = sums[3];
-    sums[3] = newest;
-  });
-  return ReduceSum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  constexpr int64_t kBlockSize = 64 * kLanes;
+  double total = 0;
+  for (int64_t first = 0; first < width; first += kBlockSize) {
+    // Four sums in turn hide the latency of the multiply-add.
+    Vector sums[4] = {};
+    const int64_t size = width - first < kBlockSize ? width - first : kBlockSize;
+    ForEachVector(size, [&](int64_t i, int count) {
+      const Vector x = produce(first + i, count);
+      const Vector newest = Fma(x, x, sums[0]);
+      sums[0] = sums[1];
+      sums[1] = sums[2];
+      sums[2] = sums[3];
+      sums[3] = newest;
+    });
+    total += ReduceSum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+  return static_cast<float>(total);
 }
 
 template <typename T, bool kDense>

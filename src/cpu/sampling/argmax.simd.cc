@@ -70,7 +70,7 @@ void SearchRows(const FirstMaximum::Args& args) {
     ParallelFor(args.rows.count, GrainFor(width), [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t row = begin; row < end; ++row) {
         const Offsets<2> offsets = args.rows[row];
-        args.out[offsets[1]] = Search(input + offsets[0], args.columns, 0, width).index;
+        args.Store(offsets[1], Search(input + offsets[0], args.columns, 0, width).index);
       }
     });
     return;
@@ -89,7 +89,7 @@ void SearchRows(const FirstMaximum::Args& args) {
     Candidate best;
     for (std::int64_t piece = 0; piece < pieces; ++piece)
       best = best.Or(found[row * pieces + piece]);
-    args.out[args.rows[row][1]] = best.index;
+    args.Store(args.rows[row][1], best.index);
   }
 }
 

@@ -23,13 +23,31 @@ cudaDeviceProp PropertiesOf(int index) {
 __global__ void Probe() {}
 
 // Code built for an older architecture lacks the newer instructions, whatever the device has.
-int CompiledArchitecture(int index) {
-  const RelaxedCapture relaxed;
-  const DeviceGuard guard(Device(kPlatform, index));
+int CompiledArchitecture() {
   cudaFuncAttributes attributes{};
   CheckCuda(cudaFuncGetAttributes(&attributes, Probe),
             "loading the kernels (does INFINI_OPS_CUDA_ARCHITECTURES name this GPU?)");
   return attributes.ptxVersion;
+}
+
+// A partition of a GPU may have too few multiprocessors side by side for a cluster of 8.
+int LargestCluster(std::size_t shared_bytes) {
+  CheckCuda(cudaFuncSetAttribute(Probe, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 static_cast<int>(shared_bytes)),
+            "raising a kernel's shared memory");
+  for (unsigned size = 8; size > 1; size /= 2) {
+    cudaLaunchAttribute cluster{};
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {size, 1, 1};
+    const cudaLaunchConfig_t config{dim3(size), dim3(kWarpSize), shared_bytes,
+                                    nullptr,    &cluster,        1};
+    int clusters = 0;
+    if (cudaOccupancyMaxActiveClusters(&clusters, Probe, &config) != cudaSuccess) {
+      static_cast<void>(cudaGetLastError());
+    }
+    if (clusters > 0) return static_cast<int>(size);
+  }
+  return 1;
 }
 
 #endif
@@ -47,12 +65,18 @@ DeviceFacts ReadFacts(int index) {
   facts.shared_bytes_per_block = properties.sharedMemPerBlock;
   facts.level = Level::kPortable;
 #ifdef INFINI_OPS_NVIDIA
-  const int architecture = CompiledArchitecture(index);
+  const RelaxedCapture relaxed;
+  const DeviceGuard guard(Device(kPlatform, index));
+  const int architecture = CompiledArchitecture();
   facts.shared_bytes_per_block = properties.sharedMemPerBlockOptin;
   facts.overlaps_launches = architecture >= 90;
+  facts.has_memory_pools = properties.memoryPoolsSupported != 0;
   if (architecture >= 80) facts.level = Level::kSm80;
   // Code for sm_90a runs on Hopper alone, not on later GPUs.
-  if (architecture == 90 && properties.major == 9) facts.level = Level::kSm90;
+  if (architecture == 90 && properties.major == 9) {
+    facts.largest_cluster = LargestCluster(facts.shared_bytes_per_block);
+    if (facts.largest_cluster >= 4) facts.level = Level::kSm90;
+  }
 #endif
   return facts;
 }

@@ -27,6 +27,8 @@ struct DeviceFacts {
   std::size_t shared_bytes_per_block;  // The most that a launch may ask for.
   Level level;
   bool overlaps_launches;  // Programmatic dependent launch, in the device and in our binary.
+  bool has_memory_pools;   // A fraction of a virtual GPU has none.
+  int largest_cluster;     // Of blocks that each fill a multiprocessor. At `kSm90`, 4 or 8.
 };
 
 const DeviceFacts& FactsOf(int device_index);

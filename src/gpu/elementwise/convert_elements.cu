@@ -22,15 +22,30 @@ struct Constant {
   T value;
 };
 
-// Stores `constant` if there is no input.
+template <typename Number>
 __global__ void __launch_bounds__(kItemThreads)
     ConvertAnyKernel(void* out, const DataType to, const void* input, const DataType from,
-                     const Scalar constant, const StridedSpace<3> space) {
+                     const StridedSpace<3> space) {
   ForEachItem(space.count, [&](std::int64_t item) {
     const Offsets<3> offsets = space[item];
     StoreElement(out, to, offsets[kOutElement],
-                 input == nullptr ? constant : LoadElement(input, from, offsets[kInputElement]));
+                 LoadElement<Number>(input, from, offsets[kInputElement]));
   });
+}
+
+// A complex number is aligned only to its parts, each of which is a `Word`.
+template <typename Word>
+__global__ void __launch_bounds__(kItemThreads)
+    FillComplexKernel(Word* out, const Word real, const Word imag, const StridedSpace<3> space) {
+  ForEachItem(space.count, [&](std::int64_t item) {
+    Word* const parts = out + 2 * space[item][kOutElement];
+    parts[0] = real;
+    parts[1] = imag;
+  });
+}
+
+bool HoldsDoubles(const Tensor& tensor) {
+  return tensor.dtype() == DataType::kFloat64 || tensor.dtype() == DataType::kComplex128;
 }
 
 bool ConvertElementsByThread(const Context& context, const ConvertElements::Args& args) {
@@ -49,8 +64,9 @@ bool ConvertElementsByThread(const Context& context, const ConvertElements::Args
     });
   } else {
     const StridedSpace<3> space = ElementSpace(out, input, input);
-    Launch(context, ConvertAnyKernel, ShapeForItems(space.count), out.data(), out.dtype(),
-           input.data(), input.dtype(), Scalar{}, space);
+    const bool is_wide = HoldsDoubles(input) || HoldsDoubles(out);
+    Launch(context, is_wide ? ConvertAnyKernel<Scalar> : ConvertAnyKernel<NarrowScalar>,
+           ShapeForItems(space.count), out.data(), out.dtype(), input.data(), input.dtype(), space);
   }
   return true;
 }
@@ -61,8 +77,18 @@ bool FillElementsByThread(const Context& context, const FillElements::Args& args
   const Tensor& out = args.out;
   if (IsComplex(out.dtype())) {
     const StridedSpace<3> space = ElementSpace(out, out, out);
-    Launch(context, ConvertAnyKernel, ShapeForItems(space.count), out.data(), out.dtype(), nullptr,
-           out.dtype(), args.value, space);
+    const auto fill = [&](auto zero) {
+      using Word = decltype(zero);
+      Word parts[2];
+      memcpy(parts, ElementBytes(args.value, out.dtype()).bytes, sizeof(parts));
+      Launch(context, FillComplexKernel<Word>, ShapeForItems(space.count),
+             static_cast<Word*>(out.data()), parts[0], parts[1], space);
+    };
+    if (HoldsDoubles(out)) {
+      fill(std::uint64_t{});
+    } else {
+      fill(std::uint32_t{});
+    }
     return true;
   }
   DispatchSize(out.element_size(), [&](auto zero) {

@@ -48,7 +48,8 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // Writes what is not a position: the experts of the blocks, the padding and the tails.
-__device__ void Pad(const ExpertAlignment::Args& args, const int* counts, const int* starts) {
+__device__ void Pad(const ExpertAlignment::Args& args, const Guards& guards, const int* counts,
+                    const int* starts) {
   const int last = args.num_experts - 1;
   const int padded_size = starts[last] + RoundUp(counts[last], args.block_size);
   const std::int64_t thread = blockIdx.x * kThreads + threadIdx.x;
@@ -69,7 +70,9 @@ __device__ void Pad(const ExpertAlignment::Args& args, const int* counts, const 
       args.sorted.SetInteger(i, 0, args.size);
     }
     for (int i = start / args.block_size + lane; i < end / args.block_size; i += kWarpSize) {
-      args.block_experts.SetInteger(i, 0, expert);
+      const std::int64_t id = args.block_map ? args.block_map.Id(expert) : expert;
+      const bool is_present = id >= 0 && guards.expert_map.Check(id, args.num_experts);
+      args.block_experts.SetInteger(i, 0, is_present ? id : -1);
     }
   }
 }
@@ -124,7 +127,7 @@ __global__ void __launch_bounds__(kThreads)
   const int before = BlockExclusiveSum(own, scan);
   for (int i = thread * share; i < share_end; ++i) starts[i] += before;
   __syncthreads();
-  Pad(args, counts, starts);
+  Pad(args, guards, counts, starts);
 
   for (int position = begin + thread; position - thread < end; position += kThreads) {
     const int expert = tile[thread] = position < end ? ExpertAt(args, guards, position) : -1;
@@ -164,7 +167,8 @@ bool AlignInBlocks(const Context& context, const ExpertAlignment::Args& args) {
 }
 
 INFINI_OPS_GPU_KERNEL(ExpertAlignment, AlignInBlocks, Level::kPortable,
-                      Features(experts::kIdTypes, ExpertAlignment::Feature::kExpertMap));
+                      Features(experts::kIdTypes, ExpertAlignment::Feature::kExpertMap,
+                               ExpertAlignment::Feature::kBlockMap));
 
 }  // namespace
 }  // namespace infini::ops::gpu

@@ -86,7 +86,16 @@ __global__ void RouteKernel(const ExpertRouting::Args args) {
       if (place % kWarpSize == lane) board.extra[place] = BitCast<float>(expert);
     }
     const auto expert_at = [&](int place) { return BitCast<int>(board.extra[place]); };
-    const auto score_at = [&](int place) { return args.Score(logit_of(expert_at(place)), terms); };
+    float best = -HUGE_VALF;
+    if (args.renormalize) {
+      for (int place = lane; place < args.top_k; place += kWarpSize) {
+        best = fmaxf(best, args.Contender(logit_of(expert_at(place))));
+      }
+      best = WarpReduce(best, Max{});
+    }
+    const auto score_at = [&](int place) {
+      return args.Weight(logit_of(expert_at(place)), terms, best);
+    };
     float sum = 0;
     for (int place = lane; place < args.top_k; place += kWarpSize) sum += score_at(place);
     sum = WarpReduce(sum, Sum{});

@@ -22,6 +22,7 @@ constexpr int kSharedBlockThreads = 256;  // The most in a block that several gr
 constexpr int kEarlyBlocks = 256;  // Only the first can start before the previous kernel ends.
 // Rows that prefetch the weight. If all did, they would queue at its lines: 4 µs on an H100.
 constexpr int kWeightPrefetchers = 4;
+constexpr unsigned kTermsPerBlock = 64;
 
 // Rows of at most two dimensions, such as the query heads in a QKV buffer. Fewer than 2^31.
 struct RowGrid {
@@ -194,14 +195,22 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     if constexpr (kAdds) {
       for_each_held([&](int h, Index vector) { held[h].Store(at(Op::kSum, vector)); });
     }
+    // In blocks, so that an outlier swallows the small squares of its own block only.
+    float block_squares = 0;
+    unsigned terms = 0;
     for_each_unheld([&](Index vector) {
       Vec x = Vec::Load(at(Op::kInput, vector));
       if constexpr (kAdds) {
         x = Add(x, Vec::Load(at(Op::kResidual, vector)));
         x.Store(at(Op::kSum, vector));
       }
-      squares += SumOfSquares(x);
+      block_squares += SumOfSquares(x);
+      if (++terms % kTermsPerBlock == 0) {
+        squares += block_squares;
+        block_squares = 0;
+      }
     });
+    if constexpr (!kFits) squares += block_squares;
 
     squares = SumOverGroup(squares, sums[turn]);
     const float scale = rsqrtf(fmaf(squares, problem.inverse_width, problem.eps));

@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kThreads)
       }
     }
     best = BestInWarp(best);
-    if (lane == 0 && pieces == 1) args.out[offsets[1]] = best.index;
+    if (lane == 0 && pieces == 1) args.Store(offsets[1], best.index);
     if (lane == 0 && pieces > 1) winners[task] = best;
   }
 }
@@ -86,7 +86,7 @@ __global__ void PickKernel(const FirstMaximum::Args args, std::int64_t pieces,
     best = best.Or(winners[blockIdx.x * pieces + piece]);
   }
   best = BestInWarp(best);
-  if (threadIdx.x == 0) args.out[args.rows[blockIdx.x][1]] = best.index;
+  if (threadIdx.x == 0) args.Store(args.rows[blockIdx.x][1], best.index);
 }
 
 bool ArgmaxInWarps(const Context& context, const FirstMaximum::Args& args) {

@@ -11,7 +11,7 @@ constexpr int kThreads = 512;
 
 struct Filters {
   std::int64_t k;
-  double p;
+  sampling::Fraction p;
 };
 
 // Host values travel as kernel parameters, which are copied at the launch and can be captured.
@@ -33,12 +33,12 @@ void DeliverFilters(const Context& context, Sampling::Args& args, Filters* desti
     FilterParcel parcel{};
     for (int i = 0; i < FilterParcel::kSize && first + i < args.batch; ++i) {
       if (args.k.on_host) parcel.of_row[i].k = args.k.Integer(first + i);
-      if (args.p.on_host) parcel.of_row[i].p = args.p.Real(first + i);
+      if (args.p.on_host) parcel.of_row[i].p = args.p.Part(first + i);
     }
     Launch(context, DeliverKernel, {1, FilterParcel::kSize}, parcel, destination + first);
   }
   if (args.k.on_host) args.k = {&destination->k, 2, DataType::kInt64};
-  if (args.p.on_host) args.p = {&destination->p, 2, DataType::kFloat64};
+  if (args.p.on_host) args.p = {&destination->p, 2, DataType::kUInt64};
 }
 
 bool SampleInBlocks(const Context& context, const Sampling::Args& args) {

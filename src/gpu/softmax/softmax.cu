@@ -56,13 +56,10 @@ __device__ Real ReduceRow(Real value, Real identity, Combine combine) {
 
 // For fp64, and for scattered columns. A block reads `kRows` neighbouring rows three times, the
 // later ones from cache.
-template <typename T, int kRows>
+template <typename T, typename Real, int kRows>
 __global__ void __launch_bounds__(kMaxBlockThreads)
-    SoftmaxInPassesKernel(const RowSoftmax::Args args) {
+    SoftmaxInPassesKernel(const RowSoftmax::Args args, const Real sign, const Real factor) {
   constexpr bool kIsDouble = std::is_same_v<T, double>;
-  using Real = std::conditional_t<kIsDouble, double, float>;
-  const Real sign = args.Sign();
-  const Real factor = kIsDouble && args.scale != 0 ? args.scale * sign : args.Factor();
   const int first = threadIdx.x / kRows;
   const int step = blockDim.x / kRows;
   AllowNextKernel();
@@ -88,10 +85,10 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
 #pragma unroll 4
     for (std::int64_t i = first; i < visible; i += step) maximum = fmax(maximum, load(i));
     maximum = ReduceRow<kRows>(maximum, maximum, Max{});
-    double sum = 0;
+    Real sum = 0;
 #pragma unroll 4
     for (std::int64_t i = first; i < visible; i += step) sum += exp((load(i) - maximum) * factor);
-    const auto scale = static_cast<Real>(1 / ReduceRow<kRows>(sum, 0.0, Sum{}));
+    const Real scale = 1 / ReduceRow<kRows>(sum, Real{0}, Sum{});
     for (std::int64_t i = first; exists && i < args.width; i += step) {
       const Real probability = i < visible ? exp((load(i) - maximum) * factor) * scale : 0;
       if constexpr (kIsDouble) {
@@ -109,8 +106,12 @@ void LaunchPasses(const Context& context, const RowSoftmax::Args& args) {
   const auto wanted =
       RoundUp<std::int64_t>(CeilDiv(args.width, kColumnsPerThread) * kRows, kWarpSize);
   const auto threads = static_cast<unsigned>(wanted < kMaxBlockThreads ? wanted : kMaxBlockThreads);
-  Launch(context, SoftmaxInPassesKernel<T, kRows>,
-         {GridFor(CeilDiv<std::int64_t>(args.rows.count, kRows)), threads}, args);
+  constexpr bool kIsDouble = std::is_same_v<T, double>;
+  using Real = std::conditional_t<kIsDouble, double, float>;
+  const Real sign = args.Sign();
+  const Real factor = kIsDouble && args.scale != 0 ? args.scale * sign : args.Factor();
+  Launch(context, SoftmaxInPassesKernel<T, Real, kRows>,
+         {GridFor(CeilDiv<std::int64_t>(args.rows.count, kRows)), threads}, args, sign, factor);
 }
 
 bool SoftmaxAcrossRows(const Context& context, const RowSoftmax::Args& args) {

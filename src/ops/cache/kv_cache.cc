@@ -1,4 +1,5 @@
 #include "core/define.h"
+#include "core/schema.h"
 #include "infini/ops/kv_caching_infinilm.h"
 #include "infini/ops/paged_caching_infinilm.h"
 #include "infini/ops/reshape_and_cache.h"
@@ -30,7 +31,9 @@ void CheckTokens(std::string_view key_name, const Tensor& key, std::string_view 
           " slots to match ", key_name, " ", key.shape(), ", got ", slot_mapping.shape());
 }
 
-void CheckScale(std::string_view name, const Tensor& scale, Tensor::Size heads) {
+void CheckScale(std::string_view name, const std::optional<Tensor>& given, Tensor::Size heads) {
+  Require(given.has_value(), name, " must be given for an fp8 cache, got None");
+  const Tensor& scale = *given;
   RequireDataType(name, scale, {DataType::kFloat32});
   if (scale.numel() == 1) return;
   Require(heads != 1, name, " must have one element, got ", scale.shape());
@@ -77,8 +80,8 @@ WriteCache::Args SlotWrite(const Args& args, const Tensor& key_cache, const Tens
                          SideOf(args.value, args.slot_mapping, value_cache),
                          format.value_or(args.key.dtype())};
   if (format) {
-    write.key.scale = PerHead(args.k_scale, args.key.size(1));
-    write.value.scale = PerHead(args.v_scale, args.key.size(1));
+    write.key.scale = PerHead(*args.k_scale, args.key.size(1));
+    write.value.scale = PerHead(*args.v_scale, args.key.size(1));
   }
   return write;
 }
@@ -93,12 +96,11 @@ RotaryEmbedding::Args FirstStep(const RotaryEmbeddingAndCache::Args& args) {
 }
 
 ReshapeAndCacheFlash::Args SecondStep(const RotaryEmbeddingAndCache::Args& args) {
-  const Tensor ignored(nullptr, {0});
   return {SplitHeads(args.key, args.positions, args.head_size),
           SplitHeads(args.value, args.positions, args.head_size),
           args.slot_mapping,
-          args.k_scale.value_or(ignored),
-          args.v_scale.value_or(ignored),
+          args.k_scale,
+          args.v_scale,
           args.kv_cache_dtype,
           args.key_cache,
           args.value_cache};
@@ -150,6 +152,13 @@ void WriteCache::Args::RequireIndicesInRange() const {
     if (addressing == Addressing::kSlots && index == kPaddingSlot) continue;
     RequireIndex(indices_name, index, limit);
   }
+}
+
+// In vLLM's order, the caches stand where the first overload has the slots and a scale.
+bool ReshapeAndCacheFlash::IsDoubtful(const Arguments& arguments) {
+  if (!arguments.schema().overload_name.empty()) return false;
+  const Value &third = arguments.at(2), &fourth = arguments.at(3);
+  return third.tensor().ndim() == 4 && !fourth.is_none() && fourth.tensor().ndim() == 4;
 }
 
 void ReshapeAndCacheFlash::Check(const Args& args) {

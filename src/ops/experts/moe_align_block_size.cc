@@ -18,11 +18,12 @@ void RequireRoom(std::string_view name, const Tensor& tensor, std::int64_t size)
 }
 
 void CheckIdsOnHost(const ExpertAlignment::Args& args) {
+  const experts::Table& map = args.block_map ? args.block_map : args.expert_map;
   for (int position = 0; position < args.size; ++position) {
     const std::int64_t id = args.IdAt(position);
     if (id < 0) continue;
     RequireIndex("topk_ids", id, args.num_experts);
-    const std::int64_t mapped = args.expert_map ? args.expert_map.Id(id) : id;
+    const std::int64_t mapped = map ? map.Id(id) : id;
     if (mapped >= 0) RequireIndex("expert_map", mapped, args.num_experts);
   }
 }
@@ -30,7 +31,8 @@ void CheckIdsOnHost(const ExpertAlignment::Args& args) {
 ExpertAlignment::Args AlignmentOf(const MoeAlignBlockSize::Args& args) {
   using experts::Table;
   return {.ids = Table(args.topk_ids),
-          .expert_map = Table(args.expert_map),
+          .expert_map = args.ignore_invalid_experts ? Table(args.expert_map) : Table(),
+          .block_map = args.ignore_invalid_experts ? Table() : Table(args.expert_map),
           .sorted = Table(args.sorted_token_ids),
           .block_experts = Table(args.experts_ids),
           .padded_size = Table(args.num_tokens_post_pad),

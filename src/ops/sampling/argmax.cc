@@ -32,7 +32,10 @@ void Argmax::Check(const Args& args) {
       {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32, DataType::kFloat64,
        DataType::kInt8, DataType::kInt16, DataType::kInt32, DataType::kInt64, DataType::kUInt8});
   RequireShape("out", args.out, OutputShape(args), "input", args.input);
-  RequireDataType("out", args.out, {DataType::kInt64});
+  RequireIndices("out", args.out);
+  const Tensor::Size width = Flattens(args) ? args.input.numel() : args.input.size(*args.dim);
+  Require(args.out.dtype() == DataType::kInt64 || width <= Tensor::Size{1} << 31,
+          "out must be int64 to index ", width, " elements, got ", args.out.dtype());
 }
 
 void Argmax::Lower(const Context& context, const Args& args) {
@@ -46,7 +49,7 @@ void Argmax::Lower(const Context& context, const Args& args) {
                  {row.stride(*args.dim)});
     if (args.keepdim) out = Select(args.out, *args.dim, 0);
   }
-  Run<FirstMaximum>(context, {args.input.data(), args.input.dtype(), DataAs<std::int64_t>(out),
+  Run<FirstMaximum>(context, {args.input.data(), args.input.dtype(), out.data(), out.dtype(),
                               StridedSpace<2>({&firsts, &out}, Flattens(args) ? 0 : out.ndim()),
                               StridedSpace<1>({&row}, row.ndim())});
 }

@@ -13,6 +13,7 @@ namespace infini::ops {
 namespace {
 
 using sampling::Column;
+using sampling::Fraction;
 
 // Checks all of `logits` but its rank; `out` has been checked.
 Sampling::Args Describe(const Tensor& logits, const Tensor& out) {
@@ -37,7 +38,7 @@ Sampling::Args Describe(const Tensor& logits, const Tensor& out) {
 Sampling::Args DescribeBatch(const Tensor& logits, const Tensor& out) {
   RequireRank("logits", logits, 2);
   RequireShape("out", out, {logits.size(0)}, "logits", logits);
-  RequireDataType("out", out, {DataType::kInt32});
+  RequireIndices("out", out);
   return Describe(logits, out);
 }
 
@@ -53,7 +54,8 @@ Sampling::Args DescribeIndexed(const Context& context, const Tensor& logits, con
   RequireRank("logits", logits, 2);
   RequireRank("indices", indices, 1);
   RequireIndices("indices", indices);
-  RequireAlike("out", out, "indices", indices);
+  RequireShape("out", out, indices.shape(), "indices", indices);
+  RequireIndices("out", out);
   Sampling::Args args = Describe(logits, out);
   args.indices = ColumnOf("indices", indices, args.batch);
   for (std::int64_t i = 0; args.indices.on_host && !context.check_only && i < args.batch; ++i) {
@@ -76,7 +78,7 @@ void SetTopP(Sampling::Args& args, std::string_view name, const std::optional<Te
   if (!p) return;
   RequireAnyFloat(name, *p);
   args.p = ColumnOf(name, *p, args.batch);
-  if (args.batch > 0 && IsHostScalar(args.p)) args.common.p = std::exchange(args.p, {}).Real(0);
+  if (args.batch > 0 && IsHostScalar(args.p)) args.common.p = std::exchange(args.p, {}).Part(0);
 }
 
 void SetFromTensors(Sampling::Args& args, const std::optional<Tensor>& temperature,
@@ -124,7 +126,7 @@ Features FeaturesOf(const Sampling::Args& args) {
       break;
   }
   return features.AddIf(args.k || args.common.k > 0, Feature::kTopK)
-      .AddIf(args.p || args.common.p < 1, Feature::kTopP)
+      .AddIf(args.p || !args.common.p.IsWhole(), Feature::kTopP)
       .AddIf(args.temperature || args.common.temperature != 1, Feature::kTemperature)
       .AddIf(static_cast<bool>(args.indices), Feature::kIndices)
       .AddIf(args.seed || args.offset, Feature::kSeedTensors);
@@ -179,6 +181,7 @@ INFINI_OPS_DEFINE(TopKTopPSampler, Sampling);
 void RandomSampleInfinilm::Forward(const Context& context, const Arguments& arguments) {
   const Tensor logits = arguments["logits"];
   const double random_val = arguments["random_val"];
+  const double top_p = arguments["topp"];
   const double temperature = arguments["temperature"];
   const Tensor out = arguments["out"];
   RequireRank("logits", logits, 1);
@@ -188,10 +191,10 @@ void RandomSampleInfinilm::Forward(const Context& context, const Arguments& argu
 
   Sampling::Args args = Describe(logits, out);
   args.common.k = arguments["topk"];
-  args.common.p = arguments["topp"];
+  args.common.p = Fraction::Of(top_p);
   args.common.temperature = static_cast<float>(temperature);
   args.common.filter = sampling::Filter::kClipped;
-  args.common.given_draw = random_val;
+  args.common.given_draw = Fraction::Of(random_val);
   Sample(context, args);
 }
 

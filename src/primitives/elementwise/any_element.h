@@ -5,6 +5,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #include "core/features.h"
 #include "core/float_formats.h"
@@ -15,6 +16,14 @@ namespace infini::ops {
 // The dtypes that `LoadElement` and `StoreElement` know.
 inline constexpr Features kElementTypes(kIntegers, DataType::kBool, kFloat8s, kFloats,
                                         DataType::kFloat64, kComplexNumbers);
+
+// `Scalar` without fp64, which some GPUs lack. It is exact between any two narrower dtypes.
+struct NarrowScalar {
+  Scalar::Kind kind;
+  std::int64_t integer;
+  float real;
+  float imag;
+};
 
 namespace detail {
 
@@ -28,23 +37,30 @@ INFINI_OPS_HOST_DEVICE void Write(void* data, std::int64_t index, From value) {
   static_cast<T*>(data)[index] = static_cast<T>(value);
 }
 
-INFINI_OPS_HOST_DEVICE Scalar Whole(std::int64_t value) {
-  return {Scalar::Kind::kInt, value, static_cast<double>(value), 0};
+template <typename Number, typename Integer>
+INFINI_OPS_HOST_DEVICE Number Whole(Integer value) {
+  const auto kind =
+      std::is_same_v<Integer, std::uint64_t> ? Scalar::Kind::kUInt : Scalar::Kind::kInt;
+  return {kind, static_cast<std::int64_t>(value), static_cast<decltype(Number::real)>(value), 0};
 }
 
-INFINI_OPS_HOST_DEVICE Scalar Inexact(double real, double imag = 0) {
-  return {Scalar::Kind::kComplex, 0, real, imag};
+template <typename Number, typename Float>
+INFINI_OPS_HOST_DEVICE Number Inexact(Float real, Float imag = 0) {
+  using Real = decltype(Number::real);
+  return {Scalar::Kind::kComplex, 0, static_cast<Real>(real), static_cast<Real>(imag)};
 }
 
 // A float without its fraction; 0 if 64 bits cannot hold it.
-INFINI_OPS_HOST_DEVICE std::uint64_t IntegerBits(const Scalar& value) {
+template <typename Number>
+INFINI_OPS_HOST_DEVICE std::uint64_t IntegerBits(const Number& value) {
   if (value.kind <= Scalar::Kind::kUInt) return value.integer;
-  if (value.real >= 0) return value.real < 0x1p64 ? static_cast<std::uint64_t>(value.real) : 0;
-  return value.real >= -0x1p63 ? static_cast<std::int64_t>(value.real) : 0;
+  if (value.real >= 0) return value.real < 0x1p64F ? static_cast<std::uint64_t>(value.real) : 0;
+  return value.real >= -0x1p63F ? static_cast<std::int64_t>(value.real) : 0;
 }
 
 // A 64-bit integer does not go through `real`, which would round it twice.
-INFINI_OPS_HOST_DEVICE float NearestFloat(const Scalar& value) {
+template <typename Number>
+INFINI_OPS_HOST_DEVICE float NearestFloat(const Number& value) {
   if (value.kind == Scalar::Kind::kInt) return static_cast<float>(value.integer);
   if (value.kind != Scalar::Kind::kUInt) return static_cast<float>(value.real);
   return static_cast<float>(static_cast<std::uint64_t>(value.integer));
@@ -52,52 +68,52 @@ INFINI_OPS_HOST_DEVICE float NearestFloat(const Scalar& value) {
 
 }  // namespace detail
 
-INFINI_OPS_HOST_DEVICE Scalar LoadElement(const void* data, DataType dtype, std::int64_t index) {
+template <typename Number = Scalar>
+INFINI_OPS_HOST_DEVICE Number LoadElement(const void* data, DataType dtype, std::int64_t index) {
   using detail::Inexact, detail::Read, detail::Whole;
   switch (dtype) {
     case DataType::kInt8:
-      return Whole(Read<std::int8_t>(data, index));
+      return Whole<Number>(Read<std::int8_t>(data, index));
     case DataType::kInt16:
-      return Whole(Read<std::int16_t>(data, index));
+      return Whole<Number>(Read<std::int16_t>(data, index));
     case DataType::kInt32:
-      return Whole(Read<std::int32_t>(data, index));
+      return Whole<Number>(Read<std::int32_t>(data, index));
     case DataType::kInt64:
-      return Whole(Read<std::int64_t>(data, index));
+      return Whole<Number>(Read<std::int64_t>(data, index));
     case DataType::kUInt8:
-      return Whole(Read<std::uint8_t>(data, index));
+      return Whole<Number>(Read<std::uint8_t>(data, index));
     case DataType::kUInt16:
-      return Whole(Read<std::uint16_t>(data, index));
+      return Whole<Number>(Read<std::uint16_t>(data, index));
     case DataType::kUInt32:
-      return Whole(Read<std::uint32_t>(data, index));
-    case DataType::kUInt64: {
-      const auto value = Read<std::uint64_t>(data, index);
-      return {Scalar::Kind::kUInt, static_cast<std::int64_t>(value), static_cast<double>(value), 0};
-    }
+      return Whole<Number>(Read<std::uint32_t>(data, index));
+    case DataType::kUInt64:
+      return Whole<Number>(Read<std::uint64_t>(data, index));
     case DataType::kBool:
-      return Whole(Read<std::uint8_t>(data, index) != 0 ? 1 : 0);
+      return Whole<Number>(Read<std::uint8_t>(data, index) != 0 ? 1 : 0);
     case DataType::kFloat8E4M3:
-      return Inexact(ToFloat(Read<Float8E4M3>(data, index)));
+      return Inexact<Number>(ToFloat(Read<Float8E4M3>(data, index)));
     case DataType::kFloat8E5M2:
-      return Inexact(ToFloat(Read<Float8E5M2>(data, index)));
+      return Inexact<Number>(ToFloat(Read<Float8E5M2>(data, index)));
     case DataType::kFloat16:
-      return Inexact(ToFloat(Read<Half>(data, index)));
+      return Inexact<Number>(ToFloat(Read<Half>(data, index)));
     case DataType::kBFloat16:
-      return Inexact(ToFloat(Read<BFloat16>(data, index)));
+      return Inexact<Number>(ToFloat(Read<BFloat16>(data, index)));
     case DataType::kFloat32:
-      return Inexact(Read<float>(data, index));
+      return Inexact<Number>(Read<float>(data, index));
     case DataType::kFloat64:
-      return Inexact(Read<double>(data, index));
+      return Inexact<Number>(Read<double>(data, index));
     case DataType::kComplex64:
-      return Inexact(Read<float>(data, 2 * index), Read<float>(data, 2 * index + 1));
+      return Inexact<Number>(Read<float>(data, 2 * index), Read<float>(data, 2 * index + 1));
     case DataType::kComplex128:
-      return Inexact(Read<double>(data, 2 * index), Read<double>(data, 2 * index + 1));
+      return Inexact<Number>(Read<double>(data, 2 * index), Read<double>(data, 2 * index + 1));
   }
-  return Inexact(NAN);
+  return Inexact<Number>(NAN);
 }
 
 // Converts as PyTorch does, which reaches the narrow floats by way of `float`.
+template <typename Number>
 INFINI_OPS_HOST_DEVICE void StoreElement(void* data, DataType dtype, std::int64_t index,
-                                         const Scalar& value) {
+                                         const Number& value) {
   using detail::IntegerBits, detail::NearestFloat, detail::Write;
   switch (dtype) {
     case DataType::kInt8:

@@ -111,6 +111,25 @@ struct ExpertRouting {
       return logit == logit ? 1 / (1 + expf(-logit)) : 0;  // NOLINT(misc-redundant-expression)
     }
 
+    // What a chosen expert's logit offers for `Weight`'s `best`.
+    INFINI_OPS_HOST_DEVICE float Contender(float logit) const {
+      return logit > -HUGE_VALF && !IsSkipped(logit) ? logit : -HUGE_VALF;
+    }
+
+    // The score of a chosen expert, where `best` is the largest chosen logit. Scores that would
+    // underflow are `exp(logit)` up to a factor, which renormalizing removes: they keep their
+    // ratios by counting from `best`.
+    INFINI_OPS_HOST_DEVICE float Weight(float logit, experts::SoftmaxTerms terms,
+                                        float best) const {
+      constexpr float kUnderflows = -30;
+      const float origin = scoring == experts::Scoring::kSoftmax ? terms.maximum : 0;
+      if (renormalize && scoring != experts::Scoring::kAsGiven && best > -HUGE_VALF &&
+          best - origin < kUnderflows) {
+        return expf(Contender(logit) - best);
+      }
+      return Score(logit, terms);
+    }
+
     // What experts are chosen by; never NaN or -0. Without a bias it is the logit, which orders as
     // the score does, also where scores round to the same float.
     INFINI_OPS_HOST_DEVICE float Merit(float logit, int expert, experts::SoftmaxTerms terms) const {
@@ -211,7 +230,7 @@ inline Features FeaturesOf(const ExpertSum::Args& args) {
 struct ExpertAlignment {
   static constexpr std::string_view kName = "expert_alignment";
 
-  enum class Feature { kExpertMap };
+  enum class Feature { kExpertMap, kBlockMap };
 
   struct Args {
     INFINI_OPS_HOST_DEVICE std::int64_t IdAt(int position) const {
@@ -220,6 +239,7 @@ struct ExpertAlignment {
 
     experts::Table ids;         // `[size / top_k, top_k]`. Checked already on the CPU.
     experts::Table expert_map;  // `[num_experts]`
+    experts::Table block_map;   // The same, but applied to `block_experts` after the sort.
     experts::Table sorted;      // `[sorted_size]`, long enough for any ids.
     experts::Table block_experts;
     experts::Table padded_size;
@@ -235,7 +255,8 @@ struct ExpertAlignment {
 inline Features FeaturesOf(const ExpertAlignment::Args& args) {
   return Features(args.ids.dtype, args.sorted.dtype, args.block_experts.dtype,
                   args.padded_size.dtype,
-                  args.expert_map.FeaturesIfPresent(ExpertAlignment::Feature::kExpertMap));
+                  args.expert_map.FeaturesIfPresent(ExpertAlignment::Feature::kExpertMap),
+                  args.block_map.FeaturesIfPresent(ExpertAlignment::Feature::kBlockMap));
 }
 
 }  // namespace infini::ops

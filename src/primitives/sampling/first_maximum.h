@@ -15,9 +15,18 @@ struct FirstMaximum {
   static constexpr std::string_view kName = "first_maximum";
 
   struct Args {
+    INFINI_OPS_HOST_DEVICE void Store(std::int64_t offset, std::int64_t index) const {
+      if (out_dtype == DataType::kInt64) {
+        static_cast<std::int64_t*>(out)[offset] = index;
+      } else {
+        static_cast<std::int32_t*>(out)[offset] = static_cast<std::int32_t>(index);
+      }
+    }
+
     const void* input;
     DataType dtype;
-    std::int64_t* out;
+    void* out;
+    DataType out_dtype;
     StridedSpace<2> rows;     // Of `input` and `out`. There is at least one.
     StridedSpace<1> columns;  // Of one row, which is not empty.
   };
@@ -77,6 +86,8 @@ struct FirstMaximum {
   }
 };
 
-inline Features FeaturesOf(const FirstMaximum::Args& args) { return Features(args.dtype); }
+inline Features FeaturesOf(const FirstMaximum::Args& args) {
+  return Features(args.dtype, args.out_dtype);
+}
 
 }  // namespace infini::ops

@@ -14,6 +14,7 @@
 #include "core/float_formats.h"
 #include "primitives/indices.h"
 #include "primitives/order_key.h"
+#include "primitives/sampling/fraction.h"
 #include "primitives/sampling/philox.h"
 
 namespace infini::ops {
@@ -34,24 +35,6 @@ struct Cut {
   std::uint64_t through;
 };
 
-// `fraction * mass` rounded up, within `[1, mass]`.
-INFINI_OPS_HOST_DEVICE std::uint64_t Share(double fraction, std::uint64_t mass) {
-  if (!(fraction < 1)) return mass;
-  const double exact = fraction * static_cast<double>(mass);
-  if (exact <= 1) return 1;
-  const auto whole = static_cast<std::uint64_t>(exact);
-  const std::uint64_t share = whole + (static_cast<double>(whole) < exact ? 1 : 0);
-  return share < mass ? share : mass;
-}
-
-// The high half of the 128-bit product.
-INFINI_OPS_HOST_DEVICE std::uint64_t MultiplyHigh(std::uint64_t a, std::uint64_t b) {
-  constexpr std::uint64_t kWord = 0xffffffff;
-  const std::uint64_t cross = (a >> 32) * (b & kWord) + ((a & kWord) * (b & kWord) >> 32);
-  return (a >> 32) * (b >> 32) + (cross >> 32) +
-         (((a & kWord) * (b >> 32) + (cross & kWord)) >> 32);
-}
-
 enum class Filter : std::int8_t {
   kTopKFirst,  // Top-p is a share of what top-k keeps.
   kJoint,      // Top-p is a share of the whole row.
@@ -65,12 +48,12 @@ struct Settings {
   }
 
   INFINI_OPS_HOST_DEVICE bool NeedsWholeMass() const {
-    return filter != Filter::kTopKFirst && p < 1;
+    return filter != Filter::kTopKFirst && !p.IsWhole();
   }
 
   // A NaN temperature would make the whole row NaN.
   INFINI_OPS_HOST_DEVICE bool IsGreedy() const {
-    return k == 1 || p <= 0 || !(temperature > 0 || temperature < 0);
+    return k == 1 || p.IsZero() || !(temperature > 0 || temperature < 0);
   }
 
   // A negative temperature reverses the order.
@@ -85,7 +68,7 @@ struct Settings {
   // The mass that top-p asks for, at most `top_k_mass`.
   INFINI_OPS_HOST_DEVICE std::uint64_t TopPGoal(std::uint64_t top_k_mass,
                                                 std::uint64_t whole_mass) const {
-    const std::uint64_t goal = Share(p, NeedsWholeMass() ? whole_mass : top_k_mass);
+    const std::uint64_t goal = p.ShareOf(NeedsWholeMass() ? whole_mass : top_k_mass);
     return goal < top_k_mass ? goal : top_k_mass;
   }
 
@@ -94,7 +77,7 @@ struct Settings {
   // only where few tokens hold the mass, and searches are cheap there.
   INFINI_OPS_HOST_DEVICE std::uint64_t FirstDraw(std::uint64_t top_p_goal,
                                                  std::uint64_t top_k_mass) const {
-    if (filter == Filter::kClipped) return Share(given_draw, top_p_goal);
+    if (filter == Filter::kClipped) return given_draw.ShareOf(top_p_goal);
     const std::uint64_t bound = top_p_goal + static_cast<std::uint64_t>(kBestMass);
     return MultiplyHigh(random.low, bound < top_k_mass ? bound : top_k_mass) + 1;
   }
@@ -105,14 +88,14 @@ struct Settings {
   }
 
   std::int64_t k;
-  double p;
+  Fraction p;
   float temperature;
   Filter filter;
-  double given_draw;  // In `[0, 1]`. `kClipped` takes it in place of `random`.
+  Fraction given_draw;  // `kClipped` takes it in place of `random`.
   PhiloxBlock random;
 };
 
-inline constexpr Settings kUnfiltered{0, 1, 1, Filter::kTopKFirst, 0, {}};
+inline constexpr Settings kUnfiltered{0, {UINT64_MAX}, 1, Filter::kTopKFirst, {0}, {}};
 
 // An optional tensor with a value for each output. One value for all has stride 0.
 struct Column {
@@ -122,9 +105,16 @@ struct Column {
     return LoadIndex(data, dtype, row * stride);
   }
 
-  INFINI_OPS_HOST_DEVICE double Real(std::int64_t row) const {
-    if (dtype == DataType::kFloat64) return static_cast<const double*>(data)[row * stride];
-    return LoadFloat(data, dtype, row * stride);
+  INFINI_OPS_HOST_DEVICE float Real(std::int64_t row) const {
+    if (dtype != DataType::kFloat64) return LoadFloat(data, dtype, row * stride);
+    return static_cast<float>(static_cast<const double*>(data)[row * stride]);
+  }
+
+  // A uint64 column holds `Fraction`s already.
+  INFINI_OPS_HOST_DEVICE Fraction Part(std::int64_t row) const {
+    if (dtype == DataType::kUInt64) return static_cast<const Fraction*>(data)[row * stride];
+    if (dtype != DataType::kFloat64) return Fraction::Of(Real(row));
+    return Fraction::Of(static_cast<const double*>(data)[row * stride]);
   }
 
   const void* data = nullptr;
@@ -158,10 +148,9 @@ struct Sampling {
       if (part == 0) {
         settings.k = k ? k.Integer(row) : common.k;
       } else if (part == 1) {
-        settings.p = p ? p.Real(row) : common.p;
+        settings.p = p ? p.Part(row) : common.p;
       } else if (part == 2) {
-        settings.temperature =
-            temperature ? static_cast<float>(temperature.Real(row)) : common.temperature;
+        settings.temperature = temperature ? temperature.Real(row) : common.temperature;
         settings.filter = common.filter;
         settings.given_draw = common.given_draw;
       } else {

@@ -24,10 +24,8 @@ struct RowSoftmax {
 
     // Kernels compute `exp((x * sign - max) * factor)`, where no product can overflow. The factor
     // is positive and finite, also times log2(e), so -inf stays -inf and 0 stays 0.
-    INFINI_OPS_HOST_DEVICE float Sign() const {
-      return static_cast<float>((scale > 0 ? 1 : 0) - (scale < 0 ? 1 : 0));
-    }
-    INFINI_OPS_HOST_DEVICE float Factor() const {
+    float Sign() const { return static_cast<float>((scale > 0 ? 1 : 0) - (scale < 0 ? 1 : 0)); }
+    float Factor() const {
       const double size = scale < 0 ? -scale : scale;
       if (size < FLT_MIN) return FLT_MIN;
       return size < FLT_MAX / 2 ? static_cast<float>(size) : FLT_MAX / 2;

@@ -403,3 +403,30 @@ def test_errors(target, change, error, pattern):
     arguments = arguments_of(target, batch(1, 5, 2)) | change
     pattern = f"flash_attn_with_kvcache: {pattern}"
     target.refuses(error, pattern, ops.flash_attn_with_kvcache, **arguments)
+
+
+def test_caches_that_get_nothing_may_be_expanded_and_share_memory(target):
+    q, latent = torch.randn(3, 1, 2, 16), torch.randn(1, 5, 1, 16)
+    keys = target.input(latent).expand(3, -1, -1, -1)
+    out = target.output((3, 1, 2, 8), q.dtype)
+    arguments = target.input(q), keys, keys[..., :8]
+    target.run(ops.flash_attn_with_kvcache, *arguments, cache_seqlens=5, out=out)
+    rows = latent[0, :, 0].double()
+    assert_close(out, (q.double() @ rows.T / 4).softmax(-1) @ rows[:, :8], scale=1, terms=16)
+
+    new = {"k": target.input(q[:, :, :1]), "v": target.input(q[:, :, :1, :8]), "cache_seqlens": 4}
+    pattern = "k_cache must not overlap itself"
+    target.refuses(ValueError, pattern, ops.flash_attn_with_kvcache, *arguments, **new, out=out)
+
+
+def test_bf16_queries_on_an_fp8_cache_keep_weights_that_fp16_cannot_hold(target):
+    """The first key has nearly all the weight, and the value 0."""
+    sequences, keys = 300 if target.level.startswith("sm") else 2, 2048  # So that none is split.
+    q = torch.zeros(sequences, 1, 8, 128, dtype=torch.bfloat16)
+    k, v = torch.zeros(1, keys, 1, 128), torch.ones(1, keys, 1, 128)
+    q[..., 0], k[0, 0, 0, 0], v[0, 0] = 1, 18, 0
+    caches = [target.input(x.to(torch.float8_e4m3fn)).expand(len(q), -1, -1, -1) for x in (k, v)]
+    out = target.output(q.shape, q.dtype)
+    target.run(ops.flash_attn_with_kvcache, target.input(q), *caches, softmax_scale=1.0, out=out)
+    rest = (keys - 1) * math.exp(-18)
+    assert_close(out, torch.full(q.shape, rest / (1 + rest), dtype=torch.float64))

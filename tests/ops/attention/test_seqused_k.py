@@ -17,7 +17,7 @@ SPARE_KEYS = 5
 
 
 def with_lengths(target, problem, padding=0):
-    """Without pages, unused NaN keys follow each sequence. `padding` NaN queries follow the last."""
+    """Unpaged, unused NaN keys follow each sequence. `padding` NaN queries follow the last."""
     arguments = arguments_of(target, problem) | problem.options(target)
     arguments["seqused_k"] = target.input(problem.key_lengths(), "strided")
     if problem.page:
@@ -71,7 +71,7 @@ def empty_batch(target, first_padding):
     q = target.input(torch.ones(3, 2, 8))
     offsets, lengths = target.input([first_padding]), target.input(torch.zeros(0).int())
     options = {"seqused_k": lengths, "out": target.output(q.shape, FP32)}
-    return (q, q, q, offsets, offsets, 3, 3), options
+    return (q, q, q, offsets, offsets, None, None, 3, 3), options
 
 
 def test_a_batch_may_be_all_padding(target):

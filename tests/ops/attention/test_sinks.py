@@ -105,7 +105,19 @@ def test_by_hand(target, pairs, sink, out, lse, queries, dtype, options):
         "softmax_lse": target.output((1, queries), FP32),
     }
     options = options | {"sinks": target.input([sink]), "return_attn_probs": True}
-    target.run(ops.flash_attn_varlen_func, q, v, v, *offsets, queries, len(v), **options, **results)
+    target.run(
+        ops.flash_attn_varlen_func,
+        q,
+        v,
+        v,
+        *offsets,
+        None,
+        None,
+        queries,
+        len(v),
+        **options,
+        **results,
+    )
     assert_close(results["out"], torch.full(q.shape, float(out)), terms=2 * pairs)
     assert_close(results["softmax_lse"], torch.full((1, queries), float(lse)), scale=1)
 

@@ -34,6 +34,8 @@ class Write:
         self.slots = self.slots.to(options.get("index", torch.int64))
         self.slots[1:2] = -1
         self.scales = 0.1 + torch.rand(2, heads if options.get("per_head") else 1)
+        if options.get("equal_scales"):
+            self.scales[1] = self.scales[0]
         stored = self.tokens
         if self.format != "auto":
             largest = torch.finfo(FORMATS[self.format]).max
@@ -82,6 +84,28 @@ def test_reshape_and_cache_flash(target, options, dtype):
     caches = write.caches(target, arrangements)
     target.run(ops.reshape_and_cache_flash, *write.inputs(target), write.format, *caches)
     write.verify(caches, arrangements)
+
+
+@cases("format", ["auto", "fp8"])
+def test_the_order_of_vllm_with_one_tensor_for_both_scales(target, format):
+    write, arrangements = Write(torch.float16, format=format, equal_scales=True), [torch.clone] * 2
+    key, value, slots, scale, _ = write.inputs(target)
+    caches = write.caches(target, arrangements)
+    target.run(ops.reshape_and_cache_flash, key, value, *caches, slots, format, scale, scale)
+    write.verify(caches, arrangements)
+
+
+def test_only_an_fp8_cache_needs_scales(target):
+    flash, paged = ops.reshape_and_cache_flash, ops.reshape_and_cache
+    for operator, arrangements in [(flash, [torch.clone] * 2), (paged, paged_layout(8))]:
+        write = Write(torch.float16)
+        key, value, slots, *_ = write.inputs(target)
+        caches = write.caches(target, arrangements)
+        target.run(operator, key, value, *caches, slots, "auto", None, None)
+        write.verify(caches, arrangements)
+        caches = Write(torch.float16, format="fp8").caches(target, arrangements)
+        arguments = key, value, *caches, slots, "fp8", None, None
+        target.refuses(ValueError, "k_scale must be given", operator, *arguments)
 
 
 @cases("layout", ["contiguous", "padded", "offset"])

@@ -173,3 +173,21 @@ def test_errors_of_grouped_topk(target, groups, kept_groups, top_k, scoring, pat
     inputs = target.input(torch.ones(2, 8)), target.input(torch.ones(8))
     arguments = groups, kept_groups, top_k, True, 1.0, scoring, *outputs(target, 2, 3)[:2]
     target.refuses(ValueError, pattern, ops.grouped_topk, *inputs, *arguments)
+
+
+def test_renormalized_weights_keep_their_ratios_where_the_scores_underflow(target):
+    logits, bias = target.input([[-100.0, -101, -130, -140]]), target.input([0.0] * 4)
+    expected = torch.tensor([[0.0, -1]]).double().softmax(1), torch.tensor([[0, 1]])
+    actual = outputs(target, 1, 2)
+    target.run(ops.topk_sigmoid, logits, None, None, True, 1.0, *actual)
+    assert_routed(actual, expected, 4)
+
+    actual = outputs(target, 1, 2)[:2]
+    target.run(ops.grouped_topk, logits, bias, 1, 1, 2, True, 1.0, 1, *actual)
+    assert_routed(actual, expected, 4)
+
+    # The bias chooses two experts that the softmax gives nothing.
+    logits, bias = target.input([[-200.0, -201, 0, 0]]), target.input([3.0, 2, 0, 0])
+    actual = outputs(target, 1, 2)
+    target.run(ops.topk_softmax, logits, bias, None, True, *actual)
+    assert_routed(actual, expected, 4)

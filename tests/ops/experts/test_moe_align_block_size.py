@@ -1,6 +1,7 @@
 import torch
 
 from infini import ops
+from infini.ops._records.experts.moe import assert_aligned
 from tests.support import LAYOUTS, cases, smoke
 
 # Shape of the ids, experts, block size, layout. A GPU block takes 512 positions at a time, and
@@ -24,20 +25,6 @@ def outputs(target, size, experts, block_size, layout="contiguous", dtype=torch.
     return [target.output([n], dtype, layout) for n in (room, -(-room // block_size), 1)]
 
 
-def assert_aligned(actual, experts_by_position, block_size):
-    size = len(experts_by_position)
-    runs = {}
-    for position, expert in enumerate(experts_by_position):
-        runs.setdefault(expert, []).append(position)
-    positions, blocks = [], []
-    for expert in sorted(expert for expert in runs if expert >= 0):
-        positions += runs[expert] + [size] * (-len(runs[expert]) % block_size)
-        blocks += [expert] * (len(positions) // block_size - len(blocks))
-    assert actual[2].tolist() == [len(positions)]
-    assert actual[0].tolist() == positions + [size] * (len(actual[0]) - len(positions))
-    assert actual[1].tolist() == blocks + [-1] * (len(actual[1]) - len(blocks))
-
-
 @cases("dtype, mapped", [(torch.int32, False), (torch.int64, True)])
 @cases("shape, experts, block_size, layout", CASES)
 def test_moe_align_block_size(target, shape, experts, block_size, layout, dtype, mapped):
@@ -48,6 +35,15 @@ def test_moe_align_block_size(target, shape, experts, block_size, layout, dtype,
     target.run(ops.moe_align_block_size, *inputs, experts, block_size, *actual)
     final_ids = expert_map[ids].where(ids >= 0, -1) if mapped else ids
     assert_aligned(actual, final_ids.flatten().tolist(), block_size)
+
+
+@cases("shape, experts, block_size, layout", CASES[:8])
+def test_absent_experts_may_keep_their_blocks(target, shape, experts, block_size, layout):
+    ids, expert_map = torch.randint(-1, experts, shape), torch.randint(-2, experts, [experts])
+    inputs = target.input(ids, layout), target.input(expert_map, layout)
+    actual = outputs(target, ids.numel(), experts, block_size, layout)
+    target.run(ops.moe_align_block_size, *inputs, experts, block_size, *actual, False)
+    assert_aligned(actual, ids.flatten().tolist(), block_size, expert_map.tolist())
 
 
 def test_uint32_padding_is_dropped_and_outputs_need_room_only_for_the_ids_given(target):
@@ -61,9 +57,10 @@ def test_uint32_padding_is_dropped_and_outputs_need_room_only_for_the_ids_given(
     "ids, expert_map, pattern",
     [([[0, 2]], None, "topk_ids holds 2"), ([[0, 1]], [0, 2**33], f"expert_map holds {2**33}")],
 )
-def test_an_expert_out_of_range_is_reported(target, ids, expert_map, pattern):
+@cases("ignores_invalid", [True, False])
+def test_an_expert_out_of_range_is_reported(target, ids, expert_map, pattern, ignores_invalid):
     inputs = target.input(ids), expert_map and target.input(expert_map)
-    arguments = *inputs, 2, 4, *outputs(target, 2, 2, 4)
+    arguments = *inputs, 2, 4, *outputs(target, 2, 2, 4), ignores_invalid
     target.reports_bad_index(pattern, ops.moe_align_block_size, *arguments)
 
 

@@ -52,6 +52,15 @@ def test_fused_add_rms_norm(target, shape, layout, dtype):
     assert_close(input, reference(x + r, weight, 1e-2), terms=shape[-1])
 
 
+@cases("width", [2**14, 2**20])
+def test_outliers_do_not_swallow_the_rest_of_a_long_row(target, width):
+    x, weight = torch.ones(1, width), torch.ones(width)
+    x[0, :32] = 5000
+    out = target.output(x.shape, x.dtype)
+    target.run(ops.rms_norm, target.input(x), target.input(weight), 1e-6, out)
+    assert_close(out, reference(x, weight, 1e-6))
+
+
 @cases("strided", ["input", "residual", "weight", "out", "residual_out"])
 def test_each_tensor_has_its_own_strides(target, strided):
     x, r, weight = random_inputs((3, 64), torch.float32)

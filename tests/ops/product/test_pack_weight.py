@@ -102,7 +102,10 @@ def test_every_source_and_layout_gives_the_same_bytes(target, layout):
 
 def test_every_byte_is_written(target):
     weight = Int4Weight.random((7, 96), 64, FP16, True)
-    stored = {k: target.input(x) if torch.is_tensor(x) else x for k, x in weight.stored_as("plain").items()}
+    stored = {
+        k: target.input(x) if torch.is_tensor(x) else x
+        for k, x in weight.stored_as("plain").items()
+    }
     expected = pack(target, weight)
     packed = target.inout(torch.full(expected.shape, 0xA5, dtype=torch.uint8))
     target.run(ops.pack_weight, **stored, packed=packed)

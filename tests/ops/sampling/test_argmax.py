@@ -65,6 +65,18 @@ def test_offsets_beyond_32_bits(target):
         assert out.tolist() == [0, 1, 2, 3, 4]
 
 
+@cases("width", [5, 70000])
+def test_an_int32_out(target, width):
+    x, out = torch.randn(3, width), target.output([3], torch.int32, "strided")
+    target.run(ops.argmax, target.input(x), 1, False, out)
+    assert out.tolist() == x.argmax(1).tolist()
+
+
+def test_int32_is_refused_for_a_row_that_it_cannot_index(target):
+    x, out = target.input([1.0]).expand(2**31 + 1), target.output([], torch.int32)
+    target.refuses(ValueError, "out must be int64 .* 2147483649", ops.argmax, x, 0, False, out)
+
+
 @cases(
     "input, dim, out, error, pattern",
     [
@@ -72,7 +84,7 @@ def test_offsets_beyond_32_bits(target):
         (torch.ones(0), None, torch.tensor(1), ValueError, "empty along dimension 0"),
         (torch.ones(2, 3), -3, torch.ones(2).long(), ValueError, "dim must be in .* got -3"),
         (torch.ones(2, 3), 0, torch.ones(2).long(), ValueError, r"out must have shape \[3\]"),
-        (torch.ones(2, 3), 1, torch.ones(2).int(), TypeError, "out must have dtype int64"),
+        (torch.ones(2, 3), 1, torch.ones(2), TypeError, "out must have dtype int32 or int64"),
         (torch.ones(2).bool(), 0, torch.tensor(1), TypeError, "input must have dtype.*got bool"),
     ],
 )

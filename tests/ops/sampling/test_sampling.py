@@ -340,6 +340,26 @@ def test_an_empty_batch_is_fine(target):
     assert draw(target, target.input(torch.empty(0, 8)), [1], [0.5]).shape == (0,)
 
 
+def test_an_int64_out_gets_the_same_tokens(target):
+    logits, k, p = target.input(torch.randn(5, 300)), target.input([40]), target.input([0.9])
+    rows = target.input(torch.arange(5).int())
+    for operator, *arguments in [
+        (sample, logits, k, p, 7, 0),
+        (from_logits, logits, k, p, None, "joint", True, False, 7, 0),
+        (from_logits, logits, k, p, rows, "joint", True, False, 7, 0),
+    ]:
+        narrow, wide = (target.output([5], dtype) for dtype in (torch.int32, torch.int64))
+        target.run(operator, *arguments, narrow)
+        target.run(operator, *arguments, wide)
+        assert wide.tolist() == narrow.tolist()
+
+
+@cases("p, kept", [(0.1, 1), (0.2, 2), (0.3, 3), (0.1 + 1e-9, 2), (0.5, 5), (5e-324, 1)])
+def test_top_p_at_the_edge_between_equal_tokens(target, p, kept):
+    tokens = draw(target, repeated(target, [0.0] * 10, 200), p=torch.tensor([p], dtype=float))
+    assert set(tokens.tolist()) == set(range(kept))
+
+
 def test_offsets_beyond_32_bits(target):
     memory = torch.empty(4 * 2**30 + 5, dtype=torch.float16, device=target.device)
     logits = memory.as_strided((5, 5), (2**30, 1)).copy_(torch.eye(5) * 99)
@@ -361,7 +381,7 @@ def test_more_rows_than_a_grid_holds(target):
         ({"p": torch.ones(2).int()}, TypeError, "p must have dtype.*got int32"),
         ({"temperature": torch.ones(2, 1)}, ValueError, r"temperature must .* got \[2, 1\]"),
         ({"seed": torch.ones(1).int()}, TypeError, "seed must have dtype int64, got int32"),
-        ({"out": torch.ones(2).long()}, TypeError, "out must have dtype int32, got int64"),
+        ({"out": torch.ones(2)}, TypeError, "out must have dtype int32 or int64, got float32"),
         ({"out": torch.ones(3).int()}, ValueError, r"out must have shape \[2\].*got \[3\]"),
     ],
 )

@@ -38,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
             rows += _device_rows(platform)
     except ops.Error as error:
         raise CommandError(error) from error
+    rows += _core.optional_libraries()
     rows.append(("native", f"{len(_declarations.native())} operators"))
     rows += _torch_rows()
     for name, text in rows:

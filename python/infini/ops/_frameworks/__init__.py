@@ -44,6 +44,10 @@ class Framework:
         """What the caller gets for an output from `empty`, once it is written."""
         return out
 
+    def untracked(self, array: Array) -> Array:
+        """`array` itself, or if the library tracks its gradient, a view that is not tracked."""
+        return array
+
     def changed(self, *arrays: Array) -> None:
         """Tells the library that an operator changed the caller's arrays."""
 

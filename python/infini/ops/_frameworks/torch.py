@@ -41,6 +41,9 @@ class _Torch(Framework):
         else:
             getattr(ops, operator)(*arguments)
 
+    def untracked(self, array: Array) -> Array:
+        return array.detach() if array.requires_grad else array
+
     def changed(self, *arrays: Array) -> None:
         if not torch.compiler.is_compiling():
             torch.autograd.graph.increment_version([a for a in arrays if a is not None])

@@ -104,6 +104,11 @@ def flash_attn_with_kvcache(
     Returns `out`, or with `return_softmax_lse` also the `[B, H, Lq]` log-sum-exp.
     """
     shape = shape_of(q)
+    new_tokens: tuple[Array | None, ...] = (k, v, rotary_cos, rotary_sin)
+    rotary_options: tuple[bool, ...] = (rotary_interleaved,)
+    if k is None and v is None and rotary_cos is None and rotary_sin is None:
+        # These overloads tell autograd and compilers that the caches stay as they are.
+        new_tokens = rotary_options = ()
     out, lse = compute_many(
         "flash_attn_with_kvcache",
         q,
@@ -111,9 +116,9 @@ def flash_attn_with_kvcache(
             (shape[:-1] + shape_of(v_cache)[-1:], None),
             (shape[:1] + shape[2:3] + shape[1:2], "float32") if return_softmax_lse else None,
         ],
-        *(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx),
+        *(q, k_cache, v_cache, *new_tokens, cache_seqlens, cache_batch_idx),
         *(cache_leftpad, block_table, alibi_slopes, softmax_scale, causal, list(window_size)),
-        *(softcap, rotary_interleaved, num_splits, return_softmax_lse),
+        *(softcap, *rotary_options, num_splits, return_softmax_lse),
         after=(k_scale, v_scale, q_scale, sinks),
     )
     if k is not None:

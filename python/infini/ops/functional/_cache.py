@@ -29,9 +29,9 @@ def reshape_and_cache(
     key_cache: Array,
     value_cache: Array,
     slot_mapping: Array,
-    kv_cache_dtype: str,
-    k_scale: Array,
-    v_scale: Array,
+    kv_cache_dtype: str = "auto",
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
 ) -> None:
     """Writes `[T, G, D]` keys and values to `[N, G, D/x, P, x]` and `[N, G, D, P]`, as in vLLM."""
     caches = [key_cache, value_cache]
@@ -48,9 +48,9 @@ def reshape_and_cache_flash(
     key_cache: Array,
     value_cache: Array,
     slot_mapping: Array,
-    kv_cache_dtype: str,
-    k_scale: Array,
-    v_scale: Array,
+    kv_cache_dtype: str = "auto",
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
 ) -> None:
     """Writes `[T, G, D]` keys and values to `[N, P, G, D]` caches, as in vLLM."""
     caches = [key_cache, value_cache]

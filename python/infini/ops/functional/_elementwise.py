@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Sequence
 
-from infini.ops._frameworks import Array, DType
+from infini.ops._frameworks import Array, DType, framework_of
 from infini.ops.errors import ArgumentError, ArgumentTypeError
 from infini.ops.functional._outputs import broadcast, change, compute, shape_of
 
@@ -98,8 +98,14 @@ def embedding(
     """`weight[input]`, as `torch.nn.functional.embedding`. `max_norm` changes `weight` in place."""
     shape = shape_of(input) + shape_of(weight)[1:]
     if max_norm is not None:
+        framework = framework_of("embedding", weight)
+        table = framework.untracked(weight)
         options = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
-        return compute("embedding", weight, shape, input, weight, *options)
+        out = compute("embedding", weight, shape, input, table, *options)
+        framework.changed(table)
+        if table is weight:
+            return out
+        # Rows of a parameter are looked up again, so that autograd learns where they came from.
     if padding_idx is not None:
         return compute(
             "embedding", weight, shape, weight, input, padding_idx, scale_grad_by_freq, sparse

@@ -71,20 +71,31 @@ def moe_sum(input: Array, topk_ids: Array | None = None, expert_map: Array | Non
 
 
 def moe_align_block_size(
-    topk_ids: Array, block_size: int, num_experts: int, expert_map: Array | None = None
+    topk_ids: Array,
+    block_size: int,
+    num_experts: int,
+    expert_map: Array | None = None,
+    pad_sorted_ids: bool = False,
+    ignore_invalid_experts: bool = True,
 ) -> tuple[Array, Array, Array]:
     """Sorts tokens by expert and pads each run to whole blocks, as in vLLM.
 
-    Returns `sorted_token_ids`, `expert_ids` and `num_tokens_post_padded`. Tokens of experts that
-    `expert_map` maps to -1 are dropped.
+    Returns `sorted_token_ids`, `expert_ids` and `num_tokens_post_padded`. `pad_sorted_ids` makes
+    the first a whole number of blocks long.
+
+    Tokens of experts that `expert_map` maps to -1 are dropped. That is not vLLM's default, which is
+    `ignore_invalid_experts=False`: they keep their blocks, whose expert is -1.
     """
     block = max(block_size, 1)
     slots = math.prod(shape_of(topk_ids)) + max(num_experts, 0) * (block - 1)
     blocks = (slots + block - 1) // block
+    if pad_sorted_ids:
+        slots = blocks * block
     sorted_ids, expert_ids, total = compute_many(
         "moe_align_block_size",
         topk_ids,
         [((slots,), "int32"), ((blocks,), "int32"), ((1,), "int32")],
         *(topk_ids, expert_map, num_experts, block_size),
+        after=(ignore_invalid_experts,),
     )
     return sorted_ids, expert_ids, total

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "core/platform.h"
+#include "gpu/base/event_pool.h"
 #include "gpu/base/per_device.h"
 
 namespace infini::ops::gpu {
@@ -87,6 +88,7 @@ void ReleaseIdleMemory() {
 }  // namespace
 
 void* AllocateInStreamOrder(const Context& context, std::size_t bytes) {
+  if (!FactsOf(context).has_memory_pools) return TakeFromEventPool(context, bytes);
   const RelaxedCapture relaxed;  // Another thread's capture must not forbid this.
   const int index = context.device.index();
   const cudaMemPool_t pool = TheMemory().pools.Get(index, [&] { return MakePool(index); });
@@ -96,6 +98,7 @@ void* AllocateInStreamOrder(const Context& context, std::size_t bytes) {
 }
 
 void FreeInStreamOrder(void* data, cudaStream_t stream) noexcept {
+  if (ReturnToEventPool(data, stream)) return;
   auto mode = cudaStreamCaptureModeRelaxed;
   static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode));
   static_cast<void>(cudaFreeAsync(data, stream));

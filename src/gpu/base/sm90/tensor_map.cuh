@@ -24,7 +24,11 @@ struct TensorMapAxis {
 inline PFN_cuTensorMapEncodeTiled_v12000 TensorMapEncoder() {
   static void* const encoder = [] {
     void* found = nullptr;
+#if CUDART_VERSION >= 12050
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
+#else
+    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &found, cudaEnableDefault);
+#endif
     return found;
   }();
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(encoder);

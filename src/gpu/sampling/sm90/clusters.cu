@@ -13,7 +13,7 @@ constexpr std::int64_t kLongShare = 1 << 17;
 // The shape of the launch changes no result, so it can follow the batch.
 bool SampleInClusters(const Context& context, const Sampling::Args& args) {
   const std::int64_t multiprocessors = FactsOf(context).multiprocessors;
-  for (int size = HardwareCluster::kMaxSize; size > 2; size /= 2) {
+  for (int size = FactsOf(context).largest_cluster; size > 2; size /= 2) {
     if (args.vocabulary >= size * kLongShare) {
       LaunchSampler<HardwareCluster, 1024>(context, args, size);
       return true;

@@ -9,12 +9,13 @@ namespace {
 constexpr int kPreferredThreads = 512;
 
 bool SoftmaxInClusters(const Context& context, const RowSoftmax::Args& args) {
+  const int most_blocks = FactsOf(context).largest_cluster;
   const std::int64_t needed = CeilDiv<std::int64_t>(args.width, kWideShare);
-  if (needed <= kPreferredThreads || needed > HardwareCluster::kMaxSize * kMaxBlockThreads) {
+  if (needed <= kPreferredThreads || needed > most_blocks * kMaxBlockThreads) {
     return false;
   }
   int blocks = 2;
-  while (blocks < HardwareCluster::kMaxSize && blocks * kPreferredThreads < needed) blocks *= 2;
+  while (blocks < most_blocks && blocks * kPreferredThreads < needed) blocks *= 2;
   const int threads = RoundUp(CeilDiv(static_cast<int>(needed), blocks), kWarpSize);
   LaunchSoftmaxInRegisters<kWideShare, true, HardwareCluster>(
       context, args, {GridFor(args.rows.count) * blocks, threads, 0, blocks});

@@ -1,5 +1,3 @@
-
-
 import torch
 
 from infini.ops._records import (
@@ -85,11 +83,20 @@ class FlashAttention(Record):
     def _arguments(self, batch: Batch) -> Arguments:
         (q, out), (k, v, table), scoring = batch.packed(), batch.keys(), batch.scoring
         return {
-            "query": q, "key": k, "value": v, "block_table": table, "output": out,
-            "cu_seqlens_q": batch.offsets(batch.q), "cu_seqlens_kv": batch.offsets(batch.k),
-            "num_heads": q.shape[1], "num_kv_heads": k.shape[-2], "head_size": q.shape[2],
-            "window_left": scoring.window_size[0], "window_right": scoring.window_size[1],
-            "scale": scoring.softmax_scale, "causal": scoring.causal,
+            "query": q,
+            "key": k,
+            "value": v,
+            "block_table": table,
+            "output": out,
+            "cu_seqlens_q": batch.offsets(batch.q),
+            "cu_seqlens_kv": batch.offsets(batch.k),
+            "num_heads": q.shape[1],
+            "num_kv_heads": k.shape[-2],
+            "head_size": q.shape[2],
+            "window_left": scoring.window_size[0],
+            "window_right": scoring.window_size[1],
+            "scale": scoring.softmax_scale,
+            "causal": scoring.causal,
             "block_size": batch.page or 0,
         }
 

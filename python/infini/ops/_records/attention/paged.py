@@ -1,4 +1,3 @@
-
 import dataclasses
 
 import torch
@@ -38,9 +37,14 @@ class PagedAttentionPrefillInfinilm(Record):
     def _arguments(self, batch: Batch) -> Arguments:
         (q, out), (k, v, table) = batch.packed(), batch.caches()
         return {
-            "q": q, "k_cache": k.transpose(1, 2), "v_cache": v.transpose(1, 2), "out": out,
-            "block_tables": table, "seq_lens": batch.key_lengths(),
-            "scale": batch.scoring.softmax_scale, "alibi_slopes": batch.scoring.alibi_slopes,
+            "q": q,
+            "k_cache": k.transpose(1, 2),
+            "v_cache": v.transpose(1, 2),
+            "out": out,
+            "block_tables": table,
+            "seq_lens": batch.key_lengths(),
+            "scale": batch.scoring.softmax_scale,
+            "alibi_slopes": batch.scoring.alibi_slopes,
             "cum_seq_lens_q": batch.offsets(batch.q),
         }
 

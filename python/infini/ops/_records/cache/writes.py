@@ -84,8 +84,13 @@ def _random_write(
     else:
         caches = caches.view(draw.dtype(["uint8", _FP8_DTYPES[format_]]))
     return {
-        "key": key, "value": value, "key_cache": caches[0], "value_cache": caches[1],
-        "slot_mapping": slots, "k_scale": k_scale, "v_scale": v_scale,
+        "key": key,
+        "value": value,
+        "key_cache": caches[0],
+        "value_cache": caches[1],
+        "slot_mapping": slots,
+        "k_scale": k_scale,
+        "v_scale": v_scale,
         "kv_cache_dtype": format_,
     }
 

@@ -43,7 +43,10 @@ class MoeSum(Record):
 
 
 def assert_aligned(
-    actual: list[torch.Tensor], experts_by_position: list[int], block_size: int
+    actual: list[torch.Tensor],
+    experts_by_position: list[int],
+    block_size: int,
+    block_map: list[int] | None = None,
 ) -> None:
     size = len(experts_by_position)
     runs: dict[int, list[int]] = {}
@@ -53,7 +56,8 @@ def assert_aligned(
     blocks: list[int] = []
     for expert in sorted(expert for expert in runs if expert >= 0):
         positions += runs[expert] + [size] * (-len(runs[expert]) % block_size)
-        blocks += [expert] * (len(positions) // block_size - len(blocks))
+        shown = expert if block_map is None else max(block_map[expert], -1)
+        blocks += [shown] * (len(positions) // block_size - len(blocks))
     assert_close(actual[2], [len(positions)])
     assert_close(actual[0], positions + [size] * (len(actual[0]) - len(positions)))
     assert_close(actual[1], blocks + [-1] * (len(actual[1]) - len(blocks)))
@@ -74,8 +78,13 @@ class MoeAlignBlockSize(Record):
         room = ids["topk_ids"].numel() + experts * (block - 1)
         sizes = {"sorted_token_ids": room, "experts_ids": room // block, "num_tokens_post_pad": 1}
         outputs = {name: poisoned([size], draw.index_dtype()) for name, size in sizes.items()}
-        return ids | {"num_experts": experts, "block_size": block} | outputs
+        options = {"block_size": block, "ignore_invalid_experts": draw.flag()}
+        return ids | {"num_experts": experts} | options | outputs
 
     def verify(self, a: Values, r: Values) -> None:
         outputs = [r.sorted_token_ids, r.experts_ids, r.num_tokens_post_pad]
-        assert_aligned(outputs, _mapped_ids(a).flatten().tolist(), a.block_size)
+        if a.expert_map is None or a.ignore_invalid_experts:
+            assert_aligned(outputs, _mapped_ids(a).flatten().tolist(), a.block_size)
+        else:
+            ids = a.topk_ids.flatten().tolist()
+            assert_aligned(outputs, ids, a.block_size, a.expert_map.tolist())

@@ -86,8 +86,7 @@ class Dequantize(Record):
     def random(self, draw: Draw) -> Arguments:
         rows = (*draw.shape(0, 1, 3), draw.size(129, least=1))
         weight = _random_weight(draw, rows, draw.flag())
-        indices = draw.maybe(draw.indices(draw.shape(0, 2, 40), rows[0]))
-        indices = indices if len(rows) == 1 else None
+        indices = None if rows[1:] else draw.maybe(draw.indices(draw.shape(0, 2, 40), rows[0]))
         shape = (*(rows if indices is None else indices.shape), weight.codes.shape[-1])
         out = poisoned(shape, draw.float_dtype())
         return _packed(weight, draw) | {"indices": indices, "out": out}

@@ -1,4 +1,3 @@
-
 import torch
 
 from infini.ops._records import (

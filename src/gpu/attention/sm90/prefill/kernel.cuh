@@ -73,16 +73,16 @@ bool PlanHopper(const Attention::Args& args, int cluster_size, HopperParams& par
 
   const auto encode_cache = [&](CUtensorMap& map, const attention::Operand& cache, int dim) {
     return EncodeTensorMap<Element>(map, cache.data, dim,
-                           {{args.kv_tokens, cache.token_stride, box_keys},
-                            {args.num_kv_heads, cache.head_stride, 1},
-                            {args.kv_entries, cache.entry_stride, 1}});
+                                    {{args.kv_tokens, cache.token_stride, box_keys},
+                                     {args.num_kv_heads, cache.head_stride, 1},
+                                     {args.kv_entries, cache.entry_stride, 1}});
   };
   return encode_cache(params.k_map, args.k, args.head_dim) &&
          encode_cache(params.v_map, args.v, args.value_dim) &&
          EncodeTensorMap<Element>(params.q_map, args.q.data, args.head_dim,
-                         {{args.query_tokens, args.q.token_stride, kWarpgroupQueries},
-                          {args.num_heads, args.q.head_stride, 1},
-                          {args.query_offsets ? 1 : args.batch, args.q.entry_stride, 1}});
+                                  {{args.query_tokens, args.q.token_stride, kWarpgroupQueries},
+                                   {args.num_heads, args.q.head_stride, 1},
+                                   {args.query_offsets ? 1 : args.batch, args.q.entry_stride, 1}});
 }
 
 }  // namespace infini::ops::gpu::prefill

@@ -119,9 +119,9 @@ __device__ __forceinline__ Boxes LocateBoxes(const HopperParams& params, Tile& t
 
 // With `multicast` each block of the cluster fetches every second box, for both.
 template <int kRows, int kColumns>
-__device__ __forceinline__ void FetchBlock(SwizzledTile<Element, kRows, kColumns>& block, const CUtensorMap& map,
-                                           Mbarrier& full, Boxes boxes, int box_keys, int head,
-                                           bool multicast) {
+__device__ __forceinline__ void FetchBlock(SwizzledTile<Element, kRows, kColumns>& block,
+                                           const CUtensorMap& map, Mbarrier& full, Boxes boxes,
+                                           int box_keys, int head, bool multicast) {
   if (ElectOne()) full.ArriveExpectTx(sizeof(block));
 #pragma unroll 1
   for (int i = multicast ? ClusterRank() : 0; i * box_keys < kRows; i += multicast ? 2 : 1) {
@@ -132,7 +132,8 @@ __device__ __forceinline__ void FetchBlock(SwizzledTile<Element, kRows, kColumns
       for (int box = 0; box < kColumns / kSwizzleColumns<Element>; ++box) {
         const uint32_t address = SharedAddress(block.rows[box][i * box_keys]);
         if (multicast) {
-          TmaLoadMulticast(address, map, full, 0b11, box * kSwizzleColumns<Element>, token, head, entry);
+          TmaLoadMulticast(address, map, full, 0b11, box * kSwizzleColumns<Element>, token, head,
+                           entry);
         } else {
           TmaLoad(address, map, full, box * kSwizzleColumns<Element>, token, head, entry);
         }
@@ -143,7 +144,8 @@ __device__ __forceinline__ void FetchBlock(SwizzledTile<Element, kRows, kColumns
 
 // Zeroes the rows outside `[begin, end)`: they may hold NaN, which a weight of 0 does not hide.
 template <int kRows, int kColumns>
-__device__ __forceinline__ void KeepRows(SwizzledTile<Element, kRows, kColumns>& block, int begin, int end) {
+__device__ __forceinline__ void KeepRows(SwizzledTile<Element, kRows, kColumns>& block, int begin,
+                                         int end) {
   const int lane = threadIdx.x % 32;
 #pragma unroll 1
   for (int row = lane / 8; row < kRows; row += 4) {

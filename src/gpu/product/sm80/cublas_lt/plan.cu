@@ -2,70 +2,16 @@
 
 #include "gpu/product/sm80/cublas_lt/plan.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
-#include <string>
 #include <utility>
 
 #include "core/check.h"
 #include "gpu/base/per_device.h"
 #include "gpu/base/sm80/nvtx.h"
+#include "gpu/product/sm80/cublas_lt/library.h"
 
 namespace infini::ops::gpu {
 namespace {
-
-// The copy that is already loaded, else the one from pip beside this package, else the system's.
-// pip's comes before the system's because a PyTorch imported later will share it.
-void* OpenLibrary() {
-  const std::string major = std::to_string(CUBLAS_VER_MAJOR);
-  const std::string name = "libcublasLt.so." + major;
-  if (void* loaded = dlopen(name.c_str(), RTLD_NOW | RTLD_NOLOAD)) return loaded;
-  Dl_info self{};
-  if (dladdr(reinterpret_cast<void*>(&OpenLibrary), &self) != 0) {
-    const std::string path = self.dli_fname;  // <packages>/infini/ops/lib/libinfiniops.so
-    const std::string vendor = path.substr(0, path.rfind('/')) + "/../../../nvidia/";
-    for (const std::string& package : {"cu" + major, std::string("cublas")}) {
-      if (void* opened = dlopen(Join({vendor, package, "/lib/", name}).c_str(), RTLD_NOW)) {
-        return opened;
-      }
-    }
-  }
-  return dlopen(name.c_str(), RTLD_NOW);
-}
-
-struct Library {
-  template <typename Function>
-  Function* Find(const char* name) {
-    void* const found = is_complete ? dlsym(handle, name) : nullptr;
-    is_complete = found != nullptr;
-    return reinterpret_cast<Function*>(found);
-  }
-
-  void* handle = OpenLibrary();
-  bool is_complete = handle != nullptr;
-
-  // NOLINTBEGIN(bugprone-macro-parentheses): it expands to a declaration.
-#define INFINI_OPS_IMPORT(name) \
-  decltype(cublasLt##name)* name = Find<decltype(cublasLt##name)>("cublasLt" #name)
-  // NOLINTEND(bugprone-macro-parentheses)
-  INFINI_OPS_IMPORT(Create);
-  INFINI_OPS_IMPORT(GetStatusString);
-  INFINI_OPS_IMPORT(Matmul);
-  INFINI_OPS_IMPORT(MatmulAlgoGetHeuristic);
-  INFINI_OPS_IMPORT(MatmulDescInit_internal);
-  INFINI_OPS_IMPORT(MatmulDescSetAttribute);
-  INFINI_OPS_IMPORT(MatmulPreferenceInit_internal);
-  INFINI_OPS_IMPORT(MatmulPreferenceSetAttribute);
-  INFINI_OPS_IMPORT(MatrixLayoutInit_internal);
-  INFINI_OPS_IMPORT(MatrixLayoutSetAttribute);
-#undef INFINI_OPS_IMPORT
-};
-
-const Library& Lt() {
-  static const Library library;
-  return library;
-}
 
 void Check(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS) {
@@ -148,7 +94,7 @@ void MarkOutput(const Context& context, const LtProblem& p) {
 
 std::optional<LtPlan> LtPlan::Make(const Context& context, const LtProblem& p) {
   const RelaxedCapture relaxed;  // The library allocates when it starts.
-  if (p.k == 0 || !Lt().is_complete) return std::nullopt;
+  if (p.k == 0 || !HasCublasLt()) return std::nullopt;
   LtPlan plan(p);
   const auto a_operation = Describe(plan.a_, p.input_type, p.a, p.batch, p.m, p.k);
   const auto b_operation = Describe(plan.b_, p.input_type, p.b, p.batch, p.k, p.n);

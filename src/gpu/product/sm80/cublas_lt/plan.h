@@ -1,6 +1,6 @@
 #pragma once
 
-// Products through cuBLASLt, which is loaded on first use and never linked.
+// Products through cuBLASLt.
 
 #include <cublasLt.h>
 
