@@ -1,7 +1,7 @@
 # The PyTorch backend, a plug-in beside the core. Without WITH_TORCH a Python package still gets
 # the operators' names, and the sources from which `python -m infini.ops build-torch` builds it.
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 
 set(platform cpu)
 if(accelerator)

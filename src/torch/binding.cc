@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/data_types.h"
 #include "core/operands.h"
 #include "core/schema.h"
 #include "torch/call.h"
@@ -34,10 +35,41 @@ at::Tensor EmptyLike(const Tensor& like) {
                    at::TensorOptions(ToAten(like.device())).dtype(ToScalarType(like.dtype())));
 }
 
+at::Tensor ShareContiguous(const Tensor& tensor) { return Borrow(tensor).contiguous(); }
+
+bool HasWord(std::string_view name, std::string_view word) {
+  return name.find(word) != std::string_view::npos;
+}
+
+bool HoldsIndices(const Parameter& parameter, const Tensor& tensor) {
+  return !parameter.is_mutable && IsInteger(tensor.dtype()) && parameter.name != "input" &&
+         parameter.name != "source";
+}
+
+// Torch adds no wide unsigned integers, and the signed ones wrap around to the same bits.
+bool HasOneWideUnsignedType(const Arguments& arguments) {
+  const Tensor input = arguments["input"];
+  const DataType dtype = input.dtype();
+  return (dtype == DataType::kUInt16 || dtype == DataType::kUInt32 || dtype == DataType::kUInt64) &&
+         AllTensors(arguments, [&](auto&, const Tensor& each) { return each.dtype() == dtype; });
+}
+
+void ViewAsSigned(torch::jit::Stack& stack) {
+  for (c10::IValue& value : stack) {
+    if (!value.isTensor()) continue;
+    const std::int64_t bytes = value.toTensor().element_size();
+    value = value.toTensor().view(bytes == 2 ? c10::kShort : bytes == 4 ? c10::kInt : c10::kLong);
+  }
+}
+
 }  // namespace
 
 Binding::Binding(const AtenRow& row, const Schema& schema)
-    : row_(row), op_(c10::Dispatcher::singleton().findSchemaOrThrow(row.name, row.overload)) {
+    : row_(row),
+      op_(c10::Dispatcher::singleton().findSchemaOrThrow(row.name, row.overload)),
+      is_addition_(schema.name == "add"),
+      trusts_layouts_(HasWord(row.name, "_backward") || HasWord(row.name, "_convert_indices") ||
+                      HasWord(row.name, "take_along_dim")) {
   for (const c10::Argument& argument : op_.schema().arguments()) {
     sources_.push_back(schema.Find(argument.name() == "self" ? "input" : argument.name()));
   }
@@ -61,6 +93,9 @@ Binding::WrittenList Binding::Call(const Arguments& arguments, TensorMaker alloc
       if (is_read_too && !StillViews(tensor, target)) tensor.copy_(Borrow(target));
       return written.emplace_back(Written{parameters[i].name, &target, std::move(tensor)}).tensor;
     };
+    const auto read = [&](const Tensor& input) {
+      return NeedsContiguous(parameters[i], input) ? ShareContiguous(input) : Share(input);
+    };
     if (row_.form == Form::kOnCopy && stack.empty()) {
       const Tensor& input = arguments.at(i).tensor();
       const Tensor& out = arguments.at(first_output).tensor();
@@ -72,9 +107,14 @@ Binding::WrittenList Binding::Call(const Arguments& arguments, TensorMaker alloc
       written.push_back({"out", &out, allocate(out).copy_(Borrow(input))});
       stack.emplace_back(written.back().tensor);
     } else {
-      stack.push_back(
-          ToIValue(arguments, i, parameters[i].is_mutable ? TensorMaker(write) : Share));
+      stack.push_back(ToIValue(arguments, i,
+                               parameters[i].is_mutable ? TensorMaker(write) : TensorMaker(read)));
     }
+  }
+
+  if (is_addition_ && HasOneWideUnsignedType(arguments)) {
+    Check(arguments);  // A resized view would go unnoticed.
+    ViewAsSigned(stack);
   }
 
   const NoResizeWarning quiet;
@@ -99,8 +139,26 @@ Binding::WrittenList Binding::Call(const Arguments& arguments, TensorMaker alloc
   return written;
 }
 
+bool Binding::NeedsContiguous(const Parameter& parameter, const Tensor& input) const {
+  return !row_.is_pointwise && (trusts_layouts_ || HoldsIndices(parameter, input));
+}
+
+// ATen's kernels find a bad index on the CPU, and some a wrong dtype of `out`, only halfway.
+bool Binding::MayRaiseAfterWriting(const Arguments& arguments) const {
+  if (row_.is_pointwise || row_.form != Form::kOut) return false;
+  std::optional<DataType> input_dtype;
+  bool is_first_output = true;
+  return !AllTensors(arguments, [&](const Parameter& parameter, const Tensor& tensor) {
+    if (!input_dtype) input_dtype = tensor.dtype();
+    if (!parameter.is_mutable)
+      return tensor.device() != Device() || !HoldsIndices(parameter, tensor);
+    return !std::exchange(is_first_output, false) || tensor.dtype() == *input_dtype;
+  });
+}
+
 bool Binding::CanWriteDirectly(const Arguments& arguments) const {
   if (row_.form != Form::kOut && row_.form != Form::kInPlace) return false;
+  if (MayRaiseAfterWriting(arguments)) return false;
   if (uses_scratch_.load(std::memory_order_relaxed)) return false;
   return AllTensors(arguments, [&](const Parameter& parameter, const Tensor& output) {
     if (!parameter.is_mutable) return true;

@@ -53,12 +53,16 @@ class Binding {
 
   // `allocate` gives the tensor that ATen is to write in place of one of ours.
   WrittenList Call(const Arguments& arguments, TensorMaker allocate) const;
+  bool NeedsContiguous(const Parameter& parameter, const Tensor& input) const;
+  bool MayRaiseAfterWriting(const Arguments& arguments) const;
   bool CanWriteDirectly(const Arguments& arguments) const;
   bool TryDirectly(const Arguments& arguments) const;
   void RunStaged(const Arguments& arguments) const;
 
   const AtenRow& row_;
   c10::OperatorHandle op_;
+  bool is_addition_;
+  bool trusts_layouts_;       // Its kernel may ignore or refuse its inputs' strides.
   std::vector<int> sources_;  // For each ATen argument our parameter, or -1 if it is hidden.
   // Set once ATen has needed to reshape an output of the right shape, which costs an exception.
   mutable std::atomic<bool> uses_scratch_ = false;

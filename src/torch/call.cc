@@ -1,6 +1,7 @@
 #include "torch/call.h"
 
 #include <ATen/Context.h>
+#include <ATen/Parallel.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
@@ -8,6 +9,7 @@
 #include <new>
 
 #include "core/check.h"
+#include "core/fork.h"
 #include "torch/cpu/c10.h"
 #include "torch/on_stream.h"
 
@@ -36,6 +38,22 @@ c10::Storage StorageOn(void* data, std::int64_t count, c10::ScalarType dtype, c1
   const std::size_t bytes = static_cast<std::size_t>(count) * c10::elementSize(dtype);
   return {c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(data, device)};
 }
+
+// ATen would wait for ever for the threads of a forked child's parent.
+class OneThreadAfterFork {
+ public:
+  OneThreadAfterFork() : threads_(InForkedChild() ? at::get_num_threads() : 1) {
+    if (threads_ > 1) at::set_num_threads(1);
+  }
+  ~OneThreadAfterFork() {
+    if (threads_ > 1) at::set_num_threads(threads_);
+  }
+  OneThreadAfterFork(const OneThreadAfterFork&) = delete;
+  OneThreadAfterFork& operator=(const OneThreadAfterFork&) = delete;
+
+ private:
+  int threads_;
+};
 
 Error::Kind KindOf(const c10::Error& error) {
   if (dynamic_cast<const c10::IndexError*>(&error)) return Error::Kind::kBadIndex;
@@ -66,6 +84,7 @@ void CallTorch(const Context& context, c10::function_ref<void()> body) {
     const c10::InferenceMode no_autograd;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     if (context.device.type() == Device::Type::kCpu) {
+      const OneThreadAfterFork one_thread;
       OnStream<Device::Type::kCpu>(0, stream, body);
     } else {
       // Torch may not have met the device yet: the tensors need not be its own.

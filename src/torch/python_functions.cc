@@ -26,6 +26,7 @@
 #include "core/check.h"
 #include "core/schema.h"
 #include "torch/boxing.h"
+#include "torch/reduced_loss.h"
 #include "torch/slots.h"
 #include "torch/tensors.h"
 
@@ -84,7 +85,8 @@ class PythonFunction final : public Overload {
   void Call(const Context& context, const Arguments& arguments) const override {
     if (context.check_only) return;
     const at::Tensor result = function_(AtenArguments(arguments));
-    const Tensor out = arguments["out"];
+    Tensor out = arguments["out"];
+    if (result.dim() == 0 && arguments.Has("reduction")) out = PlaceOfReducedLoss(arguments, out);
     RequireFits("out", out, result);
     Store(result, out);
   }

@@ -74,8 +74,30 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, equal_nan=True)
 
 
+def spread(value):
+    """The same values with gaps between them, and the last dimension outermost."""
+    if not torch.is_tensor(value) or value.ndim == 0:
+        return value
+    memory = value.new_zeros(*reversed(value.shape), 2)[..., 0]
+    return memory.permute(*reversed(range(value.ndim))).copy_(value)
+
+
+def is_random(entry):
+    """Then it draws in the order of memory, and other numbers for another dtype."""
+    packet = getattr(torch.ops.aten, entry["aten_name"])
+    overload = getattr(packet, entry["overload_name"] or "default")
+    return torch.Tag.nondeterministic_seeded in overload.tags
+
+
+# A result of these rightly depends on how the input lies in memory, such as the LU factors of a
+# matrix or of its transpose.
+READS_LAYOUT = {"as_strided_copy", "set", "internal_linalg_det", "internal_linalg_slogdet"}
+
+
 def check_results(entry, sample, order, step=1):
     inputs = clone(sample.inputs)
+    if step > 1 and entry["name"] not in READS_LAYOUT and not is_random(entry):
+        inputs = tree_map(spread, inputs)
     guarded = tree_map(lambda result: Guarded.like(result, step=step), sample.results)
     outputs = tree_map(lambda g: g.view, guarded)
     call(entry, [inputs[name] for name in order], outputs)
@@ -136,6 +158,22 @@ def check_wrong_shapes(entry, sample):
                 pytest.fail(f"took {shape} for output {wrong} of shape {list(result.shape)}")
 
 
+def check_wider_out(entry, sample):
+    """An fp64 `out` for an fp32 result is either refused untouched or right."""
+    result = sample.results[0] if len(sample.results) == 1 else None
+    if not torch.is_tensor(result) or result.dtype != torch.float32:
+        return
+    if is_random(entry) or is_undefined(entry, "out", sample):
+        return
+    out = Guarded.like(result.double())
+    try:
+        call(entry, clone(sample.inputs).values(), [out.view])
+    except infini.ops.Error:
+        assert out.is_untouched()
+    else:
+        torch.testing.assert_close(out.view.float(), result, equal_nan=True, rtol=1e-3, atol=1e-4)
+
+
 def check_out_as_input(entry, sample):
     """Where an input could be the output, the call is either refused or right."""
     if len(sample.results) != 1 or not torch.is_tensor(result := sample.results[0]):
@@ -180,6 +218,7 @@ def check_schema(entry, found):
         check_results(entry, sample, list(sample.inputs))
         check_results(entry, sample, tensors_first(entry), step=2)
     check_wrong_shapes(entry, largest)
+    check_wider_out(entry, largest)
     check_out_as_input(entry, largest)
     check_class(entry, largest)
     if entry["aten_name"].endswith("_"):
