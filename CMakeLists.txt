@@ -1,15 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(InfiniOps VERSION 0.1.0 LANGUAGES CXX)
 
-find_program(NVIDIA_SMI nvidia-smi)
-find_program(NVCC nvcc PATHS /usr/local/cuda/bin)
-set(has_nvidia OFF)
-if(NVIDIA_SMI AND NVCC)
-  execute_process(COMMAND ${NVIDIA_SMI} -L OUTPUT_VARIABLE gpus ERROR_QUIET)
-  if(gpus MATCHES "GPU 0")
-    set(has_nvidia ON)
-  endif()
-endif()
+include(cmake/NvidiaDetection.cmake)
 
 option(WITH_CPU "Build the CPU kernels" ON)
 option(WITH_NVIDIA "Build the NVIDIA kernels" ${has_nvidia})

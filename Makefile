@@ -118,7 +118,7 @@ install-dev: $(VENV)/dev-tools
 	$(INSTALL) -Ccmake.define.WITH_TORCH=ON -Ccmake.define.WITH_TESTS=ON .
 
 $(VENV)/tools:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "infiniops needs Python 3.11 or later: make PYTHON=...")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "infiniops needs Python 3.10 or later: make PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) cmake ninja nanobind scikit-build-core
 	touch $@

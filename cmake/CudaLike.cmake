@@ -86,24 +86,30 @@ if(WITH_METAX)
 endif()
 
 if(WITH_MOORE)
-  set(MOORE_ARCH 31 CACHE STRING "The Moore Threads architecture: 21, 22 or 31")
+  set(MOORE_ARCH 31 CACHE STRING "The Moore Threads architecture: 31 or later")
+  if(MOORE_ARCH LESS 31)
+    message(FATAL_ERROR "MOORE_ARCH must be 31 or later, got ${MOORE_ARCH}: there a shuffle does "
+                        "not span a warp, and sums would be wrong")
+  endif()
   find_vendor_sdk(WITH_MOORE MUSA_ROOT ENVIRONMENT MUSA_HOME MUSA_PATH DEFAULT /usr/local/musa
                   COMPILERS bin/mcc)
-  set(warp_size 32)
-  if(MOORE_ARCH LESS_EQUAL 22)
-    set(warp_size 128)
-  endif()
   # mcc does not always find the C++ library that the rest is compiled against.
   set(folders ${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES})
   list(FILTER folders INCLUDE REGEX "c\\+\\+")
   list(TRANSFORM folders PREPEND -idirafter)
-  add_cuda_like_platform(moore ROOT ${MUSA_ROOT} WARP_SIZE ${warp_size} LIBRARIES musart musa mublas
+  add_cuda_like_platform(moore ROOT ${MUSA_ROOT} WARP_SIZE 32 LIBRARIES musart musa mublas
     COMMAND ${compiler} -x musa --cuda-gpu-arch=mp_${MOORE_ARCH} ${folders} -fPIC)
 endif()
 
 if(WITH_HYGON)
-  set(HYGON_ARCH gfx906 CACHE STRING "The Hygon architecture")
   find_vendor_sdk(WITH_HYGON DTK_ROOT DEFAULT /opt/dtk COMPILERS cuda/bin/nvcc cuda/cuda*/bin/nvcc)
+  find_program(ROCMINFO rocminfo HINTS ${DTK_ROOT}/bin)
+  set(agents "")
+  if(ROCMINFO)
+    execute_process(COMMAND ${ROCMINFO} OUTPUT_VARIABLE agents ERROR_QUIET)
+  endif()
+  string(REGEX MATCH "gfx[0-9a-f]+" architecture "${agents} gfx936")
+  set(HYGON_ARCH ${architecture} CACHE STRING "The Hygon architecture: this machine's, or gfx936")
   cmake_path(GET compiler PARENT_PATH tools)
   cmake_path(GET tools PARENT_PATH toolkit)
   add_cuda_like_platform(hygon ROOT ${toolkit} WARP_SIZE 64 LIBRARIES cudart cublas

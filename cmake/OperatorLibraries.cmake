@@ -20,6 +20,10 @@ function(add_library_platform name root)
   target_include_directories(infiniops_${lower} SYSTEM PRIVATE ${sdk}/include)
   target_compile_definitions(infiniops_${lower} PRIVATE
     INFINI_OPS_COMPOSED_RUNTIME=<runtime/${lower}.h> INFINI_OPS_COMPOSED_PLATFORM=k${name})
+  # Ascend's libopapi is giving way to these two, and cannot be mixed with them.
+  if(EXISTS ${sdk}/lib64/libopapi_math.so AND EXISTS ${sdk}/lib64/libopapi_nn.so)
+    list(TRANSFORM arg_LIBRARIES REPLACE "^opapi$" "opapi_math;opapi_nn")
+  endif()
   foreach(library IN LISTS arg_LIBRARIES)
     if(NOT EXISTS ${sdk}/lib64/lib${library}.so)
       message(FATAL_ERROR "The SDK in ${sdk} has no lib64/lib${library}.so")

@@ -1,4 +1,4 @@
-// composed/vendor.h in CNNL, the operator library of Cambricon's Neuware.
+// composed/vendor.h in CNNL 2.0, the operator library of Cambricon's Neuware.
 
 #include <cnnl.h>
 
@@ -150,12 +150,14 @@ void Multiply(Call& call, const Tensor& input, const Tensor& other, const Tensor
 }
 
 void Activate(Call& call, Activation function, const Tensor& input, const Tensor& out) {
-  const cnnlActivationMode_t mode = ModeOf(function);
   const Owned<cnnlCreateActivationDescriptor, cnnlDestroyActivationDescriptor> activation;
-  INFINI_OPS_CNNL(cnnlSetActivationDescriptor_v6, activation, mode, CNNL_ACTIVATION_HIGH_PRECISION,
-                  CNNL_PROPAGATE_NAN, /*coef=*/0.0F, /*sliced_dim=*/0, /*gamma=*/0.0F,
-                  /*scale=*/0.0F,
-                  /*is_result=*/false, /*approximate=*/function == Activation::kGeluTanh);
+  const auto set = [&](auto attribute, auto value) {
+    INFINI_OPS_CNNL(cnnlSetActivationDescAttr, activation, attribute, &value, sizeof(value));
+  };
+  set(CNNL_ACTIVATION_MODE, ModeOf(function));
+  set(CNNL_ACTIVATION_PREFERENCE, CNNL_COMPUTATION_HIGH_PRECISION);
+  set(CNNL_ACTIVATION_NAN_PROP, CNNL_PROPAGATE_NAN);
+  set(CNNL_ACTIVATION_APPROXIMATE, function == Activation::kGeluTanh);
   const Layout vector(out);
   INFINI_OPS_CNNL(cnnlActivationForward, HandleOf(call), activation, nullptr, vector, input.data(),
                   nullptr, vector, out.data());
@@ -172,10 +174,10 @@ void MultiplyMatrices(Call& call, const Tensor& a, const Tensor& b, const Tensor
   const bool is_transposed = !b.IsContiguous();
   set(CNNL_MATMUL_DESC_TRANSB, is_transposed ? 1 : 0);
   set(CNNL_MATMUL_ALLOW_TF32, 0);
+  set(CNNL_MATMUL_DESC_COMPUTE_TYPE, CNNL_DTYPE_FLOAT);
   const Layout left(a);
   const Layout right(is_transposed ? Transpose(b, 1, 2) : b);
   const Layout result(out);
-  INFINI_OPS_CNNL(cnnlSetTensorDescriptorOnchipDataType, result, CNNL_DTYPE_FLOAT);
 
   cnnlMatMulHeuristicResult_t best = heuristic;
   int count = 0;

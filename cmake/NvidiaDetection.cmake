@@ -1,0 +1,55 @@
+# Sets `has_nvidia`, which is the default of WITH_NVIDIA, and `gpu_architectures`: those of this
+# machine's GPUs that the kernels serve.
+
+find_program(NVIDIA_SMI nvidia-smi)
+find_program(NVCC nvcc PATHS /usr/local/cuda/bin)
+set(nvcc ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} ${NVCC})
+list(GET nvcc 0 nvcc)
+
+# Sets `variable` to the architectures from sm_80 on that nvcc can compile for.
+function(list_nvcc_architectures variable)
+  execute_process(COMMAND ${nvcc} --list-gpu-code OUTPUT_VARIABLE codes ERROR_QUIET)
+  string(REGEX MATCHALL "[89][0-9]|[1-9][0-9][0-9]" codes "${codes}")
+  set(${variable} ${codes} PARENT_SCOPE)
+endfunction()
+
+# Sets `variable` to why this machine's GPUs cannot be built for, or to nothing.
+function(find_obstacle variable)
+  execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE version ERROR_QUIET)
+  string(REGEX MATCH "release ([0-9.]+)" _ "${version}")
+  set(version ${CMAKE_MATCH_1})
+  list_nvcc_architectures(known)
+  set(unknown ${gpu_architectures})
+  list(REMOVE_ITEM unknown ${known} "")
+  set(obstacle "")
+  if(NOT gpu_architectures)
+    set(obstacle "its GPU is older than Ampere (compute capability 8.0)")
+  elseif(NOT version)
+    set(obstacle "it has no nvcc")
+  elseif(version VERSION_LESS 12.0)
+    set(obstacle "its nvcc ${version} is older than 12.0")
+  elseif(unknown AND NOT INFINI_OPS_CUDA_ARCHITECTURES AND NOT CMAKE_CUDA_ARCHITECTURES)
+    set(obstacle "its nvcc ${version} is too old for sm_${unknown}")
+  endif()
+  set(${variable} "${obstacle}" PARENT_SCOPE)
+endfunction()
+
+set(gpus "")
+set(gpu_architectures "")
+if(NVIDIA_SMI)
+  execute_process(COMMAND ${NVIDIA_SMI} -L OUTPUT_VARIABLE gpus ERROR_QUIET)
+  execute_process(COMMAND ${NVIDIA_SMI} --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE capabilities ERROR_QUIET)
+  string(REGEX MATCHALL "([89]|[1-9][0-9])\\.[0-9]" gpu_architectures "${capabilities}")
+  string(REPLACE "." "" gpu_architectures "${gpu_architectures}")
+endif()
+
+set(has_nvidia OFF)
+if(gpus MATCHES "GPU 0" AND NOT DEFINED WITH_NVIDIA)
+  find_obstacle(obstacle)
+  if(obstacle)
+    message(WARNING "Building without this machine's NVIDIA GPU, because ${obstacle}")
+  else()
+    set(has_nvidia ON)
+  endif()
+endif()
