@@ -14,12 +14,32 @@ from benchmarks import suites
 from benchmarks.bench import Bench, Result
 from infini.ops import _core
 
-SUITES = sorted(module.name for module in pkgutil.iter_modules(suites.__path__))
+_PREFIX = f"{suites.__name__}."
+SUITES = sorted(
+    module.name.removeprefix(_PREFIX)
+    for module in pkgutil.walk_packages(suites.__path__, _PREFIX)
+    if not module.ispkg
+)
+_OTHER_NAMES = {
+    "decode_attention": "attention.decode",
+    "norms": "norm",
+    "positions": "cache",
+    "prefill_attention": "attention.prefill",
+    "products": "product.dense",
+}
+
+
+def suites_named(name: str) -> list[str]:
+    """One suite, or all of a family."""
+    name = _OTHER_NAMES.get(name, name)
+    return [suite for suite in SUITES if name in (suite, suite.partition(".")[0])]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument(
+        "suites", nargs="*", help=f"any of {', '.join(SUITES)}, or a family (default: all)"
+    )
     default_device = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device)
     parser.add_argument("--only", default="", help="a pattern that 'operator case' must contain")
@@ -34,8 +54,9 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.load and not arguments.plot:
         parser.error("--load needs --plot")
-    for name in set(arguments.suites) - set(SUITES):
-        parser.error(f"there is no suite {name!r}; choose from {', '.join(SUITES)}")
+    for name in arguments.suites:
+        if not suites_named(name):
+            parser.error(f"there is no suite {name!r}; choose from {', '.join(SUITES)}")
     return arguments
 
 
@@ -62,7 +83,8 @@ def main() -> None:
     bench = Bench(device, arguments.quick, arguments.only)
     with torch.inference_mode():
         for name in arguments.suites or SUITES:
-            importlib.import_module(f"benchmarks.suites.{name}").run(bench)
+            for suite in suites_named(name):
+                importlib.import_module(_PREFIX + suite).run(bench)
     if arguments.json:
         results = [dataclasses.asdict(result) for result in bench.results]
         report = {"machine": machine, "torch": torch.__version__, "results": results}

@@ -9,12 +9,31 @@ from typing import Any
 import torch
 
 from benchmarks import timing
+from infini.ops._records import Cost, records
+from infini.ops._records.record import values_of
 
 OURS = "infini"
 
 # Enough inputs to overflow any L2 or L3 cache, but no more calls than a graph times well.
 _ROTATED_BYTES = 300e6
 _MOST_INPUT_SETS = 64
+# Above this, a call is reported by its arithmetic and not by its bytes.
+_FLOPS_PER_BYTE = 100
+
+CostOf = Callable[..., Cost]
+
+
+def cost_of(operator: str, *names: str, **options: object) -> CostOf:
+    """The cost that the operator's record gives, for inputs that have `names` in its schema.
+
+    An input whose name is empty or left out is no argument. `options` are further arguments.
+    """
+
+    def cost(*inputs: object) -> Cost:
+        arguments = {name: value for name, value in zip(names, inputs, strict=False) if name}
+        return records()[operator].cost(values_of(operator, arguments | options))
+
+    return cost
 
 
 @dataclasses.dataclass
@@ -81,9 +100,8 @@ class Bench:
         make_inputs: Callable[[], tuple[Any, ...]],
         contenders: Mapping[str, Callable[..., object]],
         check: Callable[..., object],
+        cost: CostOf | None = None,
         *,
-        bytes_moved: float = 0,
-        flops: float = 0,
         ceiling: str = "copy",
     ) -> None:
         """Times `contender(*inputs)` for each, after `check(*inputs)` has verified ours."""
@@ -91,6 +109,11 @@ class Bench:
             return
         check(*make_inputs())
         inputs = [make_inputs()]
+        bytes_moved, flops = cost(*inputs[0]) if cost else Cost(0)
+        if flops > _FLOPS_PER_BYTE * bytes_moved:
+            bytes_moved = 0
+        else:
+            flops = 0
         size = sum(x.nbytes for x in inputs[0] if isinstance(x, torch.Tensor))
         while len(inputs) * size < _ROTATED_BYTES and len(inputs) < _MOST_INPUT_SETS:
             inputs.append(make_inputs())

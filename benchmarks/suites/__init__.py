@@ -1,1 +1,1 @@
-"""One module per family of operators, each with `run(bench)`."""
+"""One module or folder for each family, and some for models. A suite has `run(bench)`."""

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.bench import OURS, Bench
+from benchmarks.bench import OURS, Bench, cost_of
 from infini import ops
+from infini.ops._records import Cost
 
 VOCABULARY = 128256
 
@@ -24,7 +25,6 @@ def compare(
     make_inputs: Callable[[], tuple[Tensor, ...]],
     ours: Callable[..., object],
     formula: Formula,
-    bytes_moved: int,
 ) -> None:
     """The last input is the output. `formula` gives the result, there or in a new tensor."""
 
@@ -36,7 +36,11 @@ def compare(
     contenders = {OURS: ours, "eager": formula}
     if formula is gated:
         contenders |= bench.compiled(formula)
-    bench.compare(name, case, make_inputs, contenders, check, bytes_moved=bytes_moved)
+
+    def cost(*tensors: Tensor) -> Cost:
+        return cost_of(name, "input", "out")(list(tensors[:-1]), tensors[-1])
+
+    bench.compare(name, case, make_inputs, contenders, check, cost)
 
 
 def compare_all(bench: Bench, tokens: int, hidden: int, inner: int, dtype: torch.dtype) -> None:
@@ -48,7 +52,6 @@ def compare_all(bench: Bench, tokens: int, hidden: int, inner: int, dtype: torch
             lambda: tuple(bench.randn(tokens, width, dtype=dtype) for width in widths),
             ours,
             formula,
-            tokens * sum(widths) * dtype.itemsize,
         )
 
     run("add", [hidden] * 3, ops.add, lambda x, y, out: torch.add(x, y, out=out))
@@ -78,7 +81,6 @@ def compare_cast(bench: Bench, tokens: int) -> None:
         lambda: (bench.randn(tokens, 4096), bench.randn(tokens, 4096, dtype=torch.float32)),
         ops.cast,
         lambda x, out: out.copy_(x),
-        tokens * 4096 * 6,
     )
 
 
@@ -97,7 +99,6 @@ def compare_embedding(bench: Bench, tokens: int) -> None:
         ),
         lambda ids, out: ops.embedding(weight, ids, out),
         lambda ids, out: torch.index_select(weight, 0, ids, out=out),
-        tokens * 4096 * 4,
     )
 
 

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from benchmarks.bench import OURS, Bench
+from benchmarks.bench import OURS, Bench, cost_of
 from infini import ops
 
 EXPERTS, TOP_K, HIDDEN, BLOCK_SIZE = 128, 8, 2048, 64  # Qwen3-30B-A3B
@@ -63,9 +63,10 @@ def compare(bench: Bench, tokens: int) -> None:
     case = f"{tokens} tokens, {TOP_K} of {EXPERTS}"
     contenders = {OURS: our_route, "eager": torch_route, **bench.compiled(torch_route)}
     bench.compare("topk_softmax", case, route_inputs, contenders, check_route)
-    size = tokens * (TOP_K + 1) * HIDDEN * 2
     contenders = {OURS: ops.moe_sum, "eager": torch_sum}
-    bench.compare("moe_sum", case, sum_inputs, contenders, check_sum, bytes_moved=size)
+    bench.compare(
+        "moe_sum", case, sum_inputs, contenders, check_sum, cost_of("moe_sum", "input", "output")
+    )
     contenders = {OURS: our_align, "argsort": torch_sort}
     bench.compare("moe_align_block_size", case, align_inputs, contenders, check_align)
 

@@ -3,7 +3,7 @@ import functools
 import torch
 from torch import Tensor
 
-from benchmarks.bench import OURS, Bench
+from benchmarks.bench import OURS, Bench, cost_of
 from infini import ops
 
 TOP_P = 0.9
@@ -52,7 +52,7 @@ def compare(
         make_inputs,
         {OURS: ours, "sort": functools.partial(sample_by_sorting, k=k)},
         check,
-        bytes_moved=batch * vocabulary * dtype.itemsize,
+        cost_of("top_k_top_p_sample_infinilm", "logits", "out"),
         ceiling="read",
     )
 

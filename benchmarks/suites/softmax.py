@@ -3,7 +3,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from benchmarks.bench import OURS, Bench
+from benchmarks.bench import OURS, Bench, cost_of
 from infini import ops
 
 SCALE = 1.25
@@ -52,7 +52,7 @@ def compare(
         lambda: (bench.randn(*shape, dtype=dtype), bench.randn(*shape, dtype=dtype)),
         {OURS: ours, "eager": peer, **bench.compiled(peer)},
         check,
-        bytes_moved=2 * torch.Size(shape).numel() * dtype.itemsize,
+        cost_of("softmax", "input", "out"),
     )
 
 
@@ -74,7 +74,7 @@ def compare_argmax(bench: Bench, batch: int, dtype: torch.dtype) -> None:
         make_inputs,
         {OURS: ours, "eager": lambda x, out: torch.argmax(x, -1, out=out)},
         check,
-        bytes_moved=batch * 128256 * dtype.itemsize,
+        cost_of("argmax", "input", "out"),
         ceiling="read",
     )
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.bench import OURS, Bench
+from benchmarks.bench import OURS, Bench, cost_of
 from infini import ops
 
 PAGE = 16
@@ -81,15 +81,10 @@ def compare(bench: Bench, case: Case) -> None:
         contenders["flash"] = peer(SDPBackend.FLASH_ATTENTION, case)
         if bench.device == "cuda":
             contenders["cudnn"] = peer(SDPBackend.CUDNN_ATTENTION, case)
-    size = 2 * sum(case.lengths) * case.kv_heads * case.dim * cache_dtype.itemsize
+    names = "q", "k_cache", "v_cache", "block_table", "cache_seqlens", "out"
+    cost = cost_of("flash_attn_with_kvcache", *names)
     bench.compare(
-        "decode_attention",
-        str(case),
-        make_inputs,
-        contenders,
-        check,
-        bytes_moved=size,
-        ceiling="read",
+        "decode_attention", str(case), make_inputs, contenders, check, cost, ceiling="read"
     )
 
 

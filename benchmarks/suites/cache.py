@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from benchmarks.bench import OURS, Bench
+from benchmarks.bench import OURS, Bench, cost_of
 from infini import ops
 
 PAGE_SIZE = 16
@@ -86,9 +86,7 @@ class Layer:
         rotation = positions, q, k, v, self.head_size, self.table, True
         ops.rotary_embedding_and_cache(*rotation, slots, None, None, "auto", k_cache, v_cache)
 
-    def compare(
-        self, name: str, ours: Callable[..., object], peer: Callable[..., object], heads_moved: int
-    ) -> None:
+    def compare(self, name: str, ours: Callable[..., object], peer: Callable[..., object]) -> None:
         def check(*inputs: Tensor) -> None:
             expected = [x.clone() for x in inputs]
             peer(*expected)
@@ -106,16 +104,14 @@ class Layer:
             contenders = {OURS: ours, "unfused": peer}
         else:
             contenders = {OURS: ours, "eager": peer, **self.bench.compiled(peer)}
-        size = self.tokens * heads_moved * self.head_size * self.dtype.itemsize
-        self.bench.compare(name, case, self.make_inputs, contenders, check, bytes_moved=size)
+        cost = cost_of(name, "positions", "slot_mapping", "query", "key", "value", "key_cache")
+        self.bench.compare(name, case, self.make_inputs, contenders, check, cost)
 
     def compare_all(self) -> None:
-        turned, cached = 2 * (self.heads + self.kv_heads), 4 * self.kv_heads
-        self.compare("rotary_embedding", self.our_rotary, self.torch_rotary, turned)
-        self.compare("reshape_and_cache_flash", self.our_flash, self.torch_flash, cached)
-        self.compare("reshape_and_cache", self.our_paged, self.torch_paged, cached)
-        fused = turned + cached - self.kv_heads
-        self.compare("rotary_embedding_and_cache", self.our_fused, self.our_pair, fused)
+        self.compare("rotary_embedding", self.our_rotary, self.torch_rotary)
+        self.compare("reshape_and_cache_flash", self.our_flash, self.torch_flash)
+        self.compare("reshape_and_cache", self.our_paged, self.torch_paged)
+        self.compare("rotary_embedding_and_cache", self.our_fused, self.our_pair)
 
 
 def run(bench: Bench) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.bench import OURS, Bench
+from benchmarks.bench import OURS, Bench, cost_of
 from infini import ops
 from infini.ops import _core
 
@@ -110,10 +110,12 @@ def compare(bench: Bench, case: Case) -> None:
             contenders["cudnn"] = peer(SDPBackend.CUDNN_ATTENTION, case, mask)
         if mask is None and not (on_hopper_path and bench.quick):
             contenders["flash"] = peer(SDPBackend.FLASH_ATTENTION, case, mask)
-    flops = (2 if case.causal else 4) * case.tokens * case.length * case.heads * case.dim
+    ends = torch.arange(0, case.tokens + 1, case.length)
+    options = {"cu_seqlens_q": ends, "cu_seqlens_k": ends, "causal": case.causal}
+    cost = cost_of("flash_attn_varlen_func", "q", "k", "v", "out", **options)
     _core.force_level(bench.device, case.level)
     try:
-        bench.compare("prefill_attention", str(case), make_inputs, contenders, check, flops=flops)
+        bench.compare("prefill_attention", str(case), make_inputs, contenders, check, cost)
     finally:
         _core.force_level(bench.device, None)
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from benchmarks.bench import OURS, Bench
+from benchmarks.bench import OURS, Bench, cost_of
 from infini import ops
 
 # n and k: Llama-3-8B's four products, then two of Qwen2-7B's, whose sizes are not powers of two.
@@ -43,8 +43,7 @@ def compare_linear(bench: Bench, rows: int, n: int, k: int, dtype: torch.dtype) 
         make_inputs,
         {OURS: our_linear, peer: lambda x, weight, out: torch.mm(x, weight.T, out=out)},
         check,
-        bytes_moved=(n * k + rows * (n + k)) * dtype.itemsize if rows <= 64 else 0,
-        flops=2 * rows * n * k if rows > 64 else 0,
+        cost_of("linear", "input", "weight", "out"),
         ceiling="read",
     )
 
@@ -76,8 +75,7 @@ def compare_gated(bench: Bench, rows: int, n: int, k: int) -> None:
         make_inputs,
         {OURS: fused, "unfused": unfused, "eager": eager},
         check,
-        bytes_moved=2 * n * k if rows <= 64 else 0,
-        flops=2 * rows * n * k if rows > 64 else 0,
+        cost_of("linear_silu_and_mul", "input", "weight", "", "out"),
         ceiling="read",
     )
 
@@ -95,7 +93,9 @@ def compare_matmul(bench: Bench, batch: int, rows: int, n: int, k: int) -> None:
 
     contenders: dict[str, Callable[..., object]] = {OURS: ops.matmul, "eager": eager}
     case = f"{batch} x {name(rows, n, k, torch.bfloat16)}"
-    bench.compare("matmul", case, make_inputs, contenders, check, flops=2 * batch * rows * n * k)
+    bench.compare(
+        "matmul", case, make_inputs, contenders, check, cost_of("matmul", "input", "other", "out")
+    )
 
 
 def compare_int8(bench: Bench, rows: int, n: int, k: int) -> None:
@@ -115,7 +115,8 @@ def compare_int8(bench: Bench, rows: int, n: int, k: int) -> None:
         assert_near(inputs[-1], eager(*inputs))
 
     case, contenders = name(rows, n, k, torch.int8), {OURS: ours, "eager": eager}
-    bench.compare("cutlass_scaled_mm", case, make_inputs, contenders, check, flops=2 * rows * n * k)
+    cost = cost_of("cutlass_scaled_mm", "a", "b", "scale_a", "scale_b", "out")
+    bench.compare("cutlass_scaled_mm", case, make_inputs, contenders, check, cost, ceiling="read")
 
 
 def run(bench: Bench) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from benchmarks.bench import OURS, Bench
+from benchmarks.bench import OURS, Bench, cost_of
 from infini import ops
 
 EPS = 1e-6
@@ -40,13 +40,24 @@ def compare(bench: Bench, tokens: int, width: int, dtype: torch.dtype) -> None:
         return tuple(bench.randn(*shape, dtype=dtype) for shape in shapes)
 
     case = f"{tokens}x{width} {str(dtype).removeprefix('torch.')}"
-    size = tokens * width * dtype.itemsize
     contenders: dict[str, Callable[..., object]]
     contenders = {OURS: ops.rms_norm, "eager": torch_norm, **bench.compiled(torch_norm)}
-    bench.compare("rms_norm", case, make_inputs, contenders, check_norm, bytes_moved=2 * size)
+    bench.compare(
+        "rms_norm",
+        case,
+        make_inputs,
+        contenders,
+        check_norm,
+        cost_of("rms_norm", "input", "weight", "out"),
+    )
     contenders = {OURS: our_fused, "eager": torch_fused, **bench.compiled(torch_fused)}
     bench.compare(
-        "fused_add_rms_norm", case, make_inputs, contenders, check_fused, bytes_moved=4 * size
+        "fused_add_rms_norm",
+        case,
+        make_inputs,
+        contenders,
+        check_fused,
+        cost_of("fused_add_rms_norm", "input", "weight", "residual"),
     )
 
 

@@ -1,0 +1,1 @@
+"""Attention for many queries, and for few."""

@@ -1,0 +1,1 @@
+"""Matrix products: dense, on packed weights, and in groups."""
