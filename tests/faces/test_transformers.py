@@ -132,7 +132,9 @@ def test_a_compiled_layer_is_direct_calls_unless_a_module_has_a_hook():
     torch.compiler.reset()
     logits = torch.compile(model, fullgraph=True, backend=record)(ids, use_cache=False).logits
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-3)
-    assert [call for call in calls if "silu" in call] == ["infini.silu_and_mul", "infini.silu"]
+    assert calls.count("infini.silu_and_mul") == 1
+    assert calls.count("infini.linear") == 15
+    assert calls.count("infini.scaled_dot_product_attention") == 2
 
 
 def test_reports_and_undoes():

@@ -10,6 +10,10 @@ from typing import Any
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
+from infini.ops.transformers import _stock
+
+_UPDATES = _stock.pin(DynamicCache, "update"), _stock.pin(DynamicLayer, "update")
+
 # A buffer is copied once in this many tokens, and has room for fewer than this many more.
 _GROWTH_TOKENS = 64
 
@@ -25,7 +29,9 @@ def growable_layer(cache: Any, index: int) -> Any:
     if type(cache) is not DynamicCache or cache.offloading or index >= len(cache.layers):
         return None
     layer = cache.layers[index]
-    return layer if type(layer) is DynamicLayer else None
+    if type(layer) is not DynamicLayer or "update" in vars(cache) or "update" in vars(layer):
+        return None
+    return layer if _stock.are_unpatched(_UPDATES) else None
 
 
 def _moved(cached: Tensor, used: int, like: Tensor, shape: tuple[int, int, int, int]) -> Tensor:
@@ -52,7 +58,7 @@ def grow(layer: Any, like: Tensor, heads: int, dim: int) -> tuple[Tensor, Tensor
     latest = _LATEST.get(layer)
     if latest and latest[0]() is keys and latest[1]() is values:
         cached_batch, _, used, _ = keys.shape
-        capacity = latest[2] if cached_batch == batch else 0
+        capacity = latest[2] if cached_batch == batch and keys.dtype == like.dtype else 0
     else:
         used, capacity = layer.get_seq_length(), 0
     if used + tokens > capacity:

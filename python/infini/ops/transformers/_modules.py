@@ -1,121 +1,143 @@
-"""What replaces the `forward` of single modules. Each calls its module's children, so hooks and
-adapters on them keep working, and each can be compiled."""
+"""What replaces the `forward` of each kind of module. Each can be compiled.
 
-from types import MethodType
+One that declines, by returning `None`, does so before it has called a child. One that calls its
+children does so as the stock code does, and never writes to what they return.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
+from torch import Tensor
 
-from infini.ops import functional
 from infini.ops._frameworks.torch import TORCH
-
-ATTENTION_NAME = "infini"
-
-
-def forward_of(module: nn.Module) -> object:
-    """The function behind `module.forward`."""
-    forward = module.forward
-    # Under `torch.compile`, `getattr` with a default does not find `__func__`.
-    return forward.__func__ if isinstance(forward, MethodType) else forward
-
-
-def needs_causal_flag(
-    module: nn.Module, is_causal: bool | None, mask: Tensor | None, queries: int
-) -> bool:
-    # `sdpa_mask` gives no mask where causality from the top left, or one query, makes it needless.
-    if mask is not None or queries == 1:
-        return False
-    return bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
-
-
-def attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    is_causal: bool | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    causal = needs_causal_flag(module, is_causal, attention_mask, query.shape[2])
-    out = functional.scaled_dot_product_attention(
-        query, key, value, attention_mask, dropout, causal, scale=scaling, enable_gqa=True
-    )
-    return out.transpose(1, 2), None
-
-
-AttentionInterface.register(ATTENTION_NAME, attention)
-AttentionMaskInterface.register(ATTENTION_NAME, sdpa_mask)
+from infini.ops.transformers import _attention, _direct, _rope, _stock
+from infini.ops.transformers._operands import DTYPES, are_supported
 
 
 # Eager decode is bound by Python, so the most frequent calls skip `functional` and allocate here.
-def linear_forward(self: Any, input: Tensor) -> Tensor:
-    weight = self.weight
+def linear_forward(self: Any, input: Tensor) -> Tensor | None:
+    parameters = self._parameters
+    if "weight" not in parameters or "bias" not in parameters:
+        return None
+    weight, bias = parameters["weight"], parameters["bias"]
+    if not are_supported(input, weight, bias):
+        return None
     out = input.new_empty(*input.shape[:-1], weight.shape[0])
-    TORCH.run("linear", input, weight, self.bias, out)
+    TORCH.run("linear", input, weight, bias, out)
     return out
 
 
-def norm_forward(self: Any, hidden_states: Tensor) -> Tensor:
+def norm_forward(self: Any, hidden_states: Tensor) -> Tensor | None:
+    weight = self._parameters.get("weight")
+    if weight is None or not are_supported(hidden_states, weight):
+        return None
     out = torch.empty_like(hidden_states)
-    TORCH.run("rms_norm", hidden_states, self.weight, self.variance_epsilon, out)
+    TORCH.run("rms_norm", hidden_states, weight, self.variance_epsilon, out)
     return out
 
 
-def mlp_forward(self: Any, x: Tensor) -> Any:
-    gate, up = self.gate_proj(x), self.up_proj(x)
-    gated = torch.empty_like(gate)
-    TORCH.run("silu", gate, gated)
-    TORCH.run("mul", gated, up, gated)
-    return self.down_proj(gated)
+def _may_skip_children(module: Any, input: Tensor) -> bool:
+    return (
+        not torch.is_grad_enabled()
+        and are_supported(input)
+        and _stock.has_plain_children(module, input.dtype)
+    )
 
 
-def rope_table_forward(self: Any, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-    """The model's own cosines and sines, whatever its rope type, as a table of a row a token."""
-    cos, sin = type(self).forward(self, x, position_ids)
-    batch, length, head_dim = cos.shape
-    table = torch.cat([cos[..., : head_dim // 2], sin[..., : head_dim // 2]], dim=-1)
-    rows = torch.arange(batch * length, device=x.device).view(batch, length)
-    if torch.compiler.is_compiling():
-        # Inductor would count again in every layer, in a kernel that our launches cannot overlap.
-        counted, rows = rows, torch.empty_like(rows)
-        TORCH.run("copy", counted, False, rows)
-    return table.view(-1, head_dim), rows.expand(x.shape[0], length)
+def mlp_forward(self: Any, x: Tensor) -> Tensor | None:
+    return _direct.mlp(self, x) if _may_skip_children(self, x) else None
 
 
-def rotary_attention_forward(
+def _rotate(
+    attention: Any, query: Tensor, key: Tensor, angles: Any, rope: _rope.Table | None
+) -> tuple[Tensor, Tensor]:
+    """Rotates `[batch, tokens, heads, dim]` into new tensors, `[batch, heads, tokens, dim]`."""
+    if rope is None or not are_supported(query, key, rope.cos_sin):
+        apply = _stock.CLASSES[type(attention)].source.apply_rotary_pos_emb
+        query, key = apply(query.transpose(1, 2), key.transpose(1, 2), *angles)
+        return query, key
+    query, key = query.clone(), key.clone()
+    TORCH.run("rotary_embedding", rope.rows, query, key, attention.head_dim, rope.cos_sin, True)
+    return query.transpose(1, 2), key.transpose(1, 2)
+
+
+def attention_forward(
     self: Any,
     hidden_states: Tensor,
-    position_embeddings: tuple[Tensor, Tensor],
+    position_embeddings: Any = None,
     attention_mask: Tensor | None = None,
     past_key_values: Any = None,
-    **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
-    batch, length, _ = hidden_states.shape
-    by_head = (batch, length, -1, self.head_dim)
-    query = self.q_proj(hidden_states).view(by_head)
-    key = self.k_proj(hidden_states).view(by_head)
-    value = self.v_proj(hidden_states).view(by_head)
-    if "q_norm" in self._modules:
-        query, key = self.q_norm(query), self.k_norm(key)
-    table, rows = position_embeddings
-    functional.rotary_embedding(rows, query, key, self.head_dim, table, True)
+    *args: Any,
+    is_causal: bool | None = None,
+    output_attentions: bool | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None] | None:
+    # "eager" always returns its weights, which a hook or the caller may read.
+    if args or _attention.mask_style(self, options) != "sdpa":
+        return None
+    # The stock code would answer `output_attentions` with nothing.
+    if not (are_supported(hidden_states) or output_attentions):
+        return None
+    mask, cache = attention_mask, past_key_values
+    rope = _rope.table_for(self, position_embeddings, hidden_states)
+    if rope is not None and not output_attentions and _may_skip_children(self, hidden_states):
+        return _direct.attention(self, hidden_states, rope, mask, cache, is_causal), None
 
-    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if past_key_values is not None:
-        key, value = past_key_values.update(key, value, self.layer_idx)
-    if (implementation := self.config._attn_implementation) != ATTENTION_NAME:
-        raise RuntimeError(
-            f"the attention of an accelerated model was changed to {implementation!r}: "
-            "undo the acceleration first"
-        )
-    dropout = self.attention_dropout if self.training else 0.0
-    out, weights = attention(
-        self, query, key, value, attention_mask, dropout, self.scaling, **kwargs
+    tokens, children = hidden_states.shape[:-1], _stock.CLASSES[type(self)].children
+    by_head = (*tokens, -1, self.head_dim)
+    query = self.q_proj(hidden_states).view(*by_head)
+    query = self.q_norm(query) if "q_norm" in children else query
+    key = self.k_proj(hidden_states).view(*by_head)
+    key = self.k_norm(key) if "k_norm" in children else key
+    value = self.v_proj(hidden_states).view(*by_head).transpose(1, 2)
+    query, key = _rotate(self, query, key, position_embeddings, rope)
+    if cache is not None:
+        key, value = cache.update(key, value, self.layer_idx)
+    if not output_attentions and are_supported(query, key, value):
+        out = query.new_empty(*tokens, query.shape[1], value.shape[3])
+        causal = _attention.needs_causal_flag(self, is_causal, mask, tokens[1])
+        arguments = query, key, value, mask, 0.0, causal, self.scaling, True, out.transpose(1, 2)
+        TORCH.run("scaled_dot_product_attention", *arguments)
+        return self.o_proj(out.flatten(2)), None
+    out, weights = _attention.attention(
+        self,
+        query,
+        key,
+        value,
+        mask,
+        scaling=self.scaling,
+        is_causal=is_causal,
+        output_attentions=bool(output_attentions),
     )
-    return self.o_proj(out.reshape(batch, length, -1)), weights
+    return self.o_proj(out.reshape(*tokens, -1)), weights
+
+
+def _understands_mask(attention: Any, mask: Tensor | None, options: Mapping[str, Any]) -> bool:
+    style = _attention.mask_style(attention, options)
+    if style == "eager":  # It adds any mask to the scores, and without one it is not causal.
+        return mask is not None and mask.dtype in DTYPES
+    return style == "sdpa"
+
+
+def layer_forward(
+    self: Any,
+    hidden_states: Tensor,
+    *args: Any,
+    attention_mask: Tensor | None = None,
+    position_embeddings: Any = None,
+    past_key_values: Any = None,
+    is_causal: bool | None = None,
+    **options: Any,
+) -> Tensor | None:
+    rope = _rope.table_for(self, position_embeddings, hidden_states)
+    if (
+        args
+        or rope is None
+        or not _may_skip_children(self, hidden_states)
+        or not _understands_mask(self._modules["self_attn"], attention_mask, options)
+    ):
+        return None
+    return _direct.decoder_layer(
+        self, hidden_states, rope, attention_mask, past_key_values, is_causal
+    )

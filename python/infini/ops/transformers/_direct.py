@@ -1,0 +1,170 @@
+"""The work of plain modules as direct calls of operators, for when nothing would notice that the
+modules are not called. Eager decode is bound by Python, and modules cost more of it than operators
+do. A compiled step gains too: the residuals join the products, and more of the launches overlap."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import infini.ops
+from infini.ops._frameworks.torch import is_watched
+from infini.ops.transformers import _attention, _cache, _rope, _stock
+
+
+def _operators() -> Any:
+    return torch.ops.infini if is_watched() else infini.ops
+
+
+def _norm(ops: Any, module: Any, input: Tensor, out: Tensor) -> None:
+    ops.rms_norm(input, module._parameters["weight"], module.variance_epsilon, out)
+
+
+def _project(ops: Any, module: Any, input: Tensor, out: Tensor) -> None:
+    parameters = module._parameters
+    ops.linear(input, parameters["weight"], parameters["bias"], out)
+
+
+def _project_and_add(ops: Any, module: Any, input: Tensor, residual: Tensor, out: Tensor) -> None:
+    parameters = module._parameters
+    bias = parameters["bias"]
+    ops.linear(input, parameters["weight"], residual if bias is None else bias, out)
+    if bias is not None:
+        ops.add(out, residual, out)
+
+
+def _width(module: Any) -> int:
+    width: int = module._parameters["weight"].shape[0]
+    return width
+
+
+def _attention_buffers(input: Tensor, width: int, dim: int) -> tuple[Tensor, ...]:
+    """The query and the output: flat, and as `[batch, heads, tokens, dim]`."""
+    batch, length, _ = input.shape
+    query, out = input.new_empty(batch, length, width), input.new_empty(batch, length, width)
+    heads_first = (batch, width // dim, length, dim), (length * width, dim, width, 1)
+    return query, out, query.as_strided(*heads_first), out.as_strided(*heads_first)
+
+
+def _mlp_buffers(input: Tensor, width: int) -> tuple[Tensor, ...]:
+    """The gate and up projections, joined and apart, and their gated product."""
+    tokens = input.shape[:-1]
+    joined = input.new_empty(*tokens, 2 * width)
+    return joined, *joined.chunk(2, -1), input.new_empty(*tokens, width)
+
+
+def _buffers(
+    ops: Any,
+    scratch: _rope.Scratch | None,
+    make: Callable[..., tuple[Tensor, ...]],
+    input: Tensor,
+    *sizes: int,
+) -> tuple[Tensor, ...]:
+    """What `make` gives, or gave an earlier layer of this step: a tensor costs as much Python as an
+    operator does. No code but ours may see these."""
+    if scratch is None or ops is not infini.ops:
+        return make(input, *sizes)
+    if (buffers := scratch.get(sizes)) is None:
+        buffers = scratch[sizes] = make(input, *sizes)
+    return buffers
+
+
+def _attend(
+    ops: Any,
+    attention: Any,
+    input: Tensor,
+    rope: _rope.Table,
+    mask: Tensor | None,
+    cache: Any,
+    is_causal: bool | None,
+) -> Tensor:
+    """Attention up to its output projection."""
+    children, dim = attention._modules, attention.head_dim
+    batch, length, _ = input.shape
+    width, kv_width = _width(children["q_proj"]), _width(children["k_proj"])
+    query, out, query_heads, out_heads = _buffers(
+        ops, rope.scratch, _attention_buffers, input, width, dim
+    )
+    # A tracer could not follow the views into a buffer that outlives its graph.
+    growing = _cache.growable_layer(cache, attention.layer_idx) if ops is infini.ops else None
+    if growing is None:
+        key, value = (input.new_empty(batch, length, kv_width) for _ in "kv")
+    else:
+        key, value = _cache.grow(growing, input, kv_width // dim, dim)
+
+    _project(ops, children["q_proj"], input, query)
+    _project(ops, children["k_proj"], input, key)
+    _project(ops, children["v_proj"], input, value)
+    if "q_norm" in _stock.CLASSES[type(attention)].children:
+        for name, heads in (("q_norm", query), ("k_norm", key)):
+            by_head = heads.view(batch, length, -1, dim)
+            _norm(ops, children[name], by_head, by_head)
+    ops.rotary_embedding(rope.rows, query, key, dim, rope.cos_sin, True)
+
+    if growing is None:
+        key, value = (x.view(batch, length, -1, dim).transpose(1, 2) for x in (key, value))
+        if cache is not None:
+            key, value = cache.update(key, value, attention.layer_idx)
+    else:
+        key, value = growing.keys, growing.values
+    causal = _attention.needs_causal_flag(attention, is_causal, mask, length)
+    ops.scaled_dot_product_attention(
+        query_heads, key, value, mask, 0.0, causal, attention.scaling, True, out_heads
+    )
+    return out
+
+
+def _gate(ops: Any, mlp: Any, input: Tensor, scratch: _rope.Scratch | None) -> Tensor:
+    """A gated MLP up to its down projection."""
+    children = mlp._modules
+    width = _width(children["gate_proj"])
+    joined, gate, up, out = _buffers(ops, scratch, _mlp_buffers, input, width)
+    _project(ops, children["gate_proj"], input, gate)
+    _project(ops, children["up_proj"], input, up)
+    ops.silu_and_mul(joined, out)
+    return out
+
+
+def _projected(ops: Any, module: Any, input: Tensor) -> Tensor:
+    out = input.new_empty(*input.shape[:-1], _width(module))
+    _project(ops, module, input, out)
+    return out
+
+
+def mlp(module: Any, input: Tensor) -> Tensor:
+    ops = _operators()
+    return _projected(ops, module._modules["down_proj"], _gate(ops, module, input, None))
+
+
+def attention(
+    module: Any,
+    input: Tensor,
+    rope: _rope.Table,
+    mask: Tensor | None,
+    cache: Any,
+    is_causal: bool | None,
+) -> Tensor:
+    ops = _operators()
+    attended = _attend(ops, module, input, rope, mask, cache, is_causal)
+    return _projected(ops, module._modules["o_proj"], attended)
+
+
+def decoder_layer(
+    module: Any,
+    input: Tensor,
+    rope: _rope.Table,
+    mask: Tensor | None,
+    cache: Any,
+    is_causal: bool | None,
+) -> Tensor:
+    ops, children = _operators(), module._modules
+    self_attn, gated_mlp = children["self_attn"], children["mlp"]
+    out, residual = torch.empty_like(input), torch.empty_like(input)
+    _norm(ops, children["input_layernorm"], input, out)
+    attended = _attend(ops, self_attn, out, rope, mask, cache, is_causal)
+    _project_and_add(ops, self_attn._modules["o_proj"], attended, input, residual)
+    _norm(ops, children["post_attention_layernorm"], residual, out)
+    gated = _gate(ops, gated_mlp, out, rope.scratch)
+    _project_and_add(ops, gated_mlp._modules["down_proj"], gated, residual, out)
+    return out

@@ -1,0 +1,115 @@
+"""Tells stock code, as PyTorch and `transformers` ship it, from what a user has changed.
+
+We may do the work of a function only while nobody has patched it, and skip the call of a module
+only while nobody would notice. Hooks, patches and adapters come at any time, so each call asks.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from infini.ops.transformers import _operands
+
+Pin = tuple[Any, str, object]
+"""A class or Python module, one of its attributes, and the stock function that belongs there."""
+
+
+@dataclass(frozen=True)
+class StockClass:
+    """What we rely on in a class of module."""
+
+    kind: str
+    pins: tuple[Pin, ...]
+    """Its `forward`, and the functions that this calls."""
+    children: dict[str, str]
+    """The kind of each module that its `forward` calls, by name."""
+    parameters: tuple[str, ...]
+    source: Any
+    """The Python module that defines it."""
+    forward: Callable[..., Any]
+    """What its instances run in an accelerated model."""
+
+
+CLASSES: dict[type, StockClass] = {}
+"""One entry for each stock class that `accelerate` has met."""
+
+_CALL = nn.Module._wrapped_call_impl  # The stock `__call__`, whatever has been put there since.
+
+
+def _is_stock(function: object, home: str, name: str) -> bool:
+    # `functools.wraps` gives a patch its target's `__name__` and `__module__`, so we read neither.
+    if isinstance(function, FunctionType):
+        origin = function.__globals__.get("__name__", "")
+        if wrapped := getattr(function, "__wrapped__", None):
+            is_stock_decorator = origin.startswith(("transformers.", "torch.utils._contextlib"))
+            return is_stock_decorator and _is_stock(wrapped, home, name)
+        return origin == home and function.__code__.co_name == name
+    if isinstance(function, BuiltinFunctionType):
+        return function.__name__ == name
+    # Where the `kernels` package is installed, `transformers` wraps some functions in its objects.
+    return type(function).__module__.startswith("kernels.")
+
+
+def pin(owner: Any, name: str) -> Pin:
+    """Pins function `name` of a class or Python module. If it is patched, the pin never holds."""
+    if inspect.isclass(owner):
+        home = next(base.__module__ for base in owner.__mro__ if name in vars(base))
+    else:
+        home = owner.__name__
+    function = inspect.getattr_static(owner, name)
+    return owner, name, function if _is_stock(function, home, name) else None
+
+
+def are_unpatched(pins: Iterable[Pin]) -> bool:
+    for owner, name, function in pins:  # noqa: SIM110  (A generator would double the cost.)
+        if getattr(owner, name) is not function:
+            return False
+    return True
+
+
+def _are_plain(modules: Mapping[str, Any], kinds: Mapping[str, str], dtype: torch.dtype) -> bool:
+    # This runs for every layer of every step. It reads `__dict__`, since `Module.__getattr__`
+    # slows every attribute, and checks a run of one class only once.
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        return False
+    cls: Any = None
+    stock: Any = None
+    for name, kind in kinds.items():
+        module: Any = modules.get(name)
+        if type(module) is not cls:
+            cls = type(module)
+            stock = CLASSES.get(cls)
+            if stock is None or cls.__call__ is not _CALL or not are_unpatched(stock.pins):
+                return False
+        forward, state = module.forward, module.__dict__
+        if (
+            stock.kind != kind
+            or type(forward) is not MethodType
+            or forward.__func__ is not stock.forward
+            or forward.__self__ is not module
+            or state["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or (stock.children and not _are_plain(state["_modules"], stock.children, dtype))
+        ):
+            return False
+        for parameter in stock.parameters:
+            each = state["_parameters"].get(parameter, False)  # A missing one is not `None`.
+            if each is not None and (type(each) not in _operands.TYPES or each.dtype != dtype):
+                return False
+    return True
+
+
+def is_plain(module: object, kind: str, dtype: torch.dtype) -> bool:
+    """Whether `module` is of this `kind`, has no hooks, and runs only code that we know, on
+    ordinary parameters of `dtype`. So must all that it calls."""
+    return _are_plain({kind: module}, {kind: kind}, dtype)
+
+
+def has_plain_children(module: nn.Module, dtype: torch.dtype) -> bool:
+    return _are_plain(module._modules, CLASSES[type(module)].children, dtype)
