@@ -106,7 +106,8 @@ def slice_of_wrapper(device):
     class Wrapper(torch.Tensor):
         __torch_dispatch__ = classmethod(lambda *arguments: NotImplemented)
 
-    return torch.Tensor._make_wrapper_subclass(Wrapper, [4], [1], 4, device=device)
+    indexed = torch.empty(0, device=device).device
+    return torch.Tensor._make_wrapper_subclass(Wrapper, [4], [1], 4, device=indexed)
 
 
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer")

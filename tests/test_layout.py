@@ -60,7 +60,7 @@ def test_folders_include_only_what_they_may():
 
 def test_every_layer_has_the_same_families():
     for layer in ("src/primitives", "src/ops", "src/cpu", "src/gpu", "tests/ops"):
-        folders = {path.name for path in (ROOT / layer).iterdir() if path.is_dir()}
+        folders = {path.name for path in (ROOT / layer).iterdir() if any(path.glob("*.*"))}
         assert folders - {"base", "__pycache__"} == FAMILIES, layer
 
 

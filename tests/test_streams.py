@@ -115,9 +115,13 @@ def test_arguments_are_held_no_longer_than_needed(busy_stream):
         call(tensor)
         return weakref.ref(tensor)
 
-    assert outlives_the_call(lambda t: ops.add(t, t, x), x[:])() is None
-    assert outlives_the_call(lambda t: ops.add(t, t, x, stream=stream), x[:])() is None
-    assert outlives_the_call(lambda t: ops.copy(t, False, x), host[:])() is None
+    # Outside an `assert`, whose operands pytest keeps alive.
+    arguments = [
+        outlives_the_call(lambda t: ops.add(t, t, x), x[:]),
+        outlives_the_call(lambda t: ops.add(t, t, x, stream=stream), x[:]),
+        outlives_the_call(lambda t: ops.copy(t, False, x), host[:]),
+    ]
+    assert [argument() for argument in arguments] == [None] * 3
     side = busy_stream(torch.cuda.Stream())
     workspace = outlives_the_call(lambda t: ops.add(x, x, x, stream=side, workspace=t), x.clone())
     assert workspace() is not None

@@ -100,26 +100,30 @@ __global__ void __launch_bounds__(kThreads)
     const TileLines a{args.RowsOfA(), tile.group, tile.first_row, tile.rows};
     const TileLines b{args.ColumnsOfB(), tile.group, first_column, args.n - first_column};
     const std::int64_t k = guard.HasWeights(args, tile) ? args.k : 0;
-    Sum sums[kOwned][kOwned] = {};
+    Sum sums[kOwned * kOwned] = {};
     for (std::int64_t first_depth = 0; first_depth < k; first_depth += kDepth) {
       Stage<Input, Sum>(a_slice, a, first_depth);
       Stage<Input, Sum>(b_slice, b, first_depth);
       __syncthreads();
+      // Summing each slice apart spares the long sums most of their roundings.
+      Sum slice_sums[kOwned * kOwned] = {};
 #pragma unroll 4
       for (int depth = 0; depth < kDepth; ++depth) {
 #pragma unroll
         for (int i = 0; i < kOwned * kOwned; ++i) {
-          sums[i / kOwned][i % kOwned] +=
+          slice_sums[i] +=
               a_slice[depth][y + i / kOwned * kSide] * b_slice[depth][x + i % kOwned * kSide];
         }
       }
+#pragma unroll
+      for (int i = 0; i < kOwned * kOwned; ++i) sums[i] += slice_sums[i];
       __syncthreads();
     }
 #pragma unroll
     for (int i = 0; i < kOwned * kOwned; ++i) {
       const int row = y + i / kOwned * kSide, column = x + i % kOwned * kSide;
       if (row < a.count && column < b.count) {
-        StoreSum<T>(args, tile, row, first_column + column, sums[i / kOwned][i % kOwned]);
+        StoreSum<T>(args, tile, row, first_column + column, sums[i]);
       }
     }
   }

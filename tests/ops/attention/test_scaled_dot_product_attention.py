@@ -203,3 +203,12 @@ def test_errors(target, change, error, pattern):
         name: target.inout(x) if torch.is_tensor(x) else x for name, x in arguments.items()
     }
     target.refuses(error, f"scaled_dot_product_attention: {pattern}", sdpa, **arguments)
+
+
+@cases("queries", [1, 20])
+def test_equal_terms_meet_the_bound_for_errors_that_all_lean_one_way(target, queries):
+    keys, value = 2**15, torch.tensor(0.1)
+    q, k = target.input(torch.zeros(1, queries, 8)), target.input(torch.zeros(1, keys, 8))
+    v, out = target.input(value.expand(1, keys, 8)), target.output(q.shape, torch.float32)
+    target.run(ops.scaled_dot_product_attention, q, k, v, out)
+    assert ((out.cpu().double() - value).abs() <= 2**-24 * keys * value).all()

@@ -59,6 +59,16 @@ def test_sizes(target, size, dtype):
     check(target, ((m, k), (n, k), (n,) if (m + n) % 3 else None), dtype)
 
 
+@cases("m", [1, 12])
+def test_equal_terms_meet_the_bound_for_errors_that_all_lean_one_way(target, m):
+    k = 2**16
+    input, weight = torch.full((m, k), 0.1), torch.ones(3, k)
+    out = target.output((m, 3), torch.float32)
+    target.run(ops.linear, target.input(input), target.input(weight), None, out)
+    exact = k * input[0, 0].item()
+    assert ((out.cpu().double() - exact).abs() <= 2**-24 * k * exact).all()
+
+
 @pytest.mark.slow
 @cases("dtype", FLOATS)
 @cases("size", LARGE_SIZES)
