@@ -1,7 +1,6 @@
 """Checkpoints as users have them: each works, or one line names the cause."""
 
 import json
-import shutil
 import struct
 from unittest import mock
 
@@ -9,77 +8,15 @@ import pytest
 import torch
 import transformers
 from safetensors import safe_open
-from safetensors.torch import load, load_file, save_file
+from safetensors.torch import load, load_file
 
 from infini.ops._commands import main
 from infini.ops.runner.checkpoint import Checkpoint
 from infini.ops.runner.devices import NumpyArrays, Ranks
 from infini.ops.runner.devices.torch_arrays import TorchArrays
 from infini.ops.runner.models import load_weights
+from tests.runner.support import INDEX, edit, edit_weights, shard
 from tests.support.tiny_models import BEGIN, LLAMA3_ROPE, save, tiny_model
-
-INDEX = "model.safetensors.index.json"
-
-
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    return save(tiny_model("llama3"), tmp_path_factory.mktemp("original"))
-
-
-@pytest.fixture
-def folder(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "mon modèle 模型")
-
-
-@pytest.fixture
-def generate(capfd):
-    def run(model, *flags):
-        capfd.readouterr()
-        status = main(["generate", "--model", str(model), "--max-tokens", "24", *flags])
-        return status, *capfd.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def assert_same(generate, original):
-    def check(folder, *flags):
-        status, out, err = generate(folder, *flags)
-        assert status == 0, err
-        assert out.strip()
-        assert out == generate(original)[1]
-
-    return check
-
-
-@pytest.fixture
-def assert_refused(generate):
-    def check(folder, *words, flags=()):
-        status, out, err = generate(folder, *flags)
-        assert (status, out) == (1, "")
-        assert err.startswith("error: ")
-        assert err.count("\n") == 1
-        for word in words:
-            assert word in err
-
-    return check
-
-
-def edit(path, *, remove=(), **changes):
-    values = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({key: values[key] for key in values if key not in remove}))
-
-
-def edit_weights(folder, change):
-    tensors = load((folder / "model.safetensors").read_bytes())
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
-
-
-def shard(folder):
-    (folder / "model.safetensors").unlink()
-    save(tiny_model("llama3"), folder, max_shard_size="500KB")
-    return sorted(folder.glob("*.safetensors"))
 
 
 def test_sharded(folder, assert_same):
@@ -95,7 +32,7 @@ def test_tensors_larger_than_one_read(folder, generate, monkeypatch):
 
 def test_a_header_is_parsed_once_and_not_for_each_tensor(folder, generate, monkeypatch):
     opened = mock.Mock(wraps=safe_open)
-    monkeypatch.setattr("infini.ops.runner.checkpoint.folder.safe_open", opened)
+    monkeypatch.setattr("infini.ops.runner.checkpoint.tensor_files.safe_open", opened)
     assert generate(folder)[0] == 0
     assert opened.call_count == 1
 
@@ -247,6 +184,10 @@ def test_answer_is_cut_to_the_context(folder, generate):
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, ["partial_rotary_factor", "0.5"]),
         ({"rope_parameters": {"rope_type": "llama3"}}, ["low_freq_factor", "nothing"]),
         ({"rope_interleaved": True}, ["rope_interleaved", "true"]),
+        ({"per_layer_config": {"1": {"head_dim": 8}}}, ["per_layer_config", "head_dim"]),
+        ({"configuration_files": ["config.4.0.0.json"]}, ["configuration_files"]),
+        ({"transformers_weights": "../a.safetensors"}, ["transformers_weights", "inside"]),
+        ({"rms_norm_eps": 10**400}, ["rms_norm_eps", "10000"]),
         ({"sliding_window": 16}, ["sliding_window", "16"]),
         ({"layer_types": ["linear_attention"] * 2}, ["layer_types", "linear_attention"]),
         ({"hidden_size": None}, ["hidden_size", "null"]),
@@ -313,12 +254,29 @@ def test_quantized_tensor(folder, assert_refused):
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ raise_exception('a system message is required') }}", "a system message is required"),
         ("{% if %}", "Expected an expression"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{{ 'ab ' * 400000 }}", "added over 1048576 characters"),
+        ("{{ 'ab ' * 10**9 }}", "needed over 256 MiB"),
     ],
 )
 def test_chat_template_is_sandboxed(folder, generate, assert_refused, template, word):
     (folder / "chat_template.jinja").write_text(template)
     assert_refused(folder, "chat template", word, "--raw")
     assert generate(folder, "--raw")[0] == 0
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
+        "{{ 9 ** (9 ** 9) }}",
+    ],
+    ids=["loop", "expression"],
+)
+def test_endless_chat_template(folder, assert_refused, monkeypatch, template):
+    monkeypatch.setattr("infini.ops.runner.checkpoint.chat_template.MAX_SECONDS", 0.2)
+    (folder / "chat_template.jinja").write_text(template)
+    assert_refused(folder, "chat_template.jinja", "ran for over 0.2 seconds", "--raw")
 
 
 @pytest.mark.parametrize(
@@ -340,3 +298,21 @@ def test_bad_request(folder, assert_refused, flags, words):
 def test_not_a_folder(folder, assert_refused):
     assert_refused(folder / "absent", "absent", "does not exist")
     assert_refused(folder / "config.json", "give its folder")
+
+
+@pytest.mark.parametrize("path", ["~nobody-9/x", "x" * 300, "a\nb", "/dev/null/x"], ids=range(4))
+def test_strange_path(assert_refused, capfd, path):
+    assert_refused(path, repr(path))
+    assert main(["generate", "--random-weights", path]) == 1
+    assert repr(path) in capfd.readouterr().err
+
+
+def test_folder_whose_name_is_not_utf_8(folder, assert_same):
+    assert_same(folder.rename(folder.with_name("caf\udce9")))
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "chat_template.jinja"])
+def test_folder_in_place_of_a_file(folder, assert_refused, file):
+    (folder / file).unlink(missing_ok=True)
+    (folder / file).mkdir()
+    assert_refused(folder, file, "Is a directory")

@@ -22,8 +22,8 @@ PATIENCE_S = 300
 
 
 @contextmanager
-def started(command, **environment):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+def started(command, stdin=subprocess.DEVNULL, **environment):
+    pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=os.environ | environment, **pipes) as process:
         try:
             yield process
@@ -31,9 +31,10 @@ def started(command, **environment):
             process.kill()
 
 
-def finished(command, **environment):
-    with started(command, **environment) as process:
-        out, err = process.communicate(timeout=PATIENCE_S)
+def finished(command, piped=None, **environment):
+    stdin = subprocess.DEVNULL if piped is None else subprocess.PIPE
+    with started(command, stdin, **environment) as process:
+        out, err = process.communicate(piped, timeout=PATIENCE_S)
     return process.returncode, out, err
 
 
@@ -90,6 +91,14 @@ def test_reader_leaves(endless):
         process.stdout.close()
         assert process.wait(PATIENCE_S) == 141
         assert process.stderr.read() == ""
+
+
+def test_full_disk(endless):
+    with open("/dev/full", "w") as full:
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": full, "stderr": subprocess.PIPE}
+        result = subprocess.run([*GENERATE, *endless], text=True, timeout=PATIENCE_S, **pipes)
+    assert result.returncode == 1
+    assert re.fullmatch(r"error: .*No space left on device\n", result.stderr)
 
 
 def test_no_network(tmp_path):

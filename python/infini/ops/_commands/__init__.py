@@ -33,18 +33,28 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _drop_unwritable_output() -> None:
+    """Keeps the flush at exit from failing too."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns the exit status."""
     try:
         arguments = _parser().parse_args(argv)
-        return int(arguments.run(arguments))
-    except CommandError as error:
-        print("error:", " ".join(str(error).split("\n")), file=sys.stderr)
-        return 1
+        status = int(arguments.run(arguments))
+        print(end="", flush=True)  # A full disk shows now, not as the interpreter exits.
+        return status
     except KeyboardInterrupt:
         print("\ninterrupted", file=sys.stderr)
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # The reader left, as `head` does. Keep the flush at exit from failing too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader left, as `head` does.
+        _drop_unwritable_output()
         return 128 + signal.SIGPIPE
+    except (CommandError, OSError) as error:
+        _drop_unwritable_output()
+        print("error:", " ".join(str(error).split("\n")), file=sys.stderr)
+        return 1

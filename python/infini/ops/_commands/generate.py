@@ -15,7 +15,7 @@ from infini import ops
 from infini.ops._commands import CommandError
 
 if TYPE_CHECKING:
-    from infini.ops.runner.checkpoint.text import Text
+    from infini.ops.runner.checkpoint import Detokenizer
     from infini.ops.runner.devices.ranks import Ranks
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -90,7 +90,9 @@ def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
 
     model = build_model(source, ranks)
     text = source.text()
-    prompts = [text.encode(p, chat=not arguments.raw) for p in arguments.prompt or [DEFAULT_PROMPT]]
+    arrays = arrays_for(ranks)
+    asked = arguments.prompt or [DEFAULT_PROMPT]
+    prompts = text.encode_batch(asked, chat=not arguments.raw)
     prompts = [prompt for prompt in prompts for _ in range(arguments.batch)]
     max_tokens = min(arguments.max_tokens, room_to_generate(model.config, prompts))
     generation = GenerationConfig() if arguments.ignore_generation_config else source.generation
@@ -102,7 +104,6 @@ def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
         secrets.randbits(63) if arguments.seed is None else arguments.seed,
     )
 
-    arrays = arrays_for(ranks)
     model.load(source, arrays, arguments.dtype)
     engine = Engine(model, arrays, ranks, prompts, max_tokens, sampling)
 
@@ -112,7 +113,7 @@ def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
         for _ in steps:
             pass
         return
-    summary = _stream(steps, text, end_tokens, len(prompts))
+    summary = _stream(steps, [text.decoder(prompt) for prompt in prompts], end_tokens)
     if max_tokens < arguments.max_tokens:
         print(f"note: the model's context leaves room for {max_tokens} tokens", file=sys.stderr)
     prompt_tokens = sum(map(len, prompts))
@@ -121,10 +122,10 @@ def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
 
 
 def _stream(
-    steps: Iterator[dict[int, int]], text: Text, end_tokens: frozenset[int], batch: int
+    steps: Iterator[dict[int, int]], decoders: list[Detokenizer], end_tokens: frozenset[int]
 ) -> str:
     """Prints the first sequence as it comes and the others at the end. Returns the timings."""
-    decoders = [text.decoder() for _ in range(batch)]
+    batch = len(decoders)
     answers = [""] * batch
     decoded = 0
     start = time.perf_counter()
@@ -141,9 +142,10 @@ def _stream(
                 print(piece, end="", flush=True)
             else:
                 answers[sequence] += piece
-    print(flush=True)
-    for number, answer in enumerate(answers[1:], start=2):
-        print(f"--- {number} of {batch} ---\n{answer}", flush=True)
+    print(decoders[0].finish(), flush=True)
+    for sequence in range(1, batch):
+        answer = answers[sequence] + decoders[sequence].finish()
+        print(f"--- {sequence + 1} of {batch} ---\n{answer}", flush=True)
 
     summary = f"in {first - start:.2f} s; {batch + decoded} generated"
     return summary + (f" at {decoded / (last - first):.1f} tokens/s" if decoded else "")

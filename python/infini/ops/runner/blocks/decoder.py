@@ -28,6 +28,7 @@ class Decoder:
     dtype: str
 
     def __init__(self, scope: Scope, make_layer: Callable[[Scope, int], Layer]) -> None:
+        scope.config.require(per_layer_config={})
         self.scope = scope
         self.config = config = ModelConfig.parse(scope.config)
         self.vocabulary = Vocabulary(scope, config.vocab_size, config.hidden_size)

@@ -62,8 +62,13 @@ def _frequencies(config: Settings, head_dim: int) -> NDArray[np.float32]:
         low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
         if high <= low:
             raise rope.error("high_freq_factor", f"above low_freq_factor ({low})")
-        context = config.count("max_position_embeddings")
-        turns = rope.count("original_max_position_embeddings", context) * frequencies / (2 * np.pi)
+        turns = _original_context(config, rope) * frequencies / (2 * np.pi)
         kept = np.clip((turns - low) / (high - low), 0, 1)
         frequencies *= kept + (1 - kept) / rope.number("factor")
     return frequencies.astype(np.float32)
+
+
+def _original_context(config: Settings, rope: Settings) -> int:
+    """The context before it was extended. As in transformers, the config's top level wins."""
+    key = "original_max_position_embeddings"
+    return (config if config.has(key) else rope).count(key, config.count("max_position_embeddings"))

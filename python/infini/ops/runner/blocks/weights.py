@@ -64,11 +64,16 @@ class Weights:
         self._left_to_other_ranks += pieces
 
     def tie(self, first: Weight, second: Weight) -> None:
-        """The two are one array, unless the checkpoint stores both."""
+        """The two are one array, under either name, unless the checkpoint stores both."""
         self._ties.append((first, second))
 
     def load(self, source: Source, arrays: Arrays, dtype: str, *, show_progress: bool) -> None:
-        stand_ins = {second: first for first, second in self._ties if not second.is_in(source)}
+        stand_ins = {}
+        for first, second in self._ties:
+            if not second.is_in(source):
+                stand_ins[second] = first
+            elif not first.is_in(source):
+                stand_ins[first] = second
         stored = [weight for weight in self.declared if weight not in stand_ins]
         source.check(self._stored_shapes(stored))
 

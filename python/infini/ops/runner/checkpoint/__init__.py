@@ -5,11 +5,12 @@ from infini.ops.runner.checkpoint.generation import GenerationConfig, Sampling
 from infini.ops.runner.checkpoint.random_weights import PRESETS, RandomWeights
 from infini.ops.runner.checkpoint.settings import Settings
 from infini.ops.runner.checkpoint.source import Shapes, Source
-from infini.ops.runner.checkpoint.text import Text
+from infini.ops.runner.checkpoint.text import Detokenizer, Text
 
 __all__ = [
     "PRESETS",
     "Checkpoint",
+    "Detokenizer",
     "GenerationConfig",
     "RandomWeights",
     "Sampling",

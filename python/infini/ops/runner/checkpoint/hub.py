@@ -1,5 +1,7 @@
 """Finds a model's files, on disk or through the Hugging Face hub."""
 
+import errno
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +11,8 @@ from typing import Any
 from tqdm import tqdm
 
 from infini.ops.runner.errors import RunnerError
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR)
 
 
 class _NoProgress(tqdm):  # type: ignore[type-arg]
@@ -32,6 +36,11 @@ def _hub(model: str) -> Iterator[Any]:
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise RunnerError(f"{model} is neither a folder nor a model on the hub") from error
     except Exception as error:  # Its HTTP client's errors share no base class with its own.
+        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+            raise RunnerError(
+                f"cannot save {model} in {huggingface_hub.constants.HF_HUB_CACHE} "
+                f"({error.strerror}): HF_HUB_CACHE names another folder"
+            ) from error
         cause = str(error.__cause__ or error).partition("\n")[0]
         raise RunnerError(
             f"{model} is not a folder here and cannot be downloaded ({cause}): "
@@ -45,7 +54,7 @@ class ModelFiles:
     def __init__(self, model: str, small_files: list[str]) -> None:
         """Afterwards `folder` has those of `small_files` that the model has."""
         self._model = model
-        self.folder = Path(model).expanduser()
+        self.folder = Path(os.path.expanduser(model))
         is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", model, re.ASCII) is not None
         self._on_hub = is_hub_name and not self.folder.exists()
         if self._on_hub:

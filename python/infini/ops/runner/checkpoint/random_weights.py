@@ -1,14 +1,15 @@
 """A model of a given shape with random weights, for measuring speed with no download."""
 
+import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from infini.ops.runner.checkpoint.generation import GenerationConfig
 from infini.ops.runner.checkpoint.settings import Settings
 from infini.ops.runner.checkpoint.source import DTYPES, Shapes
-from infini.ops.runner.checkpoint.text import Text
+from infini.ops.runner.checkpoint.text import Detokenizer, Text
 from infini.ops.runner.devices.arrays import Array, Arrays
 from infini.ops.runner.errors import RunnerError
 
@@ -54,19 +55,26 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-class _NumberedText:
-    """Stands in for a tokenizer: a prompt is its bytes, and tokens print as their ids."""
+class _NumberedDetokenizer:
+    def __call__(self, token: int) -> str:
+        return f"{token} "
 
-    end_tokens: frozenset[int] = frozenset()
+    def finish(self) -> str:
+        return ""
+
+
+class _NumberedText(Text):
+    """Stands in for a tokenizer: a prompt is its bytes, and tokens print as their ids."""
 
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
 
-    def encode(self, prompt: str, *, chat: bool) -> list[int]:
-        return [byte % self._vocab_size for byte in prompt.encode(errors="replace")]
+    def encode_batch(self, prompts: Sequence[str], *, chat: bool) -> list[list[int]]:
+        encoded = (prompt.encode(errors="replace") for prompt in prompts)
+        return [[byte % self._vocab_size for byte in data] for data in encoded]
 
-    def decoder(self) -> Callable[[int], str]:
-        return "{} ".format
+    def decoder(self, prompt: Sequence[int] = ()) -> Detokenizer:
+        return _NumberedDetokenizer()
 
 
 class RandomWeights:
@@ -75,7 +83,7 @@ class RandomWeights:
     generation = GenerationConfig()
 
     def __init__(self, shape: str) -> None:
-        path = Path(shape)
+        path = Path(os.path.expanduser(shape))
         if shape in PRESETS:
             self.config = Settings(shape, PRESETS[shape])
         elif path.exists():
@@ -85,7 +93,7 @@ class RandomWeights:
             raise RunnerError(f"--random-weights must be {presets} or a config.json, got {shape!r}")
 
     def text(self) -> Text:
-        return _NumberedText(self.config.count("vocab_size"))
+        return _NumberedText(self.config.count("vocab_size", 256))
 
     def dtype(self) -> str:
         key = "dtype" if self.config.has("dtype") else "torch_dtype"

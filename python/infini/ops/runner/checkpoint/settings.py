@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,12 +12,12 @@ from infini.ops.runner.errors import RunnerError
 
 T = TypeVar("T")
 
+_MAX_NUMBER = 3.4e38  # Operators take them as fp32.
+
 
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise RunnerError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise RunnerError(f"{path} is not UTF-8 text: {error}") from error
 
@@ -35,13 +35,20 @@ class Settings:
             return Settings(str(path), {})
         try:
             values = json.loads(path.read_bytes())
-        except OSError as error:
-            raise RunnerError(f"cannot read {path}: {error.strerror}") from error
+        except FileNotFoundError as error:
+            raise RunnerError(f"{path} is missing") from error
         except (ValueError, RecursionError) as error:
             raise RunnerError(f"{path} is not valid JSON: {error}") from error
         if not isinstance(values, dict):
             raise RunnerError(f"{path} must hold a JSON object, got {values!r:.40}")
         return Settings(str(path), values)
+
+    def with_defaults(self, defaults: Mapping[str, object]) -> Settings:
+        """For the keys that are left out. As in transformers, one set to null does not take it."""
+        return Settings(self.origin, {**defaults, **self.values})
+
+    def without(self, *keys: str) -> Settings:
+        return Settings(self.origin, {k: v for k, v in self.values.items() if k not in keys})
 
     def error(self, key: str, expectation: str) -> RunnerError:
         got = json.dumps(self.values[key], ensure_ascii=False) if key in self.values else "nothing"
@@ -61,14 +68,20 @@ class Settings:
 
     def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not 0 <= value < math.inf or not (value or zero):
-            raise self.error(key, "a number, 0 or more" if zero else "a positive number")
+        if type(value) not in (int, float) or not 0 <= value <= _MAX_NUMBER or not (value or zero):
+            raise self.error(key, f"a number {'from' if zero else 'above'} 0, up to {_MAX_NUMBER}")
         return float(value)
 
-    def flag(self, key: str) -> bool:
-        value = self._get(key, False)
+    def flag(self, key: str, *, default: bool = False) -> bool:
+        value = self._get(key, default)
         if not isinstance(value, bool):
             raise self.error(key, "true or false")
+        return value
+
+    def text(self, key: str) -> str | None:
+        value = self.values.get(key)
+        if not isinstance(value, str | None):
+            raise self.error(key, "a string")
         return value
 
     def choice(self, key: str, supported: tuple[T, ...], default: T | None = None) -> T:

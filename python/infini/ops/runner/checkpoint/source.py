@@ -21,7 +21,7 @@ class Source(Protocol):
     def text(self) -> Text: ...
 
     def dtype(self) -> str:
-        """The dtype that the weights are stored in."""
+        """The dtype that the config names, or else the one that the weights are stored in."""
 
     def has(self, name: str) -> bool: ...
 

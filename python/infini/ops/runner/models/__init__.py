@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 from collections.abc import Mapping
 from typing import Protocol, cast
 
@@ -20,18 +21,18 @@ def model_types() -> tuple[str, ...]:
     return tuple(module.name for module in pkgutil.iter_modules(__path__))
 
 
-def family_of(config: Settings) -> Family:
+def _family_of(config: Settings) -> Family:
+    """As in transformers, `model_type` decides, whatever the spelling in `architectures`."""
     model_type = config.choice("model_type", model_types())
-    architectures = [f"{model_type.capitalize()}ForCausalLM"]
-    config.choice("architectures", (architectures,), architectures)
+    if re.search(r"For(?!CausalLM)[A-Z]", str(config.values.get("architectures"))):
+        raise config.error("architectures", "a model that generates text")
     return cast(Family, importlib.import_module(f"{__name__}.{model_type}"))
 
 
 def build_model(source: Source, ranks: Ranks) -> Decoder:
     """Checks the config and makes the blocks. It neither fetches nor allocates a weight."""
-    family = family_of(source.config)
-    config = Settings(source.config.origin, {**family.DEFAULTS, **source.config.values})
-    return family.build(Scope(config, ranks))
+    family = _family_of(source.config)
+    return family.build(Scope(source.config.with_defaults(family.DEFAULTS), ranks))
 
 
 def load_weights(source: Source, arrays: Arrays, ranks: Ranks, dtype: str | None = None) -> Decoder:

@@ -2,7 +2,14 @@
 
 from infini.ops.runner import blocks
 
-DEFAULTS = {"max_position_embeddings": 2048}
+DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+}
 
 
 def build(scope: blocks.Scope) -> blocks.Decoder:

@@ -3,8 +3,13 @@
 from infini.ops.runner import blocks
 
 DEFAULTS = {
-    "max_position_embeddings": 32768,
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "intermediate_size": 22016,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
     "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
     "sliding_window": 4096,
     "head_dim": 128,
 }
