@@ -61,13 +61,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    import numpy as np
+
     from infini.ops.runner.devices import join
     from infini.ops.runner.errors import RunnerError
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
-        with join(arguments.device, arguments.tensor_parallel) as ranks:
+        # What overflows on the host shows in the logits, which the engine reports in one line.
+        with np.errstate(all="ignore"), join(arguments.device, arguments.tensor_parallel) as ranks:
             _generate(arguments, ranks)
     except (RunnerError, ops.Error) as error:
         raise CommandError(error) from error

@@ -1,6 +1,7 @@
 """Generation for a fixed batch: pages, prefill, then decode steps that feed themselves."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence, Set
 
 import numpy as np
@@ -13,6 +14,12 @@ from infini.ops.runner.blocks.step import Decode, Prefill
 from infini.ops.runner.checkpoint import Sampling
 from infini.ops.runner.devices import Array, Arrays, Ranks, upload
 from infini.ops.runner.errors import RunnerError
+
+_REMEDIES = {
+    "float16": "the model overflows float16; try --dtype bfloat16 or --dtype float32",
+    "bfloat16": "try --dtype float32, and if that fails too, the weights or the config are damaged",
+    "float32": "there is no wider dtype, so the weights or the config are damaged",
+}
 
 
 def room_to_generate(config: ModelConfig, prompts: Sequence[Sequence[int]]) -> int:
@@ -91,6 +98,7 @@ class Engine:
         )
         self._decode_buffers = model.new_buffers(arrays, batch)
         self.logits = arrays.zeros((batch, config.vocab_size), model.dtype)
+        self._best_logits = arrays.zeros((batch,), model.dtype)
 
         self._one_int32, self._one_int64 = self._array([1], "int32"), self._array([1], "int64")
         self._top_k = self._array([sampling.top_k], "int32")
@@ -100,14 +108,19 @@ class Engine:
         self._penalty = None
         if (penalty := sampling.repetition_penalty) != 1:
             self._penalty = RepetitionPenalty(arrays, prompts, config.vocab_size, penalty)
-        self._decode_loop = arrays.loop(self.decode_step, self._decode.tokens)
+        self._results = self._decode.tokens, self._best_logits
+        self._decode_loop = arrays.loop(self.decode_step, self._results)
 
     def generate(self, end_tokens: Set[int] = frozenset()) -> Iterator[dict[int, int]]:
         """Yields, step by step, the new token of each sequence that has not ended before."""
         self.prefill()
-        first = self._arrays.read(self._decode.tokens).tolist()
+        first = [result.tolist() for result in self._results]
         running = list(range(len(self._prompts)))
-        for tokens in itertools.chain([first], self._decode_loop(self._max_tokens - 1)):
+        steps = itertools.chain([first], self._decode_loop(self._max_tokens - 1))
+        for index, (tokens, best_logits) in enumerate(steps):
+            if not all(math.isfinite(best_logits[sequence]) for sequence in running):
+                remedy = _REMEDIES[self._model.dtype]
+                raise RunnerError(f"the logits of token {index + 1} are not finite: {remedy}")
             yield {sequence: tokens[sequence] for sequence in running}
             running = [sequence for sequence in running if tokens[sequence] not in end_tokens]
             if not running:
@@ -153,6 +166,8 @@ class Engine:
         self._sample()
 
     def _sample(self) -> None:
+        # The sampler returns a token even for a row of NaN, so `generate` checks these maxima.
+        self._arrays.row_maxima(self.logits, self._best_logits)
         logits = self._penalty(self.logits, self._decode.tokens) if self._penalty else self.logits
         # The position is the random stream's offset: it differs at every step of a sequence.
         ops.top_k_top_p_sample_infinilm(

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 
 Array: TypeAlias = Any  # A NumPy array or a torch tensor: both slice and reshape alike.
 
-# Runs a step the given number of times, and yields the tokens that each one leaves.
-Loop: TypeAlias = Callable[[int], Iterator[list[int]]]
+# Runs a step the given number of times, and yields the results that each one leaves, as lists.
+Loop: TypeAlias = Callable[[int], Iterator[list[Any]]]
 
 _CACHE_LINE_BYTES = 64
 
@@ -34,15 +34,18 @@ class Arrays(Protocol):
 
     def fill_normal(self, out: Array, mean: float, deviation: float, seed: int) -> None: ...
 
-    def loop(self, step: Callable[[], None], tokens: Array) -> Loop:
-        """Prepares to repeat `step`, which writes `tokens`. Preparing may run it."""
+    def row_maxima(self, matrix: Array, out: Array) -> None:
+        """The largest value of each row, or NaN if the row has one."""
+
+    def loop(self, step: Callable[[], None], results: Sequence[Array]) -> Loop:
+        """Prepares to repeat `step`, which writes `results`. Preparing may run it."""
 
 
-def eager_loop(step: Callable[[], None], tokens: Array) -> Loop:
-    def loop(count: int) -> Iterator[list[int]]:
+def eager_loop(step: Callable[[], None], results: Sequence[Array]) -> Loop:
+    def loop(count: int) -> Iterator[list[Any]]:
         for _ in range(count):
             step()
-            yield tokens.tolist()
+            yield [result.tolist() for result in results]
 
     return loop
 
@@ -77,8 +80,11 @@ class NumpyArrays:
         draw = np.random.default_rng(seed).normal(mean, deviation, count + width - 1)
         rows[...] = np.lib.stride_tricks.sliding_window_view(draw.astype(out.dtype), width)
 
-    def loop(self, step: Callable[[], None], tokens: Array) -> Loop:
-        return eager_loop(step, tokens)
+    def row_maxima(self, matrix: Array, out: Array) -> None:
+        out[...] = np.maximum.reduce(matrix, axis=1, dtype=np.float32)  # Only fp32 is vectorized.
+
+    def loop(self, step: Callable[[], None], results: Sequence[Array]) -> Loop:
+        return eager_loop(step, results)
 
 
 def upload(arrays: Arrays, values: ArrayLike, dtype: str) -> Array:

@@ -1,6 +1,6 @@
-"""`Arrays` from PyTorch, which gives memory and CUDA graphs here and does no arithmetic."""
+"""`Arrays` from PyTorch, which gives memory and CUDA graphs and does none of the model's work."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,25 +45,32 @@ class TorchArrays:
     def fill_normal(self, out: Array, mean: float, deviation: float, seed: int) -> None:
         out.normal_(mean, deviation, generator=torch.Generator(self._device).manual_seed(seed))
 
-    def loop(self, step: Callable[[], None], tokens: Array) -> Loop:
-        return _graph_loop(step, tokens) if self._on_gpu else eager_loop(step, tokens)
+    def row_maxima(self, matrix: Array, out: Array) -> None:
+        torch.amax(matrix, dim=1, out=out)
+
+    def loop(self, step: Callable[[], None], results: Sequence[Array]) -> Loop:
+        return _graph_loop(step, results) if self._on_gpu else eager_loop(step, results)
 
 
-def _graph_loop(step: Callable[[], None], tokens: torch.Tensor) -> Loop:
+def _graph_loop(step: Callable[[], None], results: Sequence[torch.Tensor]) -> Loop:
     step()  # Libraries load and communicators connect on first use, which a capture forbids.
     graph = torch.cuda.CUDAGraph()
     # The default mode would also forbid the CUDA calls of NCCL's own threads.
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         step()
-    results = [torch.empty_like(tokens, device="cpu", pin_memory=True) for _ in range(2)]
+    copies = [
+        [torch.empty_like(result, device="cpu", pin_memory=True) for result in results]
+        for _ in range(2)
+    ]
     result_ready = [torch.cuda.Event() for _ in range(2)]
 
     def launch(index: int) -> None:
         graph.replay()
-        results[index % 2].copy_(tokens, non_blocking=True)
+        for copy, result in zip(copies[index % 2], results, strict=True):
+            copy.copy_(result, non_blocking=True)
         result_ready[index % 2].record()
 
-    def loop(count: int) -> Iterator[list[int]]:
+    def loop(count: int) -> Iterator[list[Any]]:
         # A step is queued before the previous one's tokens are read, so the GPU never waits for us.
         if count:
             launch(0)
@@ -71,6 +78,6 @@ def _graph_loop(step: Callable[[], None], tokens: torch.Tensor) -> Loop:
             if index + 1 < count:
                 launch(index + 1)
             result_ready[index % 2].synchronize()
-            yield results[index % 2].tolist()
+            yield [copy.tolist() for copy in copies[index % 2]]
 
     return loop
