@@ -101,6 +101,11 @@ def test_full_disk(endless):
     assert re.fullmatch(r"error: .*No space left on device\n", result.stderr)
 
 
+def test_closed_standard_input(endless):
+    status, out, err = finished(["sh", "-c", '"$@" --max-tokens 2 <&-', "sh", *GENERATE, *endless])
+    assert (status, len(out.split())) == (0, 2), err
+
+
 def test_no_network(tmp_path):
     with socket.socket() as hub:  # Bound and not listening, so it refuses every connection.
         hub.bind(("127.0.0.1", 0))
@@ -128,11 +133,12 @@ def test_ranks_give_the_tokens_of_one_process(place, ranks, tmp_path, capsys):
     folder = save(tiny_model("llama-biased", tie_word_embeddings=True), tmp_path)
     flags = ["--model", str(folder), "--device", place, "--max-tokens", "32", "--batch", "2"]
     flags += ["--temperature", "0.7", "--seed", "3"]
-    assert main(["generate", *flags]) == 0
+    prompt = "Only the first rank reads this."
+    assert main(["generate", *flags, "--prompt", prompt]) == 0
     alone = capsys.readouterr().out
 
     launch = [*TORCHRUN, "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks]
-    status, out, err = finished([*launch, *GENERATE[1:], "--tensor-parallel", *flags])
+    status, out, err = finished([*launch, *GENERATE[1:], "--tensor-parallel", *flags], prompt)
     assert status == 0, err
     assert out == alone.replace("\r\n", "\n").replace("\r", "\n")
 

@@ -35,7 +35,7 @@ def _within(kind: type[float], low: float, high: float) -> Callable[[str], float
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--prompt", action="append", help="what to answer; repeat it for a batch of prompts")
+    add("--prompt", action="append", help="what to answer; repeat it for a batch; default: stdin")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
     add("--max-tokens", type=_within(int, 1, 2**31 - 1), default=256, help="default: 256")
     add("--batch", type=_within(int, 1, 4096), default=1, help="answers to each prompt")
@@ -84,6 +84,7 @@ def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
     from infini.ops.runner.devices import arrays_for
     from infini.ops.runner.engine import Engine, room_to_generate
     from infini.ops.runner.models import build_model
+    from infini.ops.runner.piped_prompt import piped_prompt
 
     source: Source
     if arguments.random_weights is None:
@@ -94,7 +95,7 @@ def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
     model = build_model(source, ranks)
     text = source.text()
     arrays = arrays_for(ranks)
-    asked = arguments.prompt or [DEFAULT_PROMPT]
+    asked = arguments.prompt or [piped_prompt(arrays, ranks) or DEFAULT_PROMPT]
     prompts = text.encode_batch(asked, chat=not arguments.raw)
     prompts = [prompt for prompt in prompts for _ in range(arguments.batch)]
     max_tokens = min(arguments.max_tokens, room_to_generate(model.config, prompts))

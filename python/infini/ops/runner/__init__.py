@@ -7,6 +7,7 @@ Each part imports only from those above it:
 - `blocks`: the parts of a model, each with its weights, sharding, state and forward pass.
 - `models`: one file for each family, which puts blocks together.
 - `engine`: pages, prefill, decode and sampling.
+- `piped_prompt`: the prompt on standard input.
 """
 
 import importlib
