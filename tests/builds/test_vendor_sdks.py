@@ -1,8 +1,10 @@
 """A vendor's build option finds its SDK, or says what is missing."""
 
+import re
+
 import pytest
 
-from tests.builds.configure import add_files, configure
+from tests.builds.configure import add_files, add_program, configure
 
 # The option, the variable that names the SDK, its compiler, and the libraries that are linked.
 CUDA_LIKE = [
@@ -42,3 +44,32 @@ def test_finding_the_sdk(tmp_path, option, variable, compiler, libraries):
 def test_a_missing_sdk_is_named(option, variable, tmp_path):
     build = configure(tmp_path / "build", WITH_NVIDIA="OFF", **{option: "ON", variable: tmp_path})
     assert f"in {tmp_path}. Set {variable} to its folder" in build.messages
+
+
+def test_old_moore_threads_architectures_are_refused(tmp_path):
+    build = configure(tmp_path, WITH_NVIDIA="OFF", WITH_MOORE="ON", MOORE_ARCH=22)
+    assert not build.succeeded
+    assert "MOORE_ARCH must be 31 or later, got 22" in build.messages
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("agents", "expected"), [("Name: gfx928", "gfx928"), ("", "gfx936")])
+def test_hygon_builds_for_the_card_that_is_there(tmp_path, agents, expected):
+    sdk = add_files(
+        tmp_path / "sdk", "cuda/bin/nvcc", "cuda/lib64/libcudart.so", "cuda/lib64/libcublas.so"
+    )
+    add_program(sdk / "bin/rocminfo", f"echo '{agents}'")
+    build = configure(tmp_path / "build", WITH_NVIDIA="OFF", WITH_HYGON="ON", DTK_ROOT=sdk)
+    assert set(re.findall(r"-arch=(gfx\w+)", " ".join(build.commands()))) == {expected}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("present", "linked"),
+    [(["opapi"], {"opapi"}), (["opapi", "opapi_math", "opapi_nn"], {"opapi_math", "opapi_nn"})],
+)
+def test_ascend_never_mixes_its_old_library_with_the_new_ones(tmp_path, present, linked):
+    libraries = (f"lib64/lib{name}.so" for name in ("ascendcl", "nnopbase", *present))
+    sdk = add_files(tmp_path / "sdk", "include/aclnn/acl_meta.h", *libraries)
+    build = configure(tmp_path / "build", WITH_NVIDIA="OFF", WITH_ASCEND="ON", ASCEND_HOME_PATH=sdk)
+    assert set(re.findall(r"(?:-l|lib)(opapi\w*)", " ".join(build.commands()))) == linked
