@@ -85,8 +85,8 @@ def spread(value):
 def is_random(entry):
     """Then it draws in the order of memory, and other numbers for another dtype."""
     packet = getattr(torch.ops.aten, entry["aten_name"])
-    overload = getattr(packet, entry["overload_name"] or "default")
-    return torch.Tag.nondeterministic_seeded in overload.tags
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
 
 
 # A result of these rightly depends on how the input lies in memory, such as the LU factors of a
