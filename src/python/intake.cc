@@ -128,10 +128,11 @@ Tensor ViewByExchange(nb::handle object, const Route& route, StreamSource& strea
     throw nb::python_error();
   }
   stream = {route.exchange_api, exchanged.device, nullptr};
-  if (route.is_torch && LacksMemory(object, exchanged)) exchanged.data = nullptr;
+  if (!route.is_torch) return ViewOf(exchanged, false);
+  const TorchTensor tensor(object);
+  if (tensor.LacksMemory(exchanged)) exchanged.data = nullptr;
   Tensor view = ViewOf(exchanged, false);
-  // Last, since other threads may run meanwhile, and `exchanged` points into the tensor.
-  if (route.is_torch) RequireNoLazyFlags(object, exchanged.dtype.code == kDLComplex);
+  tensor.RequireNoLazyFlags(exchanged.dtype.code == kDLComplex);
   return view;
 }
 

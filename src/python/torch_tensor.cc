@@ -1,7 +1,8 @@
 #include "python/torch_tensor.h"
 
+#include <dlfcn.h>
+
 #include <cstdint>
-#include <optional>
 
 #include "core/check.h"
 
@@ -13,78 +14,84 @@ namespace {
 // No storage is this large, and most memory lies higher, which spares most tensors a question.
 constexpr std::uintptr_t kLargestOffsetBytes = std::uintptr_t{1} << 44;
 
+// An `at::Tensor` is one pointer, which Python shows as `_cdata`.
+using AtenTensor = void* const*;
+
+// Through Python these questions would add half to the cost of a call, and `is_neg()` releases the
+// GIL, which aborts the process if a daemon thread does it during the exit. So where it can, this
+// calls the functions that libtorch exports. The Python ones serve a subclass or a mode, such as
+// `torch.set_default_device`, which would intercept `_cdata`.
 struct TorchFunctions {
-  nb::object is_neg;
-  nb::object is_conj;
-  nb::object storage_offset;
-  nb::object has_torch_function;
-  nb::object get_tensor_metadata;
+  nb::object module = nb::module_::import_("torch._C");
+  nb::object has_torch_function = module.attr("_has_torch_function_unary");
+  nb::object get_tensor_metadata = module.attr("_get_tensor_metadata");
+  nb::object storage_offset = module.attr("TensorBase").attr("storage_offset");
+  nb::object cdata = module.attr("TensorBase").attr("_cdata");
+  descrgetfunc get_property =
+      reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(cdata.ptr()), Py_tp_descr_get));
+
+  void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  bool (*is_neg)(AtenTensor) = Find<bool(AtenTensor)>("_ZN2at6native6is_negERKNS_6TensorE");
+  bool (*is_conj)(AtenTensor) = Find<bool(AtenTensor)>("_ZN2at6native7is_conjERKNS_6TensorE");
+  int (*get_storage_offset)(AtenTensor, std::int64_t*) =
+      Find<int(AtenTensor, std::int64_t*)>("aoti_torch_get_storage_offset");
+  bool has_exports = is_neg != nullptr && is_conj != nullptr && get_storage_offset != nullptr;
+
+  template <typename Function>
+  Function* Find(const char* symbol) const {
+    return reinterpret_cast<Function*>(dlsym(library, symbol));
+  }
 };
 
 // Not a static's initializer, whose lock could deadlock with the GIL. Never freed.
 const TorchFunctions& Torch() {
   static const TorchFunctions* functions = nullptr;
-  if (functions == nullptr) {
-    const nb::object torch = nb::module_::import_("torch._C");
-    const nb::object tensor = torch.attr("TensorBase");
-    functions = new TorchFunctions{.is_neg = tensor.attr("is_neg"),
-                                   .is_conj = tensor.attr("is_conj"),
-                                   .storage_offset = tensor.attr("storage_offset"),
-                                   .has_torch_function = torch.attr("_has_torch_function_unary"),
-                                   .get_tensor_metadata = torch.attr("_get_tensor_metadata")};
-  }
+  if (functions == nullptr) functions = new TorchFunctions;
   return *functions;
+}
+
+nb::object Checked(PyObject* answer) {
+  if (answer == nullptr) throw nb::python_error();
+  return nb::steal(answer);
 }
 
 nb::object Ask(nb::handle function, nb::handle tensor) {
   PyObject* const argument = tensor.ptr();
-  nb::object answer = nb::steal(PyObject_Vectorcall(function.ptr(), &argument, 1, nullptr));
-  if (!answer.is_valid()) throw nb::python_error();
-  return answer;
-}
-
-bool Holds(nb::handle function, nb::handle tensor) { return Ask(function, tensor).is(Py_True); }
-
-bool InDaemonThread() {
-  thread_local std::optional<bool> is_daemon;
-  if (!is_daemon) {
-    const nb::object thread = nb::module_::import_("threading").attr("current_thread")();
-    is_daemon = nb::cast<bool>(thread.attr("daemon"));
-  }
-  return *is_daemon;
-}
-
-struct LazyFlags {
-  bool is_negated;
-  bool is_conjugated;
-};
-
-// `is_neg` takes half the time of the metadata. But it releases the GIL, which aborts the process
-// if a daemon thread does it during the exit, and it takes microseconds under a mode such as
-// `torch.set_default_device`.
-LazyFlags FlagsOf(nb::handle tensor, bool is_complex) {
-  const TorchFunctions& torch = Torch();
-  if (InDaemonThread() || Holds(torch.has_torch_function, tensor)) {
-    const auto set = nb::cast<nb::dict>(Ask(torch.get_tensor_metadata, tensor));
-    if (set.size() == 0) return {};
-    return {set.contains("neg"), is_complex && set.contains("conj")};
-  }
-  return {Holds(torch.is_neg, tensor), is_complex && Holds(torch.is_conj, tensor)};
+  return Checked(PyObject_Vectorcall(function.ptr(), &argument, 1, nullptr));
 }
 
 }  // namespace
 
-void RequireNoLazyFlags(nb::handle tensor, bool is_complex) {
-  const LazyFlags flags = FlagsOf(tensor, is_complex);
-  Require(!flags.is_negated, "it is lazily negated; pass its `resolve_neg()`");
-  Require(!flags.is_conjugated, "it is lazily conjugated; pass its `resolve_conj()`");
+TorchTensor::TorchTensor(nb::handle object) : object_(object) {
+  const TorchFunctions& torch = Torch();
+  if (!torch.has_exports || Ask(torch.has_torch_function, object).is(Py_True)) return;
+  impl_ =
+      PyLong_AsVoidPtr(Checked(torch.get_property(torch.cdata.ptr(), object.ptr(), nullptr)).ptr());
 }
 
-bool LacksMemory(nb::handle tensor, const DLTensor& exchanged) {
+void TorchTensor::RequireNoLazyFlags(bool is_complex) const {
+  const TorchFunctions& torch = Torch();
+  bool is_negated = false, is_conjugated = false;
+  if (impl_ != nullptr) {
+    is_negated = torch.is_neg(&impl_);
+    is_conjugated = is_complex && torch.is_conj(&impl_);
+  } else if (const auto set = nb::cast<nb::dict>(Ask(torch.get_tensor_metadata, object_));
+             set.size() != 0) {
+    is_negated = set.contains("neg");
+    is_conjugated = is_complex && set.contains("conj");
+  }
+  Require(!is_negated, "it is lazily negated; pass its `resolve_neg()`");
+  Require(!is_conjugated, "it is lazily conjugated; pass its `resolve_conj()`");
+}
+
+bool TorchTensor::LacksMemory(const DLTensor& exchanged) const {
   const auto address = reinterpret_cast<std::uintptr_t>(exchanged.data);
   if (address == 0 || address >= kLargestOffsetBytes) return address == 0;
-  const auto offset = nb::cast<std::uintptr_t>(Ask(Torch().storage_offset, tensor));
-  return address == offset * (exchanged.dtype.bits / 8);
+  std::int64_t offset = 0;
+  if (impl_ == nullptr || Torch().get_storage_offset(&impl_, &offset) != 0) {
+    offset = nb::cast<std::int64_t>(Ask(Torch().storage_offset, object_));
+  }
+  return address == static_cast<std::uintptr_t>(offset) * (exchanged.dtype.bits / 8);
 }
 
 }  // namespace infini::ops::python

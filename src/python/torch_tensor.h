@@ -7,11 +7,20 @@
 
 namespace infini::ops::python {
 
-// Refuses a tensor that is lazily negated or conjugated: its memory does not hold its values.
-void RequireNoLazyFlags(nanobind::handle tensor, bool is_complex);
+class TorchTensor {
+ public:
+  explicit TorchTensor(nanobind::handle object);
 
-// A tensor without memory (a fake one, a DTensor, one whose storage was freed) gives its offset
-// from a null pointer as its address.
-bool LacksMemory(nanobind::handle tensor, const DLTensor& exchanged);
+  // Refuses a tensor that is lazily negated or conjugated: its memory does not hold its values.
+  void RequireNoLazyFlags(bool is_complex) const;
+
+  // A tensor without memory (a fake one, a DTensor, one whose storage was freed) gives its offset
+  // from a null pointer as its address.
+  bool LacksMemory(const DLTensor& exchanged) const;
+
+ private:
+  nanobind::handle object_;
+  void* impl_ = nullptr;  // Its `TensorImpl`, or null if it must be asked through Python.
+};
 
 }  // namespace infini::ops::python
