@@ -32,7 +32,7 @@ CXX_FILES = $(shell find include src tests examples -regex '.*\.\(h\|cc\|cu\|cuh
 
 # The parts of `make check-all`, each of which also runs alone. `.ci/run` is the first line.
 CHECKS := compile-cuda test test-emulator test-registries lint
-CHECKS += test-slow compile-hip docs check-packages check-ascend check-sanitizers
+CHECKS += test-slow compile-hip docs check-packages check-oldest-tools check-ascend check-sanitizers
 
 .PHONY: $(CHECKS) run test-gpu bench format platform-table emulator check-all install install-dev clean
 
@@ -65,7 +65,8 @@ format: install-dev
 
 # Needs nvcc but no GPU.
 compile-cuda: $(VENV)/tools
-	$(CMAKE) -S . -B build/cuda -G Ninja -DWITH_CPU=OFF -DWITH_NVIDIA=ON -DINFINI_OPS_CUDA_ARCHITECTURES=90a
+	$(CMAKE) -S . -B build/cuda -G Ninja -DWITH_CPU=OFF -DWITH_NVIDIA=ON \
+	  -DINFINI_OPS_CUDA_ARCHITECTURES=90a -DINFINI_OPS_FORBID_SERIALIZED_WGMMA=ON
 	$(CMAKE) --build build/cuda
 
 emulator: $(VENV)/tools
@@ -102,6 +103,9 @@ test-slow: install-dev
 
 check-packages: $(VENV)/dev-tools
 	PYTHON=$(PY) scripts/check_packages.sh
+
+check-oldest-tools: install-dev
+	PYTHON=$(PY) scripts/check_oldest_tools.sh
 
 check-ascend: $(VENV)/dev-tools
 	PYTHON=$(PY) scripts/check_ascend_headers.sh

@@ -1,6 +1,9 @@
 set(INFINI_OPS_CUDA_ARCHITECTURES "" CACHE STRING
     "Such as 80;90a. Empty: CMAKE_CUDA_ARCHITECTURES, else this machine's GPUs, else 80;90a")
 
+# For development: with another nvcc, a user is better served by a slow kernel than by none.
+option(INFINI_OPS_FORBID_SERIALIZED_WGMMA "Fail if ptxas has to serialize wgmma" ${WITH_TESTS})
+
 if(NOT nvcc)
   message(FATAL_ERROR "WITH_NVIDIA needs nvcc: put it on PATH or set CUDACXX")
 endif()
@@ -63,7 +66,7 @@ endfunction()
 
 add_cuda_objects(infiniops_gpu 80 999 "${sm80_sources}")
 add_cuda_objects(infiniops_sm90 90 90 "${sm90_sources}")
-if(TARGET infiniops_sm90)
+if(TARGET infiniops_sm90 AND INFINI_OPS_FORBID_SERIALIZED_WGMMA)
   set_property(TARGET infiniops_sm90 PROPERTY CUDA_COMPILER_LAUNCHER
     sh ${CMAKE_CURRENT_LIST_DIR}/forbid_serialized_wgmma.sh ${CMAKE_CUDA_COMPILER_LAUNCHER})
 endif()

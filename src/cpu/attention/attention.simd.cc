@@ -72,16 +72,17 @@ class FloatUnit {
   template <bool kAdds>
   INFINI_OPS_SIMD_INLINE static void Multiply(const float* a, int64_t line_stride, int64_t step,
                                               const float* b, int64_t depth, float* c) {
-    Vector sums[kLines * kVectors] = {};
+    constexpr int kSums = kLines * kVectors;
+    Vector sums[kSums] = {};
     for (int64_t i = 0; i < depth; ++i, a += step, b += kBlockRows) {
 #pragma GCC unroll 16
-      for (int64_t s = 0; s < int64_t{kLines} * kVectors; ++s) {
+      for (int64_t s = 0; s < kSums; ++s) {
         sums[s] =
             Fma(Broadcast(a[s / kVectors * line_stride]), Load(b + s % kVectors * kLanes), sums[s]);
       }
     }
 #pragma GCC unroll 16
-    for (int64_t s = 0; s < int64_t{kLines} * kVectors; ++s) {
+    for (int64_t s = 0; s < kSums; ++s) {
       Store(c + s * kLanes, kAdds ? Load(c + s * kLanes) + sums[s] : sums[s]);
     }
   }

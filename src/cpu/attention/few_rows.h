@@ -76,8 +76,8 @@ INFINI_OPS_SIMD_INLINE void FromPairOrder(Vector* pair,
   if constexpr (std::is_same_v<T, BFloat16>) {
     const Vector even = pair[0];
     const Vector odd = pair[1];
-    pair[0] = __builtin_shufflevector(even, odd, (kLane % 2 * kLanes + kLane / 2)...);
-    pair[1] = __builtin_shufflevector(even, odd, (kLane % 2 * kLanes + (kLanes + kLane) / 2)...);
+    pair[0] = Shuffle<(kLane % 2 * kLanes + kLane / 2)...>(even, odd);
+    pair[1] = Shuffle<(kLane % 2 * kLanes + (kLanes + kLane) / 2)...>(even, odd);
   }
 }
 
@@ -181,8 +181,9 @@ INFINI_OPS_SIMD_INLINE void AddColumns(const Tile& tile, RowPrefetcher& prefetch
       sum = Fma(Broadcast(weights[i / kVectors * kTileKeys + key]), values[i % kVectors], sum);
     }
   }
+  constexpr int kSums = kRows * kVectors;
 #pragma GCC unroll 16
-  for (int64_t i = 0; i < int64_t{kRows} * kVectors; ++i) {
+  for (int64_t i = 0; i < kSums; ++i) {
     Vector* const vector = &added[i / kVectors][i % kVectors];
     if (kVectors > 1 && i % 2 == 0)
       FromPairOrder<T>(vector, std::make_integer_sequence<int, kLanes>{});

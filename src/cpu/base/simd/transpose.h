@@ -17,10 +17,9 @@ INFINI_OPS_SIMD_INLINE void Transpose(V (&rows)[kLanes], std::integer_sequence<i
     if ((i & kSide) != 0) continue;
     const V upper = rows[i];
     const V lower = rows[i + kSide];
-    rows[i] = __builtin_shufflevector(upper, lower,
-                                      ((kLane & kSide) != 0 ? kLanes + kLane - kSide : kLane)...);
-    rows[i + kSide] = __builtin_shufflevector(
-        upper, lower, ((kLane & kSide) != 0 ? kLanes + kLane : kLane + kSide)...);
+    rows[i] = Shuffle<((kLane & kSide) != 0 ? kLanes + kLane - kSide : kLane)...>(upper, lower);
+    rows[i + kSide] =
+        Shuffle<((kLane & kSide) != 0 ? kLanes + kLane : kLane + kSide)...>(upper, lower);
   }
   if constexpr (kSide > 1) Transpose<kSide / 2>(rows, all);
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -109,20 +110,25 @@ INFINI_OPS_SIMD_INLINE uint32_t LaneMask(IntVector condition) {
 
 INFINI_OPS_SIMD_INLINE bool Any(IntVector condition) { return LaneMask(condition) != 0; }
 
+// Lane `i` of the result is lane `kSource[i]` of `a` followed by `b`.
+template <int... kSource, typename V>
+INFINI_OPS_SIMD_INLINE V Shuffle(V a, V b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, kSource...);
+#else
+  return __builtin_shuffle(a, b, IntVector{kSource...});  // GCC 11 has only this one.
+#endif
+}
+
+template <int kDistance, int... kLane>
+INFINI_OPS_SIMD_INLINE Vector SwapLanes(Vector v, std::integer_sequence<int, kLane...> /*all*/) {
+  return Shuffle<(kLane ^ kDistance)...>(v, v);
+}
+
 // Lane `i` of the result is lane `i ^ kDistance` of `v`; `kDistance` is a power of two.
 template <int kDistance>
 INFINI_OPS_SIMD_INLINE Vector SwapLanes(Vector v) {
-  constexpr int kD = kDistance;
-#if defined(__AVX512F__)
-  return __builtin_shufflevector(v, v, 0 ^ kD, 1 ^ kD, 2 ^ kD, 3 ^ kD, 4 ^ kD, 5 ^ kD, 6 ^ kD,
-                                 7 ^ kD, 8 ^ kD, 9 ^ kD, 10 ^ kD, 11 ^ kD, 12 ^ kD, 13 ^ kD,
-                                 14 ^ kD, 15 ^ kD);
-#elif defined(__AVX2__)
-  return __builtin_shufflevector(v, v, 0 ^ kD, 1 ^ kD, 2 ^ kD, 3 ^ kD, 4 ^ kD, 5 ^ kD, 6 ^ kD,
-                                 7 ^ kD);
-#else
-  return __builtin_shufflevector(v, v, 0 ^ kD, 1 ^ kD, 2 ^ kD, 3 ^ kD);
-#endif
+  return SwapLanes<kDistance>(v, std::make_integer_sequence<int, kLanes>{});
 }
 
 // Combines the lanes in a fixed tree.

@@ -4,7 +4,7 @@
 #include "gpu/base/sm80/nvtx.h"
 
 #include <nvtx3/nvToolsExt.h>
-#if __has_include(<nvtx3/nvToolsExtMemCudaRt.h>)
+#if CUDART_VERSION >= 13000  // `__has_include` could find another toolkit's.
 #include <nvtx3/nvToolsExtMemCudaRt.h>
 #endif
 

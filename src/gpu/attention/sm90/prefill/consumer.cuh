@@ -212,9 +212,10 @@ class Consumer {
 
   RunningSoftmax softmax_;
   uint32_t queries_[kDimSteps][4];
-  float scores_[kBlockKeys / 2];
+  // Left undefined, the accumulators make CUDA 12.4 serialize `wgmma`.
+  float scores_[kBlockKeys / 2] = {};
   uint32_t weights_[kKeySteps][4];
-  float output_[Shape::kValueDim / 2];
+  float output_[Shape::kValueDim / 2] = {};
 };
 
 }  // namespace infini::ops::gpu::prefill

@@ -131,7 +131,7 @@ class Consumer {
   const int lane_ = Lane();
   RingCursor cursor_;
   unsigned stores_ = 0;
-  float sums_[kSums];
+  float sums_[kSums] = {};     // Left undefined, they make CUDA 12.4 serialize `wgmma`.
   uint32_t pairs_[kSums / 2];  // The addends, and then the results.
 };
 
