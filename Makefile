@@ -52,7 +52,7 @@ bench: install-dev
 
 # The NVIDIA kernels are linted once `make compile-cuda` has run.
 lint: install-dev
-	clang-format --dry-run --Werror $(CXX_FILES)
+	@clang-format --dry-run --Werror $(CXX_FILES)
 	$(PY) -m ruff format --check
 	$(PY) -m ruff check
 	$(PY) -m mypy
@@ -60,7 +60,7 @@ lint: install-dev
 	$(PY) scripts/tidy.py $(TIDY_ARGS) $(BUILD) $$(ls -d build/cuda 2> /dev/null) build/portability
 
 format: install-dev
-	clang-format -i $(CXX_FILES)
+	@clang-format -i $(CXX_FILES)
 	$(PY) -m ruff format
 
 # Needs nvcc but no GPU.

@@ -86,7 +86,7 @@ def written_signature(function: Callable[..., object]) -> str:
 
 def functional_page() -> str:
     sections = ["# Functional", functional.__doc__ or ""]
-    for name in functional.__all__:
+    for name in vars(functional)["__all__"]:
         function = getattr(functional, name)
         signature = signature_block(map(written_signature, get_overloads(function) or [function]))
         sections += [f"## {name}", signature, inspect.getdoc(function) or ""]

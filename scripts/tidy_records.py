@@ -35,7 +35,7 @@ class Records:
     def note_clean(self, source: Path, settings: str, make_rule: str) -> None:
         """`make_rule` lists the files that were read, as a compiler's `-MD` writes it."""
         read = shlex.split(make_rule.replace("\\\n", " ").partition(": ")[2])
-        files = sorted({self._relative(Path(file)) for file in (source, *read)})
+        files = sorted({self._relative(file) for file in (source, *map(Path, read))})
         record = {"files": files, "digest": self._digest(settings, files)}
         self._path(source).write_text(json.dumps(record))
 

@@ -127,8 +127,8 @@ def route(bench: Bench, tokens: int, experts: int = EXPERTS) -> Call:
 
 def align(bench: Bench, tokens: int) -> Call:
     ids, room = integers(bench, EXPERTS, tokens, TOP_K), tokens * TOP_K + EXPERTS * 64
-    outputs = (integers(bench, 1, size) for size in (room, room // 64, 1))
-    return functools.partial(ops.moe_align_block_size, ids, None, EXPERTS, 64, *outputs)
+    slots, experts, total = (integers(bench, 1, size) for size in (room, room // 64, 1))
+    return lambda: ops.moe_align_block_size(ids, None, EXPERTS, 64, slots, experts, total)
 
 
 def cat(bench: Bench, tensors: int) -> Call:

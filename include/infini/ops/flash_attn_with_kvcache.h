@@ -42,6 +42,7 @@ struct FlashAttnWithKvcache : Operator<FlashAttnWithKvcache> {
       "bool rotary_interleaved=True, int num_splits=0, bool return_softmax_lse=False, "
       "Tensor(c!) out, Tensor(d!)? softmax_lse, Tensor? k_scale=None, Tensor? v_scale=None, "
       "Tensor? q_scale=None, Tensor? sinks=None) -> ()",
+      // NOLINTNEXTLINE(bugprone-suspicious-missing-comma)
       "flash_attn_with_kvcache.whole_cache(Tensor q, Tensor k_cache, Tensor v_cache, "
       "Tensor(a!) out) -> ()",
       "flash_attn_with_kvcache.read_only(Tensor q, Tensor k_cache, Tensor v_cache, "

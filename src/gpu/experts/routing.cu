@@ -87,18 +87,23 @@ __global__ void RouteKernel(const ExpertRouting::Args args) {
     }
     const auto expert_at = [&](int place) { return BitCast<int>(board.extra[place]); };
     float best = -HUGE_VALF;
-    if (args.renormalize) {
+    const auto score_at = [&](int place) {
+      return args.Weight(logit_of(expert_at(place)), terms, best);
+    };
+    const auto sum_of_scores = [&] {
+      float sum = 0;
+      for (int place = lane; place < args.top_k; place += kWarpSize) sum += score_at(place);
+      return WarpReduce(sum, Sum{});
+    };
+    float sum = sum_of_scores();
+    // `best` matters only to scores that underflow, which cannot add up to this much.
+    if (args.renormalize && !(sum > 1e-9F)) {
       for (int place = lane; place < args.top_k; place += kWarpSize) {
         best = fmaxf(best, args.Contender(logit_of(expert_at(place))));
       }
       best = WarpReduce(best, Max{});
+      sum = sum_of_scores();
     }
-    const auto score_at = [&](int place) {
-      return args.Weight(logit_of(expert_at(place)), terms, best);
-    };
-    float sum = 0;
-    for (int place = lane; place < args.top_k; place += kWarpSize) sum += score_at(place);
-    sum = WarpReduce(sum, Sum{});
     for (int place = lane; place < args.top_k; place += kWarpSize) {
       args.Store(token, place, expert_at(place), score_at(place), sum);
     }

@@ -111,6 +111,18 @@ def test_masks(target, queries, mask_dtype, mask_shape, causal, dtype):
     run_and_check(target, shapes_of(queries, 150), dtype, mask, causal)
 
 
+@cases("dim", [64, 256])
+@cases("background", [False, True])
+@cases("mask_dtype", [torch.bool, FP16, FP32])
+def test_one_element_of_an_aligned_mask_is_not_overlooked(target, mask_dtype, background, dim):
+    heads = torch.arange(32)
+    mask = torch.full((32, 70, 128), background)
+    mask[heads, heads * 11 % 70, heads * 37 % 128] = not background
+    if mask_dtype != torch.bool:
+        mask = torch.where(mask, 0.0, -math.inf).to(mask_dtype)
+    run_and_check(target, shapes_of(70, 128, dim, (32, 1), (1,)), FP16, mask, scale=0.01)
+
+
 def first_elements(target, dtype, q, k, v, mask=None, causal=False):
     """Each of `q`, `k` and `v` gives one number for every token. Scores are `q * k`."""
     inputs = (target.input(rows_of(x, 64, dtype)[:, 0]) for x in (q, k, v))

@@ -51,8 +51,9 @@ def records() -> dict[str, Record]:
     for entry in pkgutil.walk_packages(__path__, f"{__name__}."):
         module = importlib.import_module(entry.name)
         for title, cls in inspect.getmembers(module, inspect.isclass):
-            is_record = Record in cls.__mro__[1:] and cls.__module__ == entry.name
-            if not is_record or title.startswith("_"):
+            if not issubclass(cls, Record) or cls is Record:
+                continue
+            if cls.__module__ != entry.name or title.startswith("_"):
                 continue
             if title not in names or names[title] in found:
                 raise LookupError(f"{entry.name}.{title} is not the one record of an operator")

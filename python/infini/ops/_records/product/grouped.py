@@ -39,11 +39,11 @@ class GroupedMm(Record):
     def random(self, draw: Draw) -> Arguments:
         dtype, experts = draw.float_dtype(), draw.size(9)
         m, n, k = draw.size(200), draw.size(129), draw.size(256)
+        scale_a = scale_b = None
         if dtype != torch.float32 and draw.flag():
             a, b, scale_a, scale_b = random_fp8_factors(draw, m, n, k, (experts,))
         else:
             a, b = draw.values((m, k), dtype), draw.values((experts, n, k), dtype).mT
-            scale_a = scale_b = None
         return {
             "mat_a": a,
             "mat_b": b,

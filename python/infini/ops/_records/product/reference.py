@@ -70,6 +70,6 @@ def gated(rows: torch.Tensor, activation: str, parameters: Sequence[float] = ())
     if activation == "gelu_tanh":
         return gate * torch.sigmoid(math.sqrt(8 / math.pi) * (gate + 0.044715 * gate**3)) * up
     defaults = (7, 1.702, 1) if is_interleaved else (math.inf, 1, 0)
-    limit, alpha, beta = (*parameters, *defaults[len(parameters) :])
+    limit, alpha, beta = list(parameters) + list(defaults[len(parameters) :])
     gate = gate.clamp(max=limit)
     return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta)

@@ -48,30 +48,64 @@ __device__ __forceinline__ void ApplyMask(float (&scores)[kCount], const Attenti
 // What a mask does to a block of scores. Most blocks of most masks are not mixed.
 enum class MaskEffect { kNone, kHidesAll, kMixed };
 
-// `Bits` is as wide as an element. Lanes read along the rows, which costs an eighth of reading in
-// the accumulators' layout.
+// The bits that any, and that all, of some elements of a mask have.
+struct SharedBits {
+  __device__ __forceinline__ void Add(uint32_t bits) {
+    in_any |= bits;
+    in_all &= bits;
+  }
+
+  uint32_t in_any = 0;
+  uint32_t in_all = ~0U;
+};
+
+// `row` is aligned to 16 bytes.
+template <int kKeys, typename Bits>
+__device__ __forceinline__ SharedBits SurveyRow(const Bits* row) {
+  static_assert(kKeys * sizeof(Bits) % sizeof(uint4) == 0);
+  SharedBits found;
+#pragma unroll 4
+  for (int i = 0; i < kKeys * sizeof(Bits) / sizeof(uint4); ++i) {
+    const uint4 words = reinterpret_cast<const uint4*>(row)[i];
+    for (const uint32_t word : {words.x, words.y, words.z, words.w}) found.Add(word);
+  }
+#pragma unroll
+  for (int shift = 16; shift >= 8 * sizeof(Bits); shift /= 2) {
+    found.in_any |= found.in_any >> shift;
+    found.in_all &= found.in_all >> shift;
+  }
+  return found;
+}
+
+// `Bits` is as wide as an element. In a whole, aligned block a lane reads one query's row.
+// Otherwise lanes read along the rows, which costs an eighth of reading in the accumulators'
+// layout.
 template <int kQueries, int kKeys, typename Bits>
 __device__ __forceinline__ MaskEffect SurveyMaskOf(const Attention::Args& args,
                                                    const attention::Sequence& sequence, Strip rows,
                                                    int first_key, Bits visible, Bits hidden) {
+  static_assert(kQueries <= 32 && kKeys <= 64);
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  const int64_t stride = args.mask.token_stride;
   const int first_query = min(rows.first_query, sequence.num_queries - 1);
-  const int queries =
-      args.mask.token_stride == 0 ? 1 : min(kQueries, sequence.num_queries - first_query);
-  const int last_key = min(first_key + kKeys, sequence.num_keys) - 1;
-  static_assert(kKeys <= 64);
-  const int left = min(first_key + static_cast<int>(threadIdx.x % 32), last_key);
-  const Bits* const row = args.mask.Row<const Bits>(sequence.index, first_query, rows.head);
-  const Bits* const columns[2] = {row + left, row + min(left + 32, last_key)};
-  uint32_t in_any = 0;
-  uint32_t in_all = ~0U;
+  const int queries = stride == 0 ? 1 : min(kQueries, sequence.num_queries - first_query);
+  const int keys = min(kKeys, sequence.num_keys - first_key);
+  const Bits* const row =
+      args.mask.Row<const Bits>(sequence.index, first_query, rows.head) + first_key;
+  const uintptr_t offsets = reinterpret_cast<uintptr_t>(row) | stride * sizeof(Bits);
+  SharedBits found;
+  if (keys == kKeys && offsets % sizeof(uint4) == 0) {
+    found = SurveyRow<kKeys>(row + min(lane, queries - 1) * stride);
+  } else {
+    const Bits* const columns[2] = {row + min(lane, keys - 1), row + min(lane + 32, keys - 1)};
 #pragma unroll 16
-  for (int query = 0; query < queries; ++query) {
-    const int64_t offset = query * args.mask.token_stride;
-    in_any |= columns[0][offset] | columns[1][offset];
-    in_all &= columns[0][offset] & columns[1][offset];
+    for (int query = 0; query < queries; ++query) {
+      for (const Bits* const column : columns) found.Add(column[query * stride]);
+    }
   }
   const auto all_are = [&](Bits bits) {
-    return __all_sync(kAllLanes, in_any == bits && in_all == bits);
+    return __all_sync(kAllLanes, static_cast<Bits>(found.in_any) == bits &&
+                                     static_cast<Bits>(found.in_all) == bits);
   };
   if (all_are(visible)) return MaskEffect::kNone;
   return all_are(hidden) ? MaskEffect::kHidesAll : MaskEffect::kMixed;

@@ -56,22 +56,24 @@ __device__ __forceinline__ void PrefetchFirstStages(const Source<T>& weights) {
   }
 }
 
-template <typename T, int kTokens>
+// `kIsPlain` leaves out groups and formats, whose branches cost dense weights up to 10% on an H200.
+template <typename T, int kTokens, bool kIsPlain>
 __global__ void __launch_bounds__(kThreads, 2)
     SplitProductKernel(const __grid_constant__ Problem problem) {
   const Product::Args& args = problem.args;
   auto* const ring = DynamicSharedMemory<Stage<kTokens>>();
   const BlockPart part(problem);
-  if (!args.groups.is_ragged && !args.b.format) PrefetchFirstStages(part.Weights<T>(args, 0));
+  if (kIsPlain) PrefetchFirstStages(part.Weights<T>(args, 0));
   WaitForPreviousKernel();
-  if ((blockIdx.x | blockIdx.z) == 0) problem.guard.CheckEnds(args);
-  const RowTile tile = args.groups.Tile(blockIdx.z, args.m, kTokens);
+  if (!kIsPlain && (blockIdx.x | blockIdx.z) == 0) problem.guard.CheckEnds(args);
+  const RowTile tile =
+      kIsPlain ? RowTile{0, 0, args.m} : args.groups.Tile(blockIdx.z, args.m, kTokens);
   if (tile.rows == 0) return;
 
   Source<T> weights = part.Weights<T>(args, tile.group);
   Source<T> input{args.a.At<const T>(0, tile.first_row, part.first_term), args.a.row_stride,
                   tile.rows, part.depth};
-  if (!problem.guard.HasWeights(args, tile)) weights.depth = 0;
+  if (!kIsPlain && !problem.guard.HasWeights(args, tile)) weights.depth = 0;
   WarpSums<T, kTokens> sums;
   const auto steps = static_cast<int>(CeilDiv<std::int64_t>(weights.depth, kStepDepth<T>));
 #pragma unroll 1
@@ -81,14 +83,16 @@ __global__ void __launch_bounds__(kThreads, 2)
     Stage<kTokens>& free = ring[(step + kStages - 1) % kStages];
     if (weights.depth <= 0) {
       AllowNextKernel();
-    } else {
+    } else if (!kIsPlain && args.b.format) {
       Copy(free.input, input, problem.is_aligned);
-      if (args.b.format) {
-        DecodePacked<T>(free.weights, args.b.format, args.b.At<const char>(tile.group, 0, 0),
-                        part.first_row, part.first_term + part.depth - weights.depth);
-      } else {
-        Copy(free.weights, weights, problem.is_aligned);
-      }
+      DecodePacked<T>(free.weights, args.b.format, args.b.At<const char>(tile.group, 0, 0),
+                      part.first_row, part.first_term + part.depth - weights.depth);
+    } else if (problem.is_aligned) {
+      StartCopy(free.weights, weights);
+      StartCopy(free.input, input);
+    } else {
+      CopyUnaligned(free.weights, weights);
+      CopyUnaligned(free.input, input);
     }
     CpAsyncCommit();
     weights.Advance();
@@ -104,6 +108,8 @@ __global__ void __launch_bounds__(kThreads, 2)
                                   column)[blockIdx.y * problem.parts.stride] = sum;
   });
 }
+
+bool IsPlain(const Product::Args& args) { return !args.groups.is_ragged && !args.b.format; }
 
 template <typename T, int kTokens = 16>
 bool LaunchParts(const Context& context, const Product::Args& args) {
@@ -128,17 +134,18 @@ bool LaunchParts(const Context& context, const Product::Args& args) {
   const Scratch scratch(context, count == 1 ? 0 : count * stride * sizeof(float));
   const SumParts parts{{scratch.data(), 0, row_stride, 1}, count, stride};
   const dim3 grid(static_cast<unsigned>(weight_tiles), count, static_cast<unsigned>(token_tiles));
-  Launch(context, SplitProductKernel<T, kTokens>,
-         {grid, kThreads, kStages * sizeof(Stage<kTokens>)},
-         {args, GroupGuard(context), parts, part_steps * kStepDepth<T>, IsVectorLinear(args)});
+  Launch(
+      context,
+      IsPlain(args) ? SplitProductKernel<T, kTokens, true> : SplitProductKernel<T, kTokens, false>,
+      {grid, kThreads, kStages * sizeof(Stage<kTokens>)},
+      {args, GroupGuard(context), parts, part_steps * kStepDepth<T>, IsVectorLinear(args)});
   if (count > 1) FinishSums<T, float, 1>(context, args, parts);
   return true;
 }
 
 bool SplitProduct(const Context& context, const Product::Args& args) {
-  const bool is_plain = !args.groups.is_ragged && !args.b.format;
   if (!IsLinear(args) || std::max(args.n, args.k) > INT32_MAX ||
-      (is_plain && (SuitsDotProduct(args) || args.m > kFewRows))) {
+      (IsPlain(args) && (SuitsDotProduct(args) || args.m > kFewRows))) {
     return false;
   }
   return DispatchFloat(args.dtype,
