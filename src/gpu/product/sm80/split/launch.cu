@@ -134,10 +134,14 @@ bool LaunchParts(const Context& context, const Product::Args& args) {
   const Scratch scratch(context, count == 1 ? 0 : count * stride * sizeof(float));
   const SumParts parts{{scratch.data(), 0, row_stride, 1}, count, stride};
   const dim3 grid(static_cast<unsigned>(weight_tiles), count, static_cast<unsigned>(token_tiles));
+  // With room for a third block, some multiprocessors would get three and others one, which takes
+  // a third longer on an H200. This much leaves none.
+  constexpr std::size_t kSharedBytes =
+      std::max(kStages * sizeof(Stage<kTokens>), std::size_t{76} << 10);
   Launch(
       context,
       IsPlain(args) ? SplitProductKernel<T, kTokens, true> : SplitProductKernel<T, kTokens, false>,
-      {grid, kThreads, kStages * sizeof(Stage<kTokens>)},
+      {grid, kThreads, kSharedBytes},
       {args, GroupGuard(context), parts, part_steps * kStepDepth<T>, IsVectorLinear(args)});
   if (count > 1) FinishSums<T, float, 1>(context, args, parts);
   return true;

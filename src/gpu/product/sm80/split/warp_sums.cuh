@@ -68,7 +68,7 @@ class WarpSums {
 
   __device__ __forceinline__ void MultiplyFloats(Stage<kTokens>& stage,
                                                  float (&sums)[kCount]) const {
-#pragma unroll 2
+#pragma unroll 4  // On an H200, 2 and 8 are both slower at 64 rows, by 7% or more.
     for (int chunk = 0; chunk < kRowChunks; ++chunk) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
