@@ -639,3 +639,16 @@ def test_a_deep_copy_stays_accelerated():
         assert_close(logits(copy.deepcopy(model)), logits(model))
     assert runs_directly(twin)
     assert torch.equal(logits(saved(twin)), logits(_template("qwen3")))
+
+
+@pytest.mark.parametrize("name", ["mlp.act_fn", "mlp.up_proj", "self_attn.v_proj"])
+def test_a_forward_replaced_after_compiling_is_called(name):
+    stock, model = small_model(), small_model()
+    accelerate(model)
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    compiled(IDS, use_cache=False)
+    for each in (stock, model):
+        module = each.model.layers[0].get_submodule(name)
+        module.forward = lambda x, forward=module.forward: 3 * forward(x)
+    assert_close(compiled(IDS, use_cache=False).logits, stock(IDS).logits)

@@ -54,6 +54,10 @@ def _mlp_buffers(input: Tensor, width: int) -> tuple[Tensor, ...]:
     return joined, *joined.chunk(2, -1), input.new_empty(*tokens, width)
 
 
+def _residual_buffer(input: Tensor) -> tuple[Tensor, ...]:
+    return (torch.empty_like(input),)
+
+
 def _buffers(
     ops: Any,
     scratch: _rope.Scratch | None,
@@ -160,7 +164,8 @@ def decoder_layer(
 ) -> Tensor:
     ops, children = _operators(), module._modules
     self_attn, gated_mlp = children["self_attn"], children["mlp"]
-    out, residual = torch.empty_like(input), torch.empty_like(input)
+    out = torch.empty_like(input)
+    (residual,) = _buffers(ops, rope.scratch, _residual_buffer, input)
     _norm(ops, children["input_layernorm"], input, out)
     attended = _attend(ops, self_attn, out, rope, mask, cache, is_causal)
     _project_and_add(ops, self_attn._modules["o_proj"], attended, input, residual)

@@ -79,7 +79,7 @@ def _learn(cls: type[nn.Module], kind: str) -> str | None:
         accelerated = traits.accelerated
         _stock.CLASSES[cls] = _stock.StockClass(
             kind=kind,
-            pins=pins,
+            pins=(*pins, (cls, "__call__", _stock.CALL)),
             children={name: each for name, each in _KINDS_BY_CHILD_NAME.items() if name in used},
             parameters=traits.parameters,
             source=source,

@@ -26,7 +26,7 @@ class StockClass:
 
     kind: str
     pins: tuple[Pin, ...]
-    """Its `forward`, and the functions that this calls."""
+    """Its `__call__`, its `forward`, and the functions that this calls."""
     children: dict[str, str]
     """The kind of each module that its `forward` calls, by name."""
     parameters: tuple[str, ...]
@@ -39,7 +39,7 @@ class StockClass:
 CLASSES: dict[type, StockClass] = {}
 """One entry for each stock class that `accelerate` has met."""
 
-_CALL = nn.Module._wrapped_call_impl  # The stock `__call__`, whatever has been put there since.
+CALL = nn.Module._wrapped_call_impl  # The stock `__call__`, whatever has been put there since.
 
 
 def _is_stock(function: object, home: str, name: str) -> bool:
@@ -74,10 +74,8 @@ def are_unpatched(pins: Iterable[Pin]) -> bool:
 
 
 def _are_plain(modules: Mapping[str, Any], kinds: Mapping[str, str], dtype: torch.dtype) -> bool:
-    # This runs for every layer of every step. It reads `__dict__`, since `Module.__getattr__`
-    # slows every attribute, and checks a run of one class only once.
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-        return False
+    # This runs for every layer of every step, and compiled, each value that it reads is a guard.
+    # So it reads `__dict__`, past `Module.__getattr__`, and checks a run of one class only once.
     cls: Any = None
     stock: Any = None
     for name, kind in kinds.items():
@@ -85,31 +83,37 @@ def _are_plain(modules: Mapping[str, Any], kinds: Mapping[str, str], dtype: torc
         if type(module) is not cls:
             cls = type(module)
             stock = CLASSES.get(cls)
-            if stock is None or cls.__call__ is not _CALL or not are_unpatched(stock.pins):
+            if stock is None or not are_unpatched(stock.pins):
                 return False
-        forward, state = module.forward, module.__dict__
+        state = module.__dict__
+        if stock.kind != kind or state["_forward_hooks"] or state["_forward_pre_hooks"]:
+            return False
+        forward = module.forward  # The compiler would not guard `state["forward"]`.
         if (
-            stock.kind != kind
-            or type(forward) is not MethodType
+            type(forward) is not MethodType
             or forward.__func__ is not stock.forward
             or forward.__self__ is not module
-            or state["_forward_hooks"]
-            or state["_forward_pre_hooks"]
-            or (stock.children and not _are_plain(state["_modules"], stock.children, dtype))
         ):
+            return False
+        if stock.children and not _are_plain(state["_modules"], stock.children, dtype):
             return False
         for parameter in stock.parameters:
             each = state["_parameters"].get(parameter, False)  # A missing one is not `None`.
-            if each is not None and (type(each) not in _operands.TYPES or each.dtype != dtype):
+            if each is not None and (type(each) not in _operands.TYPES or each.dtype is not dtype):
                 return False
     return True
+
+
+def _has_global_hooks() -> bool:
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 
 
 def is_plain(module: object, kind: str, dtype: torch.dtype) -> bool:
     """Whether `module` is of this `kind`, has no hooks, and runs only code that we know, on
     ordinary parameters of `dtype`. So must all that it calls."""
-    return _are_plain({kind: module}, {kind: kind}, dtype)
+    return not _has_global_hooks() and _are_plain({kind: module}, {kind: kind}, dtype)
 
 
 def has_plain_children(module: nn.Module, dtype: torch.dtype) -> bool:
-    return _are_plain(module._modules, CLASSES[type(module)].children, dtype)
+    children = CLASSES[type(module)].children
+    return not _has_global_hooks() and _are_plain(module._modules, children, dtype)
