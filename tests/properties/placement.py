@@ -104,6 +104,11 @@ class PlacedCall:
         self._views.append(View(value, self.device, *layout))
         return self._views[-1]
 
+    def is_written(self, name):
+        return self.parameters[name].is_mutable and name not in self.record.only_read(
+            self.arguments
+        )
+
     def tensor_names(self, *, mutable):
         return [
             name
@@ -130,7 +135,7 @@ class PlacedCall:
     def run(self, **changes):
         """Calls, and proves that only outputs were written, and nothing if it was refused."""
         arguments = self.arguments | changes
-        outputs = [arguments[name] for name in arguments if self.parameters[name].is_mutable]
+        outputs = [arguments[name] for name in arguments if self.is_written(name)]
         try:
             self.operator(**arguments, implementation_index=0)
         except Exception:

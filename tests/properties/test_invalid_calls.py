@@ -24,7 +24,7 @@ def never_valid(call, name):
     yield 1.5 if parameter.type == "str" else "text"
     if not isinstance(value, View):
         return
-    if parameter.is_mutable and has_elements(value):
+    if call.is_written(name) and has_elements(value):
         if math.prod(value.shape) > 1:
             yield View(value.read(), call.device, [0] * len(value.shape))
         for other in call.tensor_names(mutable=False):

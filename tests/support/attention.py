@@ -7,61 +7,8 @@ import math
 
 import torch
 
+from infini.ops._records.attention.reference import attend
 from tests.support.cases import case_id
-
-# One unit in the last place for the narrow types. In fp32 the exponential magnifies the rounding
-# of a score, which is itself a long sum.
-_TOLERANCE = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-17}
-
-
-@dataclasses.dataclass
-class Expected:
-    out: torch.Tensor
-    # The root of the sum of the squares of each output's terms. Kernels round the weights to the
-    # dtype, and those errors add up like this.
-    spread: torch.Tensor
-    lse: torch.Tensor
-
-    def map(self, change):
-        return Expected(change(self.out), change(self.spread), change(self.lse))
-
-    @staticmethod
-    def join(parts, combine):
-        fields = zip(*((part.out, part.spread, part.lse) for part in parts), strict=True)
-        return Expected(*map(combine, fields))
-
-    def check(self, out, lse=None):
-        """`lse` is laid out like `out`, without the last dimension."""
-        assert out.shape == self.out.shape
-        allowed = _TOLERANCE[out.dtype] * (self.out.abs() + 2 * self.spread) + 2**-20
-        wrong = ~((out.cpu().double() - self.out).abs() <= allowed)
-        if wrong.any():
-            places = wrong.nonzero()
-            first, last = tuple(places[0].tolist()), tuple(places[-1].tolist())
-            raise AssertionError(
-                f"{len(places)} of {out.numel()} wrong, from {first} to {last}: "
-                f"got {out[first].item()}, expected {self.out[first].item()}"
-            )
-        if lse is not None:
-            torch.testing.assert_close(lse.cpu().double(), self.lse[..., 0], rtol=1e-5, atol=1e-4)
-
-
-def attend(q, k, v, *, scale=None, bias=0.0, softcap=0.0, sinks=None):
-    """`[..., head, token, dim]` in float64. A `bias` of -inf hides a key; `sinks` is `[head]`."""
-    q, k, v = (x.cpu().double() for x in (q, k, v))
-    if min(q.ndim, k.ndim) > 2 and 1 < k.shape[-3] < q.shape[-3]:
-        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    scores = q @ k.mT * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
-    if softcap:
-        scores = softcap * torch.tanh(scores / softcap)
-    scores = scores + bias
-    if sinks is not None:  # One more key, whose value is zero.
-        column = sinks.double()[:, None, None].expand(*scores.shape[:-1], 1)
-        scores, v = torch.cat([scores, column], -1), torch.nn.functional.pad(v, (0, 0, 0, 1))
-    lse = scores.logsumexp(-1, keepdim=True)
-    weights = scores.softmax(-1).masked_fill(lse == -math.inf, 0)
-    spread = (weights.square() @ v.square()).sqrt()
-    return Expected(weights @ v, spread, lse.masked_fill(lse == -math.inf, math.inf))
 
 
 @dataclasses.dataclass(frozen=True)

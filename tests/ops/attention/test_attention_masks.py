@@ -5,8 +5,9 @@ import math
 import torch
 
 from infini import ops
+from infini.ops._records.attention.reference import attend
 from tests.support import FLOATS, cases, smoke
-from tests.support.attention import Problem, attend, paged
+from tests.support.attention import Problem, paged
 
 POISONS = [math.nan, math.inf]
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from infini import ops
+from infini.ops._records.attention.reference import Expected
 from tests.support import FLOATS, LAYOUTS, assert_close, cases, smoke
-from tests.support.attention import Expected, Problem, nans, paged, rows_of
+from tests.support.attention import Problem, nans, paged, rows_of
 from tests.support.sanitizer import past_a_grid_dimension
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

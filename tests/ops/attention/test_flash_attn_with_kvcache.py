@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from infini import ops
+from infini.ops._records.attention.reference import Expected
 from tests.support import FLOATS, LAYOUTS, assert_close, assert_same_bits, cases, smoke
-from tests.support.attention import Expected, Problem, nans, page_table, paged, rows_of, scatter
+from tests.support.attention import Problem, nans, page_table, paged, rows_of, scatter
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2

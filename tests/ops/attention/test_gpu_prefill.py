@@ -7,10 +7,11 @@ import torch
 
 from infini import ops
 from infini.ops import _core
+from infini.ops._records.attention.reference import Expected, attend
 from tests.ops.attention.test_flash_attn_varlen_func import arguments_of
 from tests.ops.attention.test_scaled_dot_product_attention import run_and_check, shapes_of
 from tests.support import cases
-from tests.support.attention import Expected, Problem, attend
+from tests.support.attention import Problem
 from tests.support.sanitizer import repeats
 from tests.support.target import Target
 

@@ -3,8 +3,9 @@
 import torch
 
 from infini import ops
+from infini.ops._records.attention.reference import Expected
 from tests.support import FLOATS, cases, smoke
-from tests.support.attention import Expected, Problem, paged
+from tests.support.attention import Problem, paged
 
 DECODE = Problem(((1, 70), (1, 0), (1, 2)), page=16, scale=0.2, causal=True)
 PREFILL = DECODE.but(lengths=((70, 70), (0, 9), (1, 2), (20, 150)))

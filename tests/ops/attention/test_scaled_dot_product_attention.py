@@ -6,8 +6,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 from infini import ops
+from infini.ops._records.attention.reference import attend
 from tests.support import FLOATS, LAYOUTS, assert_close, cases, smoke
-from tests.support.attention import attend, nans, rows_of
+from tests.support.attention import nans, rows_of
 from tests.support.sanitizer import past_a_grid_dimension
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

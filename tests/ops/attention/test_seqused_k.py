@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from infini import ops
+from infini.ops._records.attention.reference import Expected
 from tests.ops.attention.test_flash_attn_varlen_func import arguments_of
 from tests.support import assert_close, cases, smoke
-from tests.support.attention import Expected, Problem, nans
+from tests.support.attention import Problem, nans
 
 FP32 = torch.float32
 DECODE = Problem(((1, 300), (2, 0), (0, 9), (3, 17)), causal=True)

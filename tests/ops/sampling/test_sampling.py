@@ -3,12 +3,13 @@
 import functools
 import math
 
+import numpy as np
 import pytest
 import torch
 
 from infini import ops
 from infini.ops import _core
-from tests.ops.sampling.reference import Distribution, assert_fits, philox, uniforms
+from infini.ops._records.sampling.reference import Distribution, philox, uniforms
 from tests.support import FLOATS, LAYOUTS, cases, smoke
 from tests.support.sanitizer import repeats
 
@@ -61,6 +62,16 @@ CASES = [
 def row_of(size, shape, dtype):
     logits = SHAPES_OF_ROW[shape](size).to(dtype)
     return logits, Distribution(logits)
+
+
+def assert_fits(tokens, probabilities):
+    """No impossible token, and a chi-square test at the level 1e-5."""
+    counts = np.bincount(tokens.cpu().numpy(), minlength=len(probabilities))
+    assert not counts[probabilities == 0].any()
+    counts, expected = counts[probabilities > 0], probabilities[probabilities > 0] * len(tokens)
+    assert expected.min() > 5
+    statistic = torch.tensor(((counts - expected) ** 2 / expected).sum())
+    assert torch.special.gammaincc(torch.tensor((len(counts) - 1) / 2), statistic / 2) > 1e-5
 
 
 def filter_tensors(target, filters):

@@ -7,6 +7,7 @@ import torch
 
 from infini import ops
 from infini.ops import _core
+from infini.ops._records.softmax.softmax import assert_softmax, causal_mask
 from tests.support import FLOATS, LAYOUTS, assert_close, assert_same_bits, cases, smoke
 from tests.support.sanitizer import repeats
 
@@ -27,26 +28,6 @@ CASES = [
     ((0, 16), "contiguous"),
     ((4, 0), "contiguous"),
 ]
-
-
-def assert_softmax(out, scores, dim=-1, hidden=None):
-    """`scores` are float64, and `hidden` marks those that a mask leaves out."""
-    masked = scores if hidden is None else scores.masked_fill(hidden, -math.inf)
-    expected = masked.softmax(dim)
-    expected /= expected.sum(dim, keepdim=True)  # On wide rows, torch's softmax sums too roughly.
-    if hidden is not None:
-        expected = expected.masked_fill(hidden, 0)
-    # An exponent x is rounded three times, which moves its exponential as 3x roundings would.
-    exponents = expected[expected > 1e-37].log()
-    spread = -exponents.min().item() if exponents.numel() else 0
-    width = scores.shape[dim] if scores.ndim else 1
-    # Exponentials below the smallest normal fp32 may be flushed to 0.
-    flushed = 1e-31 if out.dtype != torch.float64 else 0
-    assert_close(out, expected, scale=flushed, terms=width + (3 * spread) ** 2)
-
-
-def causal_mask(queries, keys):
-    return torch.ones(queries, keys, dtype=torch.bool).triu(keys - queries + 1)
 
 
 @cases("dtype", FLOATS)

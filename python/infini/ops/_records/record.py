@@ -109,6 +109,10 @@ class Record(abc.ABC):
         """By default, each tensor is read or written once."""
         return Cost(size_bytes(*(x for name, x in vars(a).items() if name != "meaning")))
 
+    def only_read(self, arguments: Arguments) -> tuple[str, ...]:
+        """The tensors that the schema marks as written, but this call does not write."""
+        return ()
+
     def functional_keywords(self, a: Values) -> Arguments:
         """What the `functional` form needs, beside the arguments that it has the same names for."""
         return {}

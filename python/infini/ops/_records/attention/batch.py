@@ -127,6 +127,7 @@ def random_batch(draw: Draw, queries: int | None = None, *, is_plain: bool = Fal
             alibi_slopes=draw.one_of(None, None, slopes[-1], slopes),
             k_scale=None if kv_dtype == dtype else torch.linspace(0.5, 1.25, kv_heads),
             v_scale=None if kv_dtype == dtype else torch.tensor([1.5]),
+            sinks=draw.maybe(torch.linspace(-2, 6, heads)),
         )
     query_counts = [draw.size(129) if queries is None else queries for _ in range(count)]
     key_counts = [draw.size(256) for _ in range(count)]

@@ -113,6 +113,9 @@ class FlashAttention(Record):
 class FlashAttnWithKvcache(Record):
     dtype_note = _FP8_NOTE
 
+    def only_read(self, arguments: Arguments) -> tuple[str, ...]:
+        return ("k_cache", "v_cache") if arguments.get("k") is None else ()
+
     def sample(self, make: Make) -> Arguments:
         return self._arguments(sample_batch(make, (1, 1), is_paged=True), new=1)
 

@@ -52,8 +52,9 @@ def attend(
     scale: float | None = None,
     bias: torch.Tensor | float = 0.0,
     softcap: float = 0.0,
+    sinks: torch.Tensor | None = None,
 ) -> Expected:
-    """`[..., head, token, dim]` in float64. A `bias` of -inf hides a key."""
+    """`[..., head, token, dim]` in float64. A `bias` of -inf hides a key; `sinks` is `[head]`."""
     q, k, v = (x.cpu().double() for x in (q, k, v))
     if min(q.ndim, k.ndim) > 2 and 1 < k.shape[-3] < q.shape[-3]:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
@@ -61,6 +62,9 @@ def attend(
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     scores = scores + bias
+    if sinks is not None:  # One more key, whose value is zero.
+        column = sinks.double()[:, None, None].expand(*scores.shape[:-1], 1)
+        scores, v = torch.cat([scores, column], -1), torch.nn.functional.pad(v, (0, 0, 0, 1))
     lse = scores.logsumexp(-1, keepdim=True)
     weights = scores.softmax(-1).masked_fill(lse == -math.inf, 0)
     spread = (weights.square() @ v.square()).sqrt()
@@ -78,6 +82,7 @@ class Scoring:
     alibi_slopes: torch.Tensor | None = None
     k_scale: torch.Tensor | None = None
     v_scale: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None
 
     def attend(self, index: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Expected:
         """The result for these `[token, head, dim]` tensors as sequence `index` of a batch."""
@@ -93,5 +98,7 @@ class Scoring:
             slopes = slopes[index] if slopes.ndim == 2 else slopes
             bias = bias - slopes.double()[:, None, None] * ahead.abs()
         q, k, v = (x.transpose(0, 1) for x in (q, k, v))
-        result = attend(q, k, v, scale=self.softmax_scale, bias=bias, softcap=self.softcap)
+        result = attend(
+            q, k, v, scale=self.softmax_scale, bias=bias, softcap=self.softcap, sinks=self.sinks
+        )
         return result.map(lambda x: x.transpose(0, 1))
