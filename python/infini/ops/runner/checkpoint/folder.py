@@ -84,7 +84,8 @@ class Checkpoint:
             mapped = np.memmap(
                 stored.file, _STORED_DTYPES[stored.dtype], "c", stored.offset_bytes, stored.shape
             )
-            arrays.write(piece, mapped[(slice(start, start + len(piece)), *columns)])
+            index = (slice(start, start + len(piece)), *columns)
+            arrays.write(piece, mapped[index])
 
     def _stored_name(self, name: str) -> str:
         """A model saved without its head lacks the prefix `model.`, and a wrapped one adds it."""
