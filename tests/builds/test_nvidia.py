@@ -23,6 +23,7 @@ def architectures(build):
     [
         ("7.5", "12.4", "its GPU is older than Ampere"),
         ("8.6", "11.8", "its nvcc 11.8 is older than 12"),
+        ("9.0", "12.2", "its nvcc 12.2 is older than 12.4"),
         ("12.0", "12.4", "its nvcc 12.4 is too old for sm_120"),
     ],
 )
