@@ -60,7 +60,7 @@ class GroupedMm(Record):
         for expert, rows in row_groups(a.offs):
             right, end = a.mat_b[expert], rows.stop
             if is_fp8:
-                right = scaled(right, a.scale_b[expert] if a.scale_b.numel() > 1 else a.scale_b)
+                right = scaled(right, a.scale_b[expert] if a.scale_b.numel() != 1 else a.scale_b)
             bias = None if a.bias is None else a.bias[expert]
             error = FP8_TERM_ERROR if is_fp8 else 0
             assert_product(r.out[rows], left[rows], right, bias, term_error=error)
