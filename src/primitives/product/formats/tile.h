@@ -1,0 +1,73 @@
+#pragma once
+
+// The unit of packed weights. A tile is 16 rows by 128 columns: their codes, then their scales. A
+// strip is the tiles of 16 whole rows, from left to right, and a packed matrix is its tag, its
+// strips, and a trailer that only some formats have. What lies past the matrix's edges is zeros.
+//
+// So a kernel reads a strip as one run of bytes, and finds everything that a tile needs inside it.
+
+#include <cstdint>
+
+#include "core/float_formats.h"
+
+namespace infini::ops {
+
+inline constexpr int kTileRows = 16;
+inline constexpr int kTileColumns = 128;
+
+// `kBits` (1, 2, 4 or 8) of each code of a tile, in the order in which tensor cores take them: a
+// lane's share of each 64 columns is `kBits` words, and two neighbouring codes lie 16 bits apart.
+template <int kBits>
+struct CodePlane {
+  // A lane's words are adjacent in vectors of this many, so that it loads up to 16 bytes at once.
+  static constexpr int kVectorWords = kBits < 4 ? kBits : 4;
+
+  // Where word `word` of `lane` is, out of its `2 * kBits`.
+  INFINI_OPS_HOST_DEVICE static constexpr int IndexOf(int lane, int word) {
+    return (word / kVectorWords * 32 + lane) * kVectorWords + word % kVectorWords;
+  }
+
+  INFINI_OPS_HOST_DEVICE static constexpr int LaneOf(int row, int column) {
+    return row % 8 * 4 + column % 8 / 2;
+  }
+
+  // A lane has 32 pairs of codes. Each four are the registers of one 16 x 16 `mma` fragment.
+  INFINI_OPS_HOST_DEVICE static constexpr int PairOf(int row, int column) {
+    return column / 8 * 2 + row / 8;
+  }
+
+  INFINI_OPS_HOST_DEVICE unsigned At(int row, int column) const {
+    const int bit = PairOf(row, column) * kBits;
+    return words[IndexOf(LaneOf(row, column), bit / 16)] >> (bit % 16 + column % 2 * 16) &
+           ((1U << kBits) - 1);
+  }
+
+  std::uint32_t words[kTileRows * kTileColumns * kBits / 32];
+};
+
+// The codes of a tile. Those of 5 and 6 bits are four low bits, and a second plane for the rest.
+template <int kBits>
+struct TileCodes {
+  INFINI_OPS_HOST_DEVICE unsigned At(int row, int column) const {
+    return low.At(row, column) | high.At(row, column) << 4;
+  }
+
+  CodePlane<4> low;
+  CodePlane<kBits - 4> high;
+};
+
+template <>
+struct TileCodes<4> : CodePlane<4> {};
+template <>
+struct TileCodes<8> : CodePlane<8> {};
+
+// A value for each row of a tile. A lane has rows `r` and `r + 8`, and loads both at once.
+template <typename T>
+struct RowValues {
+  INFINI_OPS_HOST_DEVICE T& operator[](int row) { return pairs[row % 8][row / 8]; }
+  INFINI_OPS_HOST_DEVICE const T& operator[](int row) const { return pairs[row % 8][row / 8]; }
+
+  T pairs[kTileRows / 2][2];
+};
+
+}  // namespace infini::ops
