@@ -16,6 +16,13 @@ inline std::string DescribeForeignTag(std::string_view argument, std::int64_t ma
                ") that was not packed for this format, shape, platform and version"});
 }
 
+// In place of a limit: `index` is a group that more columns name than it has.
+inline constexpr std::int64_t kCrowdedGroup = -2;
+
+inline std::string DescribeCrowdedGroup(std::string_view argument, std::int64_t group) {
+  return Join({argument, " holds ", group, " more often than that group has columns"});
+}
+
 // The first bad index met on a device, in its memory. The texts are host pointers, which kernels
 // only copy.
 struct BadIndexRecord {
@@ -31,6 +38,8 @@ struct BadIndexRecord {
   [[noreturn]] void Raise() const {
     if (limit == kForeignTag)
       Fail(Error::Kind::kBadIndex, op, ": ", DescribeForeignTag(argument, index));
+    if (limit == kCrowdedGroup)
+      Fail(Error::Kind::kBadIndex, op, ": ", DescribeCrowdedGroup(argument, index));
     Fail(Error::Kind::kBadIndex, op, ": ", argument, " holds ", index,
          ", which is out of range [0, ", limit, ")");
   }

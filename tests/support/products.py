@@ -3,23 +3,43 @@
 import torch
 
 from infini import ops
-from infini.ops._records.product.reference import assert_product
+from infini.ops._records.product.reference import assert_product, truncation_error
 
-__all__ = ["assert_product", "pack", "random_factor"]
+__all__ = ["assert_packed_product", "assert_product", "dequantized", "pack", "random_factor"]
 
 
 def random_factor(shape, dtype):
     return torch.randn(shape).to(dtype)
 
 
-def pack(target, weight, source="plain", layout="contiguous"):
-    """An `Int4Weight`, packed on the target."""
-    *rows, k = weight.codes.shape
+def pack(target, weight, layout="contiguous"):
+    """A `Weight` from `checkpoints.random_weight`, packed on the target."""
+    *rows, k = weight.values.shape
     row_size = ops.packed_row_size(weight.format, rows[-1], k, target.platform)
     stored = {
         name: target.input(value, layout) if torch.is_tensor(value) else value
-        for name, value in weight.stored_as(source).items()
+        for name, value in weight.stored.items()
     }
     packed = target.output((*rows, row_size), torch.uint8)
     target.run(ops.pack_weight, **stored, packed=packed)
     return packed
+
+
+def dequantized(target, packed, format, k):
+    out = target.output((*packed.shape[:-1], k), torch.float32)
+    target.run(ops.dequantize, packed, None, format, out)
+    return out.cpu()
+
+
+def assert_packed_product(out, input, weight, bias=None):
+    """`out` is `linear` of a random `input` on an `[n, k]` `Weight`, on any kernel.
+
+    A kernel may round a weight's scale, its offset and itself to the dtype. The errors of the terms
+    have random signs, and add up to a deviation of less than half an `eps` of their norm.
+    """
+    dtype = torch.finfo(input.dtype)
+    term_error = 3 * dtype.eps + truncation_error(input.shape[-1])
+    magnitudes = weight.magnitudes.clamp(min=dtype.smallest_normal)
+    assert_product(
+        out, input, weight.values.T, bias, term_error=term_error, b_magnitudes=magnitudes.T
+    )

@@ -7,7 +7,7 @@
 
 #include "core/strided.h"
 #include "infini/ops/tensor.h"
-#include "primitives/product/formats/layouts.h"
+#include "primitives/product/formats/checkpoint.h"
 
 namespace infini::ops {
 
@@ -23,35 +23,64 @@ struct PackedMatrices {
   }
 };
 
-// From a checkpoint's tensors to the packed layout. It writes every byte of `packed`.
+// From a checkpoint's tensors, or from floats, to the packed layout. It writes every byte of
+// `packed`, in three steps: zeros under the tag, the order of a permuted matrix's columns, and then
+// the tiles.
 struct RepackWeights {
   static constexpr std::string_view kName = "repack_weights";
+
+  // Rows `r` and `r + 8` of a tile share their words, so one thread packs both.
+  static constexpr int kRowPairs = kTileRows / 2;
 
   struct Args {
     Checkpoint checkpoint;
     PackedMatrices packed;
-    int64_t row_size = 0;
+    int64_t matrix_bytes = 0;  // A multiple of `kPackedAlignment`.
 
-    int BlocksPerRow() const {
-      int blocks = 0;
-      VisitLayout(packed.format,
-                  [&](const auto& layout) { blocks = packed.format.k / layout.kBlock; });
-      return blocks;
+    // The columns that one thread packs: whole tiles, and whole groups if it chooses their scales.
+    int SpanColumns() const;
+
+    // The trailer of a permuted matrix.
+    INFINI_OPS_HOST_DEVICE std::int32_t* SortedColumns(int64_t expert) const {
+      return reinterpret_cast<std::int32_t*>(packed[expert] + packed.format.TrailerOffset());
     }
 
-    // A row's first block also writes that row's share of the padding, and row 0 the tag.
-    INFINI_OPS_HOST_DEVICE void PackBlock(int64_t expert, int row, int block) const {
+    INFINI_OPS_HOST_DEVICE int GroupOfColumn(int64_t expert, int column) const {
+      const MatrixView& groups = checkpoint.column_groups;
+      if (groups.data == nullptr) return column / packed.format.group_size;
+      return *groups.At<const std::int32_t>(expert, 0, column);
+    }
+
+    // Where the column goes that comes after `rank` others of its group, or -1 if that is full.
+    INFINI_OPS_HOST_DEVICE int SortedPosition(int group, int rank) const {
+      const int first = group * packed.format.group_size;
+      return rank < packed.format.group_size && rank < packed.format.k - first ? first + rank : -1;
+    }
+
+    // Packs up to `columns` columns of one pair of a strip's rows.
+    template <typename Reader>
+    INFINI_OPS_HOST_DEVICE void PackSpan(int64_t expert, int strip, int pair, int first_column,
+                                         int columns) const {
+      using Tile = typename Reader::Tile;
+      const PackedFormat& format = packed.format;
       std::uint8_t* const matrix = packed[expert];
-      const int64_t rows = packed.format.n;
-      VisitLayout(packed.format, [&](const auto& layout) {
-        layout.Pack(checkpoint, expert, row, block * layout.kBlock, matrix);
-        if (block != 0) return;
-        for (int64_t i = layout.Bytes() + row; i < rows * row_size; i += rows) matrix[i] = 0;
-      });
-      if (row != 0 || block != 0) return;
-      auto* const header = reinterpret_cast<std::uint64_t*>(matrix);
-      header[0] = packed.format.tag;
-      header[1] = 0;
+      const int end = columns < format.k - first_column ? first_column + columns : format.k;
+      for (int tile_row = pair; tile_row < kTileRows; tile_row += kRowPairs) {
+        const int row = strip * kTileRows + tile_row;
+        if (row >= format.n) return;
+        Reader reader{StoredMatrix{checkpoint, expert, matrix}};
+        for (TilePlace place{format, row, first_column}; place.column < end;
+             place.column += kPackedRun) {
+          Tile& tile = *reinterpret_cast<Tile*>(matrix + place.TileOffset());
+          RunCodes codes;
+          reader.Read(place, tile, codes);
+          tile.codes.Write(place.TileRow(), place.TileColumn() & -kPackedRun, codes);
+        }
+        if constexpr (kHasRowScales<Tile>) {
+          auto* const row_scales = reinterpret_cast<float*>(matrix + format.TrailerOffset());
+          if (first_column == 0) row_scales[row] = reader.RowScale(row);
+        }
+      }
     }
   };
 };
@@ -64,9 +93,6 @@ inline Features FeaturesOf(const RepackWeights::Args& args) {
 // else each row of each matrix in turn.
 struct DecodeRows {
   static constexpr std::string_view kName = "decode_rows";
-
-  // The weights that a kernel decodes at once.
-  static constexpr int kRun = 8;
 
   // The tensors of `Args::Rows`.
   enum Operand : std::int8_t { kOut, kIndices };

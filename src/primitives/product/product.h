@@ -45,6 +45,7 @@ struct Product {
     kDepthScales,  // A factor's scale changes along the sum, so it cannot wait for the epilogue.
     kInterleavedGate,
     kFloat32Output,
+    kPermutedColumns,  // Of packed weights: see `PackedFormat::is_permuted`.
   };
 
   struct Args {
@@ -80,6 +81,7 @@ inline Features FeaturesOf(const Product::Args& args) {
   const Epilogue& epilogue = args.epilogue;
   return Features(args.a.dtype)
       .AddIf(static_cast<bool>(args.b.format), args.b.format.layout)
+      .AddIf(args.b.format.is_permuted, Feature::kPermutedColumns)
       .AddIf(!args.groups.is_ragged && args.groups.count > 1, Feature::kBatch)
       .AddIf(args.groups.is_ragged, Feature::kRaggedGroups)
       .AddIf((args.a.scales.depth_stride | args.b.scales.depth_stride) != 0, Feature::kDepthScales)

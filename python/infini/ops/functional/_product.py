@@ -101,6 +101,14 @@ def pack_weight(
     return compute("pack_weight", weight, shape, *arguments, dtype="uint8")
 
 
+def quantize_weight(weight: Array, format: str) -> Array:
+    """A float `[N, K]` or `[E, N, K]` weight, rounded to `format` and packed."""
+    *experts, n, k = (1, 1, *shape_of(weight))[-max(len(shape_of(weight)), 2) :]
+    device = framework_of("quantize_weight", weight).device_of(weight)
+    shape = (*experts, n, packed_row_size(format, n, k, device))
+    return compute("quantize_weight", weight, shape, weight, format, dtype="uint8")
+
+
 def dequantize(
     packed: Array, indices: Array | None = None, *, format: str, k: int, dtype: DType = "float32"
 ) -> Array:

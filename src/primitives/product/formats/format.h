@@ -1,19 +1,36 @@
 #pragma once
 
-// How packed weights are described. A packed `[n, k]` matrix is a tag, the bytes of its format's
-// layout, and zeros up to `n` times the row size.
+// How packed weights are described. A packed `[n, k]` matrix is a tag, its strips of tiles, a
+// trailer, and zeros up to `n` times the row size.
 
 #include <cstdint>
 #include <string_view>
 
 #include "core/features.h"
+#include "core/strided.h"
 #include "infini/ops/device.h"
-#include "primitives/product/matrix_view.h"
+#include "primitives/product/formats/tile.h"
 
 namespace infini::ops {
 
-// One for each layout. Formats that differ only in their source or their group size share one.
-enum class PackedLayout : std::int8_t { kInt4 };
+// One for each tile of `tiles.h`. Formats that differ only in their source or their group size
+// share one.
+enum class PackedLayout : std::int8_t {
+  kInt4,
+  kInt5,
+  kInt8,
+  kAffine4,
+  kAffine5,
+  kQ4K,
+  kQ5K,
+  kQ6K,
+  kIq4Nl,
+  kIq4Xs,
+  kMxFp4,
+  kNvFp4,
+  kFp8,
+  kFp8Blocks,
+};
 
 template <>
 inline constexpr FeatureKind kFeatureKind<PackedLayout> = FeatureKind::kFormat;
@@ -24,9 +41,14 @@ inline constexpr int kPackedAlignment = 16;
 // What a string such as `int4_g128_f16_zp` says of an `[n, k]` weight on one platform.
 struct PackedFormat {
   PackedLayout layout = PackedLayout::kInt4;
-  DataType scale_dtype = DataType::kFloat16;
+  DataType scale_dtype = DataType::kFloat16;  // Of integer tiles.
   bool has_zero_points = false;
-  int group_size = 0;  // The adjacent weights of a row that share a scale.
+  // The tiles hold the columns sorted by group, and the trailer says which is which.
+  bool is_permuted = false;
+  bool is_gguf = false;  // Only GGUF has this format. So `q4_0` is not `int4_g32_f16`.
+  int group_size = 0;    // The adjacent weights of a row that share a scale.
+  int scale_slots = 0;   // The groups that an integer tile has room for: 1, 2 or 4.
+  int tile_bytes = 0;
   int n = 0;
   int k = 0;
   // A hash of the above, the platform and the library's version. It is 0 only for no format.
@@ -37,6 +59,55 @@ struct PackedFormat {
   INFINI_OPS_HOST_DEVICE bool IsTagOf(const void* matrix) const {
     return *static_cast<const std::uint64_t*>(matrix) == tag;
   }
+
+  INFINI_OPS_HOST_DEVICE int64_t StripBytes() const {
+    return int64_t{CeilDiv(k, kTileColumns)} * tile_bytes;
+  }
+
+  // In bytes from the tag.
+  INFINI_OPS_HOST_DEVICE int64_t TrailerOffset() const {
+    return kPackedAlignment + CeilDiv(n, kTileRows) * StripBytes();
+  }
+
+  // The column of the weight that the tiles hold at `position`. Any bytes give one in range.
+  INFINI_OPS_HOST_DEVICE int ColumnAt(const void* matrix, int position) const {
+    if (!is_permuted) return position;
+    const auto* const trailer = static_cast<const std::uint8_t*>(matrix) + TrailerOffset();
+    const int column = reinterpret_cast<const std::int32_t*>(trailer)[position];
+    return column >= 0 && column < k ? column : position;
+  }
+};
+
+// A row and a column of the tiles of a packed matrix.
+struct TilePlace {
+  const PackedFormat& format;
+  int row;
+  int column;
+
+  INFINI_OPS_HOST_DEVICE int TileRow() const { return row & (kTileRows - 1); }
+  INFINI_OPS_HOST_DEVICE int TileColumn() const { return column & (kTileColumns - 1); }
+
+  // In bytes from the tag.
+  INFINI_OPS_HOST_DEVICE int64_t TileOffset() const {
+    return kPackedAlignment + row / kTileRows * format.StripBytes() +
+           int64_t{column / kTileColumns} * format.tile_bytes;
+  }
+
+  // Of the scales of an integer tile.
+  INFINI_OPS_HOST_DEVICE int Slot() const {
+    if (format.scale_slots != 2) return TileColumn() * format.scale_slots / kTileColumns;
+    return column % format.group_size < TileColumn() ? 1 : 0;
+  }
+
+  // Its own among a tile's values, which are one for each row or for each equal share of a row.
+  template <typename Values>
+  INFINI_OPS_HOST_DEVICE auto& Of(Values& values) const {
+    return values[TileRow()];
+  }
+  template <typename Values, int kShares>
+  INFINI_OPS_HOST_DEVICE auto& OfShare(Values (&values)[kShares]) const {
+    return Of(values[TileColumn() / (kTileColumns / kShares)]);
+  }
 };
 
 // Checks an operator's `format` and the sizes of its weight.
@@ -45,15 +116,5 @@ PackedFormat FormatNamed(std::string_view format, std::int64_t n, std::int64_t k
 
 // The last dimension of a packed tensor.
 std::int64_t RowSizeOf(const PackedFormat& format);
-
-// The tensors of a quantized weight, as a checkpoint stores them. A group is an expert.
-struct Checkpoint {
-  enum class Source : std::int8_t { kPlain, kGptq, kGptqV2, kAwq };
-
-  Source source = Source::kPlain;
-  MatrixView codes;
-  MatrixView scales;
-  MatrixView zero_points;
-};
 
 }  // namespace infini::ops

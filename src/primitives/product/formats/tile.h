@@ -21,6 +21,7 @@ template <int kBits>
 struct CodePlane {
   // A lane's words are adjacent in vectors of this many, so that it loads up to 16 bytes at once.
   static constexpr int kVectorWords = kBits < 4 ? kBits : 4;
+  static constexpr std::uint32_t kMask = (1U << kBits) - 1;
 
   // Where word `word` of `lane` is, out of its `2 * kBits`.
   INFINI_OPS_HOST_DEVICE static constexpr int IndexOf(int lane, int word) {
@@ -36,10 +37,28 @@ struct CodePlane {
     return column / 8 * 2 + row / 8;
   }
 
-  INFINI_OPS_HOST_DEVICE unsigned At(int row, int column) const {
-    const int bit = PairOf(row, column) * kBits;
-    return words[IndexOf(LaneOf(row, column), bit / 16)] >> (bit % 16 + column % 2 * 16) &
-           ((1U << kBits) - 1);
+  // Sets these bits, from bit `kFirstBit` on, in the codes of a run: 4, 8 or 16 columns of a row
+  // that begin at a multiple of their number.
+  template <int kFirstBit = 0, int kCount>
+  INFINI_OPS_HOST_DEVICE void Read(int row, int column, int (&codes)[kCount]) const {
+    for (int i = 0; i < kCount; i += 2) {
+      const int bit = (PairOf(row, column) + PairOf(0, i)) * kBits;
+      const std::uint32_t pair =
+          words[IndexOf(LaneOf(row, column) + LaneOf(0, i), bit / 16)] >> bit % 16;
+      codes[i] |= static_cast<int>(pair & kMask) << kFirstBit;
+      codes[i + 1] |= static_cast<int>(pair >> 16 & kMask) << kFirstBit;
+    }
+  }
+
+  // The reverse, into words that began as zeros. Rows `r` and `r + 8` share their words.
+  template <int kFirstBit = 0, int kCount>
+  INFINI_OPS_HOST_DEVICE void Write(int row, int column, const int (&codes)[kCount]) {
+    for (int i = 0; i < kCount; i += 2) {
+      const int bit = (PairOf(row, column) + PairOf(0, i)) * kBits;
+      const std::uint32_t pair =
+          (codes[i] >> kFirstBit & kMask) | (codes[i + 1] >> kFirstBit & kMask) << 16;
+      words[IndexOf(LaneOf(row, column) + LaneOf(0, i), bit / 16)] |= pair << bit % 16;
+    }
   }
 
   std::uint32_t words[kTileRows * kTileColumns * kBits / 32];
@@ -48,8 +67,16 @@ struct CodePlane {
 // The codes of a tile. Those of 5 and 6 bits are four low bits, and a second plane for the rest.
 template <int kBits>
 struct TileCodes {
-  INFINI_OPS_HOST_DEVICE unsigned At(int row, int column) const {
-    return low.At(row, column) | high.At(row, column) << 4;
+  template <int kCount>
+  INFINI_OPS_HOST_DEVICE void Read(int row, int column, int (&codes)[kCount]) const {
+    low.Read(row, column, codes);
+    high.template Read<4>(row, column, codes);
+  }
+
+  template <int kCount>
+  INFINI_OPS_HOST_DEVICE void Write(int row, int column, const int (&codes)[kCount]) {
+    low.Write(row, column, codes);
+    high.template Write<4>(row, column, codes);
   }
 
   CodePlane<4> low;

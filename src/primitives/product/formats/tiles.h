@@ -24,6 +24,12 @@ struct IntegerTile {
   INFINI_OPS_HOST_DEVICE const RowValues<std::uint8_t>* zero_points(int slots) const {
     return reinterpret_cast<const RowValues<std::uint8_t>*>(scales() + slots);
   }
+  INFINI_OPS_HOST_DEVICE RowValues<std::uint16_t>* scales() {
+    return reinterpret_cast<RowValues<std::uint16_t>*>(this + 1);
+  }
+  INFINI_OPS_HOST_DEVICE RowValues<std::uint8_t>* zero_points(int slots) {
+    return reinterpret_cast<RowValues<std::uint8_t>*>(scales() + slots);
+  }
 
   TileCodes<kBits> codes;
 };

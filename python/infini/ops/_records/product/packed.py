@@ -12,13 +12,21 @@ from infini.ops._records import (
     Record,
     Values,
     assert_close,
-    assert_same_bits,
+    extremes,
     poisoned,
 )
-from infini.ops._records.product.checkpoints import SOURCES, Int4Weight
+from infini.ops._records.product.checkpoints import (
+    FORMATS,
+    Scales,
+    Weight,
+    k_multiple,
+    random_weight,
+    sources_of,
+)
 from infini.ops._records.product.dense import eighths
 from infini.ops._records.product.grouped import random_ends
-from infini.ops._records.product.reference import gated, row_groups
+from infini.ops._records.product.quantizers import QUANTIZED_FORMATS, quantized
+from infini.ops._records.product.reference import assert_same_weights, gated, row_groups
 
 _ROWS, _DEPTH = 48, 352  # The last group of 64 is short.
 
@@ -33,48 +41,80 @@ GATES = [
 ]
 
 
-def _sample_weight(scale_dtype: torch.dtype = torch.float16) -> Int4Weight:
-    generator = torch.Generator().manual_seed(0)
-    return Int4Weight.random((_ROWS, _DEPTH), 64, scale_dtype, True, generator)
+def _sample_weight(scale_dtype: torch.dtype = torch.float16, source: str = "plain") -> Weight:
+    format = f"int4_g64_{'f16' if scale_dtype == torch.float16 else 'bf16'}_zp"
+    return random_weight(format, (_ROWS, _DEPTH), source, "exact", seed=0)
 
 
-def _random_weight(draw: Draw, rows: tuple[int, ...], has_zero_points: bool) -> Int4Weight:
-    shape = (*rows, 32 * draw.size(17, least=1))
-    scale_dtype = draw.dtype(PackWeight.dtypes)
-    return Int4Weight.random(shape, draw.one_of(32, 0, 96, 128), scale_dtype, has_zero_points)
+def _random_depth(draw: Draw, format: str) -> int:
+    multiple = k_multiple(format)
+    return multiple * draw.size(544 // multiple, least=1)
 
 
-def _packing(weight: Int4Weight, source: str, device: str) -> Arguments:
-    *rows, k = weight.codes.shape
-    row_size = ops.packed_row_size(weight.format, rows[-1], k, device)
-    return weight.stored_as(source) | {"packed": poisoned((*rows, row_size), torch.uint8)}
+def _random_weight(draw: Draw, rows: tuple[int, ...], scales: Scales) -> Weight:
+    format = draw.one_of(*FORMATS)
+    return random_weight(format, (*rows, _random_depth(draw, format)), scales=scales)
 
 
-def _packed(weight: Int4Weight, maker: Make | Draw) -> Arguments:
-    packed = maker.device.run("pack_weight", **_packing(weight, "plain", maker.device.name)).packed
-    return {"packed": packed, "format": weight.format, "meaning": weight.values()}
+def _room_for(weight: torch.Tensor, format: str, device: str) -> torch.Tensor:
+    *rows, k = weight.shape
+    return poisoned((*rows, ops.packed_row_size(format, rows[-1], k, device)), torch.uint8)
+
+
+def _packing(weight: Weight, device: str) -> Arguments:
+    return weight.stored | {"packed": _room_for(weight.values, weight.format, device)}
+
+
+def _packed(weight: Weight, maker: Make | Draw) -> Arguments:
+    packed = maker.device.run("pack_weight", **_packing(weight, maker.device.name)).packed
+    return {"packed": packed, "format": weight.format, "meaning": weight.values}
+
+
+def _assert_holds(r: Values, expected: torch.Tensor) -> None:
+    out = poisoned(expected.shape, torch.float32)
+    decoded = r.device.run("dequantize", packed=r.packed, format=r.format, out=out).out
+    assert_same_weights(decoded, expected)
 
 
 class PackWeight(Record):
     dtypes = ("float16", "bfloat16")
-    dtype_note = "those are the scales of 4-bit codes"
+    dtype_note = "those are the scales of the `int` formats"
     dense = ("packed",)
     known_shapes = ("weight",)
 
     def sample(self, make: Make) -> Arguments:
-        weight = _sample_weight(make.dtype)
-        return _packing(weight, "gptq", make.device.name) | {"meaning": weight.values()}
+        weight = _sample_weight(make.dtype, "gptq")
+        return _packing(weight, make.device.name) | {"meaning": weight.values}
 
     def random(self, draw: Draw) -> Arguments:
-        source, n = draw.one_of(*SOURCES), draw.size(33, least=1)
-        rows = (*draw.shape(0, 1, 3), n if source == "plain" else 8 * n)
-        weight = _random_weight(draw, rows, source == "awq" or draw.flag())
-        return _packing(weight, source, draw.device.name) | {"meaning": weight.values()}
+        format, n = draw.one_of(*FORMATS), draw.size(33, least=1)
+        source = draw.one_of(*sources_of(format))
+        rows = (*draw.shape(0, 1, 3), n if source in ("plain", "gguf") else 8 * n)
+        weight = random_weight(format, (*rows, _random_depth(draw, format)), source, "any")
+        return _packing(weight, draw.device.name) | {"meaning": weight.values}
 
     def verify(self, a: Values, r: Values) -> None:
-        out = poisoned(a.meaning.shape, torch.float32)
-        decoded = r.device.run("dequantize", packed=r.packed, format=a.format, out=out).out
-        assert_same_bits(decoded, a.meaning.float())
+        _assert_holds(r, a.meaning)
+
+
+class QuantizeWeight(Record):
+    dense = ("packed",)
+    known_shapes = ("weight",)
+
+    def sample(self, make: Make) -> Arguments:
+        return self._call(make.values(_ROWS, _DEPTH), "int4_g64_f16_zp", make.device.name)
+
+    def random(self, draw: Draw) -> Arguments:
+        format, dtype = draw.one_of(*QUANTIZED_FORMATS), draw.float_dtype()
+        shape = (*draw.shape(0, 1, 3), draw.size(33, least=1), _random_depth(draw, format))
+        return self._call(draw.values(shape, dtype, extremes(dtype)), format, draw.device.name)
+
+    def verify(self, a: Values, r: Values) -> None:
+        _assert_holds(r, quantized(a.weight, a.format))
+
+    @staticmethod
+    def _call(weight: torch.Tensor, format: str, device: str) -> Arguments:
+        return {"weight": weight, "format": format, "packed": _room_for(weight, format, device)}
 
 
 class Dequantize(Record):
@@ -85,15 +125,15 @@ class Dequantize(Record):
 
     def random(self, draw: Draw) -> Arguments:
         rows = (*draw.shape(0, 1, 3), draw.size(129, least=1))
-        weight = _random_weight(draw, rows, draw.flag())
+        weight = _random_weight(draw, rows, "any")
         indices = None if rows[1:] else draw.maybe(draw.indices(draw.shape(0, 2, 40), rows[0]))
-        shape = (*(rows if indices is None else indices.shape), weight.codes.shape[-1])
+        shape = (*(rows if indices is None else indices.shape), weight.values.shape[-1])
         out = poisoned(shape, draw.float_dtype())
         return _packed(weight, draw) | {"indices": indices, "out": out}
 
     def verify(self, a: Values, r: Values) -> None:
         rows = a.meaning if a.indices is None else a.meaning[a.indices.long()]
-        assert_same_bits(r.out, rows.float().to(a.out.dtype))
+        assert_same_weights(r.out, rows)
 
     def functional_keywords(self, a: Values) -> Arguments:
         return {"k": a.out.shape[-1], "dtype": str(a.out.dtype).removeprefix("torch.")}
@@ -108,17 +148,17 @@ class QuantizedLinear(Record):
     def sample(self, make: Make) -> Arguments:
         inputs = {"input": make.values(TOKENS, _DEPTH), "bias": make.values(_ROWS)}
         inputs = {name: eighths(values) for name, values in inputs.items()}
-        weight = _packed(_sample_weight().with_exact_sums(), make)
+        weight = _packed(_sample_weight(), make)
         return inputs | weight | {"out": make.out(TOKENS, _ROWS)}
 
     def random(self, draw: Draw) -> Arguments:
         activation, parameters = draw.one_of(*GATES) if draw.flag() else ("", [])
         dtype, columns, experts = draw.float_dtype(), draw.size(129, least=1), draw.shape(0, 1, 5)
         n = 2 * columns if activation else columns
-        weight = _random_weight(draw, (*experts, n), draw.flag()).with_exact_sums()
+        weight = _random_weight(draw, (*experts, n), "exact")
         rows = (draw.size(129),) if experts else draw.shape(0, 2, 129)
         return _packed(weight, draw) | {
-            "input": eighths(draw.values((*rows, weight.codes.shape[-1]), dtype)),
+            "input": eighths(draw.values((*rows, weight.values.shape[-1]), dtype)),
             "bias": draw.maybe(eighths(draw.values((*experts, n), dtype))),
             "offs": random_ends(draw, experts[0], rows[0]) if experts else None,
             "activation": activation,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from infini.ops._records import assert_close
+from infini.ops._records import assert_close, assert_same_bits
 
 SCALE_BLOCK = 128
 
@@ -19,10 +19,12 @@ def assert_product(
     beta: float = 1.0,
     *,
     term_error: float = 0.0,
+    b_magnitudes: torch.Tensor | None = None,
 ) -> None:
     """`out` is `alpha * a @ b + beta * addend`, summed in fp32 and rounded once.
 
-    `term_error` is a further error that the sum may have, relative to its terms.
+    `term_error` is a further error that the sum may have, relative to its terms. For that,
+    `b_magnitudes` stand in for values of `b` that are themselves sums which may cancel.
     """
     # Small ones go to the CPU, since racecheck takes seconds over each of cuBLAS's fp64 products.
     if out.numel() * a.shape[-1] < 2**28:
@@ -30,7 +32,8 @@ def assert_product(
     a, b = a.double(), b.double()
     expected = alpha * (a @ b)
     # The rounding errors of an fp32 sum grow with the size of its partial sums, whatever cancels.
-    partial_sums = abs(alpha) * (a.square() @ b.square()).sqrt()
+    sizes = b if b_magnitudes is None else b_magnitudes.to(b)
+    partial_sums = abs(alpha) * (a.square() @ sizes.square()).sqrt()
     if addend is not None and beta != 0:
         expected = expected + beta * addend.double().to(a.device)
         partial_sums = partial_sums + (beta * addend.double().to(a.device)).abs()
@@ -43,6 +46,13 @@ def assert_product(
 def truncation_error(k: int) -> float:
     """The `term_error` of `k` terms on tensor cores, which truncate each partial sum."""
     return 2**-26 * k
+
+
+def assert_same_weights(out: torch.Tensor, exact: torch.Tensor) -> None:
+    """`out` is `exact` rounded to fp32 and then to its dtype. Zeros and NaN may have any sign."""
+    out, expected = out.cpu(), exact.float().to(out.dtype)
+    out, expected = (x.masked_fill(x.isnan(), math.nan) + 0 for x in (out, expected))
+    assert_same_bits(out, expected)
 
 
 def scaled(factor: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:

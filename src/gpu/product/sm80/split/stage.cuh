@@ -96,7 +96,7 @@ __device__ __noinline__ void DecodePacked(Rows<kTileRows>& to, const PackedForma
                                           std::int64_t first_term) {
   const int chunk = static_cast<int>(threadIdx.x % kRowChunks);
   const std::int64_t term = first_term + chunk * kChunkDepth<T>;
-#pragma unroll
+#pragma unroll 1
   for (int first = 0; first < kTileRows; first += kThreads / kRowChunks) {
     const int row = first + static_cast<int>(threadIdx.x / kRowChunks);
     float weights[kChunkDepth<T>] = {};
