@@ -177,7 +177,7 @@ def test_answer_is_cut_to_the_context(folder, generate):
         ({"model_type": "gpt2"}, ["model_type", "gpt2", "llama"]),
         ({"architectures": ["LlamaForSequenceClassification"]}, ["SequenceClassification"]),
         ({"hidden_act": "gelu"}, ["hidden_act", "gelu"]),
-        ({"quantization_config": {"quant_method": "awq"}}, ["quantization_config", "awq"]),
+        ({"quantization_config": {"quant_method": "hqq"}}, ["quantization_config", "hqq"]),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, ["rope_type", "yarn"]),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, ["rope_scaling", "dynamic"]),
         ({"rope_parameters": {"mrope_section": [8, 8, 16]}}, ["mrope_section"]),

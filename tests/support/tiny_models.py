@@ -6,6 +6,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from infini.ops import functional
+
 transformers.logging.disable_progress_bar()
 
 BEGIN = 256
@@ -39,6 +41,13 @@ FAMILIES = {
     "qwen3": ("qwen3", {"head_dim": 128}),
     "mistral": ("mistral", {"sliding_window": 20}),
 }
+# What each value of `quantize` makes of an fp32 model.
+ROUNDED_FORMATS = {
+    "int4": "int4_g128_bf16_zp",
+    "int8": "int8_g128_bf16",
+    "fp8": "fp8",
+    "q4_0": "q4_0",
+}
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}\n"
     "[{{ message.role }}] {{ message.content }}\n"
@@ -57,6 +66,15 @@ def tiny_model(family, **overrides):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(float("norm" in name), 0.1, generator=generator)
+    return model
+
+
+def rounded(model, format):
+    """Rounds every projection that `format` can hold, and leaves it in floats."""
+    for name, module in model.named_modules():
+        if name.endswith("_proj") and (format == "fp8" or module.in_features % 32 == 0):
+            packed = functional.quantize_weight(module.weight.data, format=format)
+            module.weight.data = functional.dequantize(packed, format=format, k=module.in_features)
     return model
 
 

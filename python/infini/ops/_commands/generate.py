@@ -15,6 +15,7 @@ from infini import ops
 from infini.ops._commands import CommandError
 
 if TYPE_CHECKING:
+    from infini.ops.runner.blocks import Decoder
     from infini.ops.runner.checkpoint import Detokenizer
     from infini.ops.runner.devices.ranks import Ranks
 
@@ -47,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("placement").add_argument
     add("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the checkpoint's")
+    add("--quantize", metavar="FORMAT", help="int4, int8 or fp8: round the weights as they load")
     add("--tensor-parallel", action="store_true", help="shard over the ranks of torchrun")
 
     add = parser.add_argument_group(
@@ -92,7 +94,7 @@ def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
     else:
         source = RandomWeights(arguments.random_weights)
 
-    model = build_model(source, ranks)
+    model = build_model(source, ranks, arguments.quantize)
     text = source.text()
     arrays = arrays_for(ranks)
     asked = arguments.prompt or [piped_prompt(arrays, ranks) or DEFAULT_PROMPT]
@@ -121,8 +123,21 @@ def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
     if max_tokens < arguments.max_tokens:
         print(f"note: the model's context leaves room for {max_tokens} tokens", file=sys.stderr)
     prompt_tokens = sum(map(len, prompts))
-    place = f"{ranks.device}, {model.dtype}"
+    place = ", ".join([ranks.device, model.dtype, *_formats(model, arguments.quantize)])
     print(f"[{place}] {prompt_tokens} prompt tokens {summary}", file=sys.stderr)
+
+
+def _formats(model: Decoder, quantize: str | None) -> list[str]:
+    """The packed formats in use. Prints a note if `quantize` could not take every matrix."""
+    weights = model.scope.weights.quantized
+    formats = [matrix.format for weight in weights for matrix in weight.matrices]
+    if quantize and (left := formats.count(None)):
+        print(
+            f"note: {left} of {len(formats)} matrices stay in {model.dtype}, "
+            f"because {quantize} needs a multiple of 32 inputs",
+            file=sys.stderr,
+        )
+    return sorted({format for format in formats if format})
 
 
 def _stream(

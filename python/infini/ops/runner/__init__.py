@@ -4,6 +4,7 @@ Each part imports only from those above it:
 
 - `devices`: memory, CUDA graphs and ranks.
 - `checkpoint`: where settings, text and tensors come from.
+- `quantization`: which matrices are quantized, how they are stored, and packing them.
 - `blocks`: the parts of a model, each with its weights, sharding, state and forward pass.
 - `models`: one file for each family, which puts blocks together.
 - `engine`: pages, prefill, decode and sampling.

@@ -11,13 +11,13 @@ class Mlp:
     def __init__(self, scope: Scope, width: int, *, bias: bool = False) -> None:
         scope.config.choice("hidden_act", ("silu", "swish"), "silu")
         hidden = Share.all(scope.config.count("hidden_size"))
-        inner = scope.ranks.aligned_share(width)
+        inner = scope.share(width)
         self._ranks, self._width = scope.ranks, inner.size
         self._gate_up = Linear(scope, hidden, {"gate_proj": inner, "up_proj": inner}, bias=bias)
         self._down = Linear(scope, inner, {"down_proj": hidden}, bias=bias)
 
     def forward(self, step: Step, buffers: Buffers, state: State) -> None:
         gated = buffers.shared(Buffers.new, self._width)
-        self._gate_up.forward_gated(buffers.hidden, gated)
+        self._gate_up.forward_gated(buffers.hidden, gated, buffers)
         self._down.forward(gated, buffers.hidden)
         self._ranks.sum(buffers.hidden)

@@ -8,6 +8,7 @@ from infini.ops.runner.blocks.state import Stateful
 from infini.ops.runner.blocks.weights import Piece, Weights
 from infini.ops.runner.checkpoint import Settings
 from infini.ops.runner.devices.ranks import Ranks, Share
+from infini.ops.runner.quantization import Method, Role, Scheme
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Scope:
     config: Settings
     ranks: Ranks
     prefix: str = ""
+    quantization: Method | None = None
     # All the scopes of a model add to the same two.
     weights: Weights = field(default_factory=Weights)
     stateful: list[Stateful] = field(default_factory=list)
@@ -26,6 +28,18 @@ class Scope:
 
     def piece(self, name: str, *shares: Share) -> Piece:
         return Piece(self.prefix + name, shares)
+
+    def scheme(self, module: str, role: Role) -> Scheme | None:
+        """How a module's matrix is quantized, if it is."""
+        if self.quantization is None:
+            return None
+        return self.quantization.scheme(self.prefix + module, role)
+
+    def share(self, width: int) -> Share:
+        """This rank's part of a width that may be cut anywhere."""
+        if self.quantization is None:
+            return self.ranks.aligned_share(width)
+        return self.ranks.share_of_blocks(width)
 
     def keep_state(self, block: Stateful) -> None:
         self.stateful.append(block)

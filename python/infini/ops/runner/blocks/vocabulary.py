@@ -5,17 +5,22 @@ from infini.ops.runner.blocks.linear import Linear
 from infini.ops.runner.blocks.scope import Scope
 from infini.ops.runner.devices.arrays import Array
 from infini.ops.runner.devices.ranks import Share
+from infini.ops.runner.errors import RunnerError
 
 
 class Vocabulary:
     def __init__(self, scope: Scope, vocab_size: int, hidden_size: int) -> None:
         scope.config.require(final_logit_softcapping=None)
-        rows, columns = Share.all(vocab_size), scope.ranks.aligned_share(hidden_size)
+        if scope.scheme("model.embed_tokens", "embedding") is not None:
+            raise RunnerError(
+                f"{scope.config.origin} quantizes model.embed_tokens, which must hold floats"
+            )
+        rows, columns = Share.all(vocab_size), scope.share(hidden_size)
         self._ranks, self._columns = scope.ranks, columns.index
         self.embedding = scope.weights.declare(
             [scope.piece("model.embed_tokens.weight", rows, columns)]
         )
-        self.head = Linear(scope, columns, {"lm_head": rows})
+        self.head = Linear(scope, columns, {"lm_head": rows}, role="head")
         if scope.config.flag("tie_word_embeddings"):
             scope.weights.tie(self.embedding, self.head.weight)
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
-from infini.ops.runner.checkpoint import Shapes, Source
-from infini.ops.runner.devices.arrays import Array, Arrays, Layout, allocate
+from infini.ops.runner.checkpoint import Expectations, Expected, Source
+from infini.ops.runner.devices.arrays import Array, Arrays, Layout, allocate, require_room
 from infini.ops.runner.devices.ranks import Share
+from infini.ops.runner.quantization import Matrix, Region, Scheme
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Weight:
         rows = sum(piece.shares[0].size for piece in pieces)
         self.shape = (rows, *(share.size for share in pieces[0].shares[1:]))
 
+    @property
+    def matrices(self) -> list[Matrix]:
+        return [Matrix(self.array, None)]
+
     def rows_by_piece(self) -> Iterator[tuple[Piece, Array]]:
         first = 0
         for piece in self.pieces:
@@ -47,55 +52,96 @@ class Weight:
         return all(source.has(piece.name) for piece in self.pieces)
 
 
+class QuantizedWeight:
+    """Regions of one scheme, joined along their rows. It has `matrices` once it is loaded."""
+
+    matrices: list[Matrix]
+
+    def __init__(self, scheme: Scheme, regions: Sequence[Region]) -> None:
+        self.scheme, self.regions = scheme, regions
+        elements = sum(region.rows.size * region.columns.size for region in regions)
+        self.least_bytes = elements * scheme.bits // 8
+
+    def expected(self, source: Source) -> Expectations:
+        return {
+            f"{region.module}.{name}": expected
+            for region in self.regions
+            for name, expected in self.scheme.expected(region, source).items()
+        }
+
+    def is_in(self, source: Source) -> bool:
+        return any(map(source.has, self.expected(source)))
+
+
 class Weights:
     """All that the blocks of one model have declared."""
 
     def __init__(self) -> None:
         self.declared: list[Weight] = []
+        self.quantized: list[QuantizedWeight] = []
         self._left_to_other_ranks: list[Piece] = []
-        self._ties: list[tuple[Weight, Weight]] = []
+        self._ties: list[tuple[Weight, Weight | QuantizedWeight]] = []
 
     def declare(self, pieces: Sequence[Piece]) -> Weight:
         self.declared.append(weight := Weight(pieces))
+        return weight
+
+    def declare_quantized(self, scheme: Scheme, regions: Sequence[Region]) -> QuantizedWeight:
+        self.quantized.append(weight := QuantizedWeight(scheme, regions))
         return weight
 
     def leave_to_another_rank(self, pieces: Sequence[Piece]) -> None:
         """The checkpoint must have these, but this rank does not read them."""
         self._left_to_other_ranks += pieces
 
-    def tie(self, first: Weight, second: Weight) -> None:
+    def tie(self, first: Weight, second: Weight | QuantizedWeight) -> None:
         """The two are one array, under either name, unless the checkpoint stores both."""
         self._ties.append((first, second))
 
     def load(self, source: Source, arrays: Arrays, dtype: str, *, show_progress: bool) -> None:
-        stand_ins = {}
+        stand_ins: dict[Weight | QuantizedWeight, Weight] = {}
         for first, second in self._ties:
             if not second.is_in(source):
                 stand_ins[second] = first
-            elif not first.is_in(source):
+            elif not first.is_in(source) and isinstance(second, Weight):
                 stand_ins[first] = second
-        stored = [weight for weight in self.declared if weight not in stand_ins]
-        source.check(self._stored_shapes(stored))
+        floats = [weight for weight in self.declared if weight not in stand_ins]
+        quantized = [weight for weight in self.quantized if weight not in stand_ins]
+        source.check(self._expected(floats, quantized, source))
 
-        layouts = [Layout(weight.shape, dtype) for weight in stored]
-        allocated = allocate(arrays, layouts, f"the {dtype} weights")
+        layouts = [Layout(weight.shape, dtype) for weight in floats]
+        size_bytes = sum(layout.size_bytes for layout in layouts)
+        size_bytes += sum(weight.least_bytes for weight in quantized)
+        what = f"the {'quantized' if quantized else dtype} weights"
+        require_room(arrays, size_bytes, what)
         with tqdm(
             desc="loading",
-            total=sum(layout.size_bytes for layout in layouts),
+            total=size_bytes,
             unit="B",
             unit_scale=True,
             leave=False,
             disable=None if show_progress else True,  # `None` shows it on a terminal only.
         ) as progress:
-            for weight, array in zip(stored, allocated, strict=True):
+            for weight, array in zip(floats, allocate(arrays, layouts, what), strict=True):
                 weight.array = array
                 for piece, rows in weight.rows_by_piece():
                     part = tuple(share.index for share in piece.shares)
                     source.read(piece.name, part, arrays, rows)
                     progress.update(rows.nbytes)
-        for weight, stand_in in stand_ins.items():
-            weight.array = stand_in.array
+            for each in quantized:
+                each.matrices = each.scheme.load(each.regions, source, arrays, dtype)
+                progress.update(each.least_bytes)
+        for tied, stand_in in stand_ins.items():
+            if isinstance(tied, Weight):
+                tied.array = stand_in.array
+            else:
+                tied.matrices = stand_in.matrices
 
-    def _stored_shapes(self, weights: Sequence[Weight]) -> Shapes:
-        pieces = [piece for weight in weights for piece in weight.pieces]
-        return {piece.name: piece.stored_shape for piece in pieces + self._left_to_other_ranks}
+    def _expected(
+        self, floats: Sequence[Weight], quantized: Sequence[QuantizedWeight], source: Source
+    ) -> Expectations:
+        expected: Expectations = {}
+        for weight in quantized:
+            expected |= weight.expected(source)
+        pieces = [piece for weight in floats for piece in weight.pieces] + self._left_to_other_ranks
+        return expected | {piece.name: Expected(piece.stored_shape) for piece in pieces}

@@ -4,18 +4,20 @@ from infini.ops.runner.checkpoint.folder import Checkpoint
 from infini.ops.runner.checkpoint.generation import GenerationConfig, Sampling
 from infini.ops.runner.checkpoint.random_weights import PRESETS, RandomWeights
 from infini.ops.runner.checkpoint.settings import Settings
-from infini.ops.runner.checkpoint.source import Shapes, Source
+from infini.ops.runner.checkpoint.source import FLOATS, Expectations, Expected, Source
 from infini.ops.runner.checkpoint.text import Detokenizer, Text
 
 __all__ = [
+    "FLOATS",
     "PRESETS",
     "Checkpoint",
     "Detokenizer",
+    "Expectations",
+    "Expected",
     "GenerationConfig",
     "RandomWeights",
     "Sampling",
     "Settings",
-    "Shapes",
     "Source",
     "Text",
 ]

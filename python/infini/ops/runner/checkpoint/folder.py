@@ -2,21 +2,42 @@
 
 import math
 from functools import cached_property
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (Teaches NumPy bfloat16.)
 import numpy as np
+from numpy.typing import NDArray
 
 from infini.ops.runner.checkpoint.generation import GenerationConfig
 from infini.ops.runner.checkpoint.hub import ModelFiles
 from infini.ops.runner.checkpoint.settings import Settings
-from infini.ops.runner.checkpoint.source import DTYPES, Shapes
+from infini.ops.runner.checkpoint.source import DTYPES, FLOATS, Expectations
 from infini.ops.runner.checkpoint.tensor_files import INDEX_FILE, StoredTensor, find_tensors
 from infini.ops.runner.checkpoint.text import Text
 from infini.ops.runner.checkpoint.tokenizer import TOKENIZER_FILES, TokenizerText
 from infini.ops.runner.devices.arrays import Array, Arrays
 from infini.ops.runner.errors import RunnerError
 
-_STORED_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_STORED_DTYPES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
+    "I32": "int32",
+    "I8": "int8",
+    "U8": "uint8",
+}
+_MODELOPT_FILE = "hf_quant_config.json"
+# Old checkpoints saved the rotary frequencies, which follow from the config.
+_UNUSED = ("rotary_emb.inv_freq",)
+# Activations and the KV cache are never quantized here, so their scales are not needed.
+_UNUSED_IF_QUANTIZED = tuple(
+    f".{operand}_{parameter}"
+    for operand in ("input", "output", "activation", "q", "k", "v", "kv")
+    for parameter in ("scale", "global_scale", "zero_point")
+)
 _ELEMENTS_PER_READ = 4 << 20
 
 
@@ -24,9 +45,8 @@ class Checkpoint:
     """A `Source` in a folder or on the hub. Weights are fetched last, once all else is accepted."""
 
     def __init__(self, model: str) -> None:
-        self._files = ModelFiles(
-            model, ["config.json", "generation_config.json", INDEX_FILE, *TOKENIZER_FILES]
-        )
+        configs = ["config.json", "generation_config.json", _MODELOPT_FILE]
+        self._files = ModelFiles(model, [*configs, INDEX_FILE, *TOKENIZER_FILES])
         self._folder = self._files.folder
         self.config = Settings.read(self._folder / "config.json")
         self.config.require(configuration_files=None)  # It would name another config to read.
@@ -34,6 +54,7 @@ class Checkpoint:
         advice_file = self._folder / "generation_config.json"
         advice = Settings.read(advice_file) if advice_file.exists() else self.config
         self.generation = GenerationConfig.parse(advice, self.config)
+        self.quantization = self._find_quantization()
 
     def text(self) -> Text:
         return TokenizerText(self._files, self.config)
@@ -42,32 +63,37 @@ class Checkpoint:
         declared = self.config.values.get("dtype") or self.config.values.get("torch_dtype")
         if declared in DTYPES:
             return str(declared)
-        matrices = [stored for stored in self._tensors.values() if len(stored.shape) == 2]
-        dtypes = {_STORED_DTYPES.get(stored.dtype) for stored in matrices}
+        dtypes = {
+            _STORED_DTYPES[stored.dtype]
+            for name, stored in self._tensors.items()
+            if name.endswith(".weight") and len(stored.shape) == 2 and stored.dtype in FLOATS
+        }
         return next((dtype for dtype in DTYPES if dtypes == {dtype}), "float32")
 
     def has(self, name: str) -> bool:
         return self._stored_name(name) in self._tensors
 
-    def check(self, expected: Shapes) -> None:
-        shapes = {self._stored_name(name): shape for name, shape in expected.items()}
-        for name, shape in shapes.items():
+    def check(self, expected: Expectations) -> None:
+        expected = {self._stored_name(name): each for name, each in expected.items()}
+        for name, each in expected.items():
+            if each is None:
+                continue
+            shape, dtypes, other_shapes = each
             stored = self._tensors.get(name)
             if stored is None:
                 raise RunnerError(f"{self._folder} lacks {name}, which config.json calls for")
-            if stored.dtype not in _STORED_DTYPES:
+            if stored.dtype not in dtypes:
                 raise RunnerError(
-                    f"{stored.file}: {name} must be {' or '.join(_STORED_DTYPES)}, "
-                    f"got {stored.dtype}"
+                    f"{stored.file}: {name} must be {' or '.join(dtypes)}, got {stored.dtype}"
                 )
-            if stored.shape != shape:
+            if stored.shape != shape and stored.shape not in other_shapes:
                 raise RunnerError(
                     f"{stored.file}: {name} must have shape {list(shape)} to match config.json, "
                     f"got {list(stored.shape)}"
                 )
+        unused = _UNUSED + (_UNUSED_IF_QUANTIZED if self.quantization.values else ())
         for name, stored in self._tensors.items():
-            # Old checkpoints saved the rotary frequencies, which follow from the config.
-            if name not in shapes and not name.endswith("rotary_emb.inv_freq"):
+            if name not in expected and not name.endswith(unused):
                 raise RunnerError(
                     f"{stored.file} holds {name}, which config.json does not call for"
                 )
@@ -81,11 +107,22 @@ class Checkpoint:
         for first in range(0, len(out), step):
             piece = out[first : first + step]
             start = (rows.start or 0) + first
-            mapped = np.memmap(
-                stored.file, _STORED_DTYPES[stored.dtype], "c", stored.offset_bytes, stored.shape
-            )
             index = (slice(start, start + len(piece)), *columns)
-            arrays.write(piece, mapped[index])
+            arrays.write(piece, self.map(name)[index])
+
+    def map(self, name: str) -> NDArray[Any]:
+        stored = self._tensors[self._stored_name(name)]
+        dtype = _STORED_DTYPES[stored.dtype]
+        mapped = np.memmap(stored.file, dtype, "c", stored.offset_bytes, math.prod(stored.shape))
+        return np.asarray(mapped).reshape(stored.shape)
+
+    def _find_quantization(self) -> Settings:
+        if (settings := self.config.section("quantization_config")).values:
+            return settings
+        # compressed-tensors' first name for the section, which sparse float models have too.
+        if (settings := self.config.section("compression_config")).has("config_groups"):
+            return settings
+        return Settings.read(self._folder / _MODELOPT_FILE, optional=True)
 
     def _stored_name(self, name: str) -> str:
         """A model saved without its head lacks the prefix `model.`, and a wrapped one adds it."""

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
+
 from infini.ops.runner.checkpoint.generation import GenerationConfig
 from infini.ops.runner.checkpoint.settings import Settings
-from infini.ops.runner.checkpoint.source import DTYPES, Shapes
+from infini.ops.runner.checkpoint.source import DTYPES, Expectations
 from infini.ops.runner.checkpoint.text import Detokenizer, Text
 from infini.ops.runner.devices.arrays import Array, Arrays
 from infini.ops.runner.errors import RunnerError
@@ -91,6 +93,11 @@ class RandomWeights:
         else:
             presets = ", ".join(PRESETS)
             raise RunnerError(f"--random-weights must be {presets} or a config.json, got {shape!r}")
+        if self.config.has("quantization_config"):
+            raise self.config.error(
+                "quantization_config", "absent for random weights, which --quantize quantizes"
+            )
+        self.quantization = Settings(shape, {})
 
     def text(self) -> Text:
         return _NumberedText(self.config.count("vocab_size", 256))
@@ -102,9 +109,12 @@ class RandomWeights:
     def has(self, name: str) -> bool:
         return False
 
-    def check(self, expected: Shapes) -> None:
+    def check(self, expected: Expectations) -> None:
         pass
 
     def read(self, name: str, part: tuple[slice, ...], arrays: Arrays, out: Array) -> None:
         mean = 1.0 if name.endswith("norm.weight") else 0.0
         arrays.fill_normal(out, mean, 0.02, seed=zlib.crc32(name.encode()))
+
+    def map(self, name: str) -> NDArray[Any]:
+        raise RunnerError(f"random weights are floats, and have no {name}")

@@ -47,6 +47,9 @@ class Settings:
         """For the keys that are left out. As in transformers, one set to null does not take it."""
         return Settings(self.origin, {**defaults, **self.values})
 
+    def with_values(self, values: Mapping[str, object]) -> Settings:
+        return Settings(self.origin, {**self.values, **values})
+
     def without(self, *keys: str) -> Settings:
         return Settings(self.origin, {k: v for k, v in self.values.items() if k not in keys})
 
@@ -84,11 +87,23 @@ class Settings:
             raise self.error(key, "a string")
         return value
 
+    def texts(self, key: str) -> list[str]:
+        value = self._get(key, [])
+        if not (isinstance(value, list) and all(isinstance(each, str) for each in value)):
+            raise self.error(key, "a list of strings")
+        return value
+
     def choice(self, key: str, supported: tuple[T, ...], default: T | None = None) -> T:
         value = self._get(key, default)
         if value not in supported:
             raise self.error(key, " or ".join(json.dumps(option) for option in supported))
         return supported[supported.index(value)]
+
+    def any_case(self, key: str, supported: tuple[str, ...], default: str | None = None) -> str:
+        """A `choice` whose writers differ in their use of capitals."""
+        value = str(self.values.get(key)).lower()
+        found = next((option for option in supported if option.lower() == value), None)
+        return found or self.choice(key, supported, default)
 
     def require(self, **implemented: object) -> None:
         """Refuses each key that is set to another value than the one given."""

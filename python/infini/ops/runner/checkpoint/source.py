@@ -1,6 +1,8 @@
 """What the rest of the runner asks of a checkpoint, whatever its format."""
 
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from numpy.typing import NDArray
 
 from infini.ops.runner.checkpoint.generation import GenerationConfig
 from infini.ops.runner.checkpoint.settings import Settings
@@ -8,8 +10,19 @@ from infini.ops.runner.checkpoint.text import Text
 from infini.ops.runner.devices import Array, Arrays
 
 DTYPES = ("float32", "float16", "bfloat16")
+FLOATS = ("F64", "F32", "F16", "BF16")
 
-Shapes = dict[str, tuple[int, ...]]
+
+class Expected(NamedTuple):
+    """A tensor that must be stored. Its dtypes are named as in safetensors."""
+
+    shape: tuple[int, ...]
+    dtypes: tuple[str, ...] = FLOATS
+    other_shapes: tuple[tuple[int, ...], ...] = ()
+
+
+# By name. `None` is a tensor that may be stored, and is not read.
+Expectations: TypeAlias = dict[str, Expected | None]
 
 
 class Source(Protocol):
@@ -17,6 +30,7 @@ class Source(Protocol):
 
     config: Settings
     generation: GenerationConfig
+    quantization: Settings  # Empty if the weights are floats.
 
     def text(self) -> Text: ...
 
@@ -25,8 +39,11 @@ class Source(Protocol):
 
     def has(self, name: str) -> bool: ...
 
-    def check(self, expected: Shapes) -> None:
+    def check(self, expected: Expectations) -> None:
         """Raises unless the tensors are exactly the expected ones."""
 
     def read(self, name: str, part: tuple[slice, ...], arrays: Arrays, out: Array) -> None:
         """Copies a part of a tensor into `out`."""
+
+    def map(self, name: str) -> NDArray[Any]:
+        """A tensor of a quantized module as it is stored. Only what is used of it is read."""

@@ -19,6 +19,7 @@ _CACHE_LINE_BYTES = 64
 
 
 class Arrays(Protocol):
+    device: str
     prefill_chunk: int  # How many tokens of a prompt go through the model at once.
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Array: ...
@@ -55,6 +56,7 @@ def host_memory_bytes() -> int:
 
 
 class NumpyArrays:
+    device = "cpu"
     prefill_chunk = 512
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Array:
@@ -102,11 +104,15 @@ class Layout(NamedTuple):
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
-def allocate(arrays: Arrays, layouts: Sequence[Layout], what: str) -> list[Array]:
-    """Zeros of each layout. Fails now, where the system might otherwise kill the process later."""
-    size_bytes = sum(layout.size_bytes for layout in layouts)
+def require_room(arrays: Arrays, size_bytes: int, what: str) -> None:
+    """Fails now, where the system might otherwise kill the process later."""
     if size_bytes > (free := arrays.free_bytes()):
         raise MemoryError(f"{size_bytes / 1e9:.1f} GB needed for {what}, {free / 1e9:.1f} GB there")
+
+
+def allocate(arrays: Arrays, layouts: Sequence[Layout], what: str) -> list[Array]:
+    """Zeros of each layout, if there is room for them all."""
+    require_room(arrays, sum(layout.size_bytes for layout in layouts), what)
     # Arrays of one layout share an allocation, large enough for the system to use huge pages.
     stacks = {
         layout: iter(arrays.zeros((count, *layout.shape), layout.dtype))

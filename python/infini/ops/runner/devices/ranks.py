@@ -52,6 +52,14 @@ class Ranks:
         unit = 64 if width % 64 == 0 and width >= 64 * self.size else 1
         return self.share(width // unit, unit)
 
+    def share_of_blocks(self, width: int) -> Share:
+        """Cuts between the blocks of quantized formats where it can. The last may be short."""
+        for unit in (128, 32):
+            if (blocks := -(-width // unit)) >= self.size:
+                held = self.share(blocks, unit).held
+                return Share(width, range(held.start, min(held.stop, width)))
+        return self.share(width)
+
     def sum(self, array: Any) -> None:
         """Replaces `array` by its sum over the ranks."""
 

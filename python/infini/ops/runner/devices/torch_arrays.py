@@ -12,6 +12,7 @@ from infini.ops.runner.devices.arrays import Array, Loop, eager_loop, host_memor
 
 class TorchArrays:
     def __init__(self, device: str) -> None:
+        self.device = device
         self._device = torch.device(device)
         self._on_gpu = self._device.type == "cuda"
         self.prefill_chunk = 4096 if self._on_gpu else 512
@@ -32,8 +33,9 @@ class TorchArrays:
 
     def write(self, out: Array, values: ArrayLike) -> None:
         host = np.asarray(values)
-        if host.dtype.name == "bfloat16":  # `from_numpy` does not know it.
-            out.copy_(torch.from_numpy(host.view(np.int16)).view(torch.bfloat16))
+        if host.dtype.name in ("bfloat16", "float8_e4m3fn"):  # `from_numpy` knows neither.
+            bits = torch.from_numpy(host.view(f"i{host.itemsize}"))
+            out.copy_(bits.view(getattr(torch, host.dtype.name)))
         else:
             out.copy_(torch.from_numpy(host))
 

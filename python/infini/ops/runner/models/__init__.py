@@ -9,6 +9,7 @@ from typing import Protocol, cast
 from infini.ops.runner.blocks import Decoder, Scope
 from infini.ops.runner.checkpoint import Settings, Source
 from infini.ops.runner.devices import Arrays, Ranks
+from infini.ops.runner.quantization import method_of
 
 
 class Family(Protocol):
@@ -29,13 +30,21 @@ def _family_of(config: Settings) -> Family:
     return cast(Family, importlib.import_module(f"{__name__}.{model_type}"))
 
 
-def build_model(source: Source, ranks: Ranks) -> Decoder:
+def build_model(source: Source, ranks: Ranks, quantize: str | None = None) -> Decoder:
     """Checks the config and makes the blocks. It neither fetches nor allocates a weight."""
     family = _family_of(source.config)
-    return family.build(Scope(source.config.with_defaults(family.DEFAULTS), ranks))
+    config = source.config.with_defaults(family.DEFAULTS)
+    quantization = method_of(source, quantize, ranks.device)
+    return family.build(Scope(config, ranks, quantization=quantization))
 
 
-def load_weights(source: Source, arrays: Arrays, ranks: Ranks, dtype: str | None = None) -> Decoder:
-    model = build_model(source, ranks)
+def load_weights(
+    source: Source,
+    arrays: Arrays,
+    ranks: Ranks,
+    dtype: str | None = None,
+    quantize: str | None = None,
+) -> Decoder:
+    model = build_model(source, ranks, quantize)
     model.load(source, arrays, dtype)
     return model

@@ -1,0 +1,43 @@
+"""Quantized matrices: which modules have one, how it is stored, and loading it packed.
+
+A *method* is a kind of quantization config. It gives each module a *scheme*, which knows the
+module's tensors and loads any region of them. Nothing here knows a family or a block.
+"""
+
+from collections.abc import Callable
+
+from infini.ops.runner.checkpoint import Settings, Source
+from infini.ops.runner.errors import RunnerError
+from infini.ops.runner.quantization.compressed_tensors import CompressedTensors
+from infini.ops.runner.quantization.fp8 import Fp8
+from infini.ops.runner.quantization.gptq import Awq, Gptq
+from infini.ops.runner.quantization.modelopt import ModelOpt
+from infini.ops.runner.quantization.rounding import Rounding
+from infini.ops.runner.quantization.scheme import Matrix, Method, Region, Role, Scheme
+
+__all__ = ["Matrix", "Method", "Region", "Role", "Scheme", "method_of"]
+
+_METHODS: dict[str, Callable[[Settings], Method]] = {
+    "gptq": Gptq,
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+    "modelopt": ModelOpt,
+    "modelopt_fp4": ModelOpt,
+}
+
+
+def method_of(source: Source, quantize: str | None, device: str) -> Method | None:
+    """The checkpoint's own method, or the one that `--quantize` asks for."""
+    source.config.require(quantization=None)  # MLX's key.
+    settings = source.quantization
+    if not settings.values:
+        return None if quantize is None else Rounding(quantize, device)
+    is_modelopt = settings.has("quantization") or settings.has("quant_algo")
+    name = settings.choice("quant_method", (*_METHODS,), "modelopt" if is_modelopt else None)
+    if quantize is not None:
+        raise RunnerError(
+            f"--quantize needs float weights, but {settings.origin} says that these are "
+            f"already quantized by {name}: leave the flag out"
+        )
+    return _METHODS[name](settings)

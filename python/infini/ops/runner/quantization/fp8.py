@@ -1,0 +1,30 @@
+"""The method `fp8`: DeepSeek's blocks, or one scale for a matrix."""
+
+from infini.ops.runner.checkpoint import Settings
+from infini.ops.runner.quantization.floats import FP8_BLOCK, Fp8Codes, block_span
+from infini.ops.runner.quantization.patterns import Patterns
+from infini.ops.runner.quantization.scheme import Role, Scheme
+from infini.ops.runner.quantization.stored import PER_TENSOR, Span
+
+
+class Fp8:
+    def __init__(self, settings: Settings) -> None:
+        settings.require(fmt="e4m3")
+        if settings.texts("modules_to_convert"):
+            raise settings.error("modules_to_convert", "empty")
+        inverse_span = span = PER_TENSOR
+        if settings.has("weight_block_size"):
+            inverse_span = span = block_span(settings, "weight_block_size")
+        elif "weight_block_size" not in settings.values:
+            # Left out, it means blocks to transformers, and none to the writers of `weight_scale`.
+            inverse_span = Span(FP8_BLOCK, FP8_BLOCK)
+        self._scheme = Fp8Codes((("weight_scale_inv", inverse_span), ("weight_scale", span)))
+
+        key = "modules_to_not_convert"
+        key = key if settings.has(key) else "ignored_layers"
+        self._skipped = tuple(settings.texts(key))
+        self._skipped_patterns = Patterns(settings, key, self._skipped)
+
+    def scheme(self, module: str, role: Role) -> Scheme | None:
+        is_skipped = module.endswith(self._skipped) or self._skipped_patterns.match(module)
+        return None if role != "projection" or is_skipped else self._scheme
