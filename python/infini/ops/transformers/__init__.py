@@ -4,7 +4,8 @@
     print(accelerate(model))
 
 It replaces the `forward` of single modules, as `transformers` does for kernels from its hub. No
-class, weight or config is changed. Importing this also registers the attention name "infini".
+class or config is changed, and no weight unless `quantize` asks for it. Importing this also
+registers the attention name "infini".
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from infini import ops
-from infini.ops.transformers import _kinds, _operands, _replace
+from infini.ops import _rounding
+from infini.ops.transformers import _kinds, _operands, _quantized, _replace
 
 __all__ = ["Acceleration", "accelerate"]
 
@@ -30,18 +32,25 @@ class Acceleration:
     skipped: dict[str, str]
     """Why a module was left alone, by its name."""
     _changed: list[nn.Module] = field(repr=False)
+    quantized: dict[str, str] = field(default_factory=dict)
+    """The format of each quantized linear, by its name."""
+    unquantized: dict[str, str] = field(default_factory=dict)
+    """Why `quantize` left a linear of a decoder layer in floats, by its name."""
 
     def undo(self) -> None:
-        """Gives the model its own code back."""
+        """Gives the model its own code back. Quantized weights become floats, but stay rounded."""
         for module in self._changed:
+            _quantized.restore(module)
             _replace.restore(module)
         self._changed = []
 
     def __str__(self) -> str:
         counts = Counter(self.replaced.values())
         lines = ["replaced: " + ", ".join(f"{count} {kind}" for kind, count in counts.items())]
-        reasons = Counter(self.skipped.values())
-        return "\n".join(lines + [f"skipped {count}: {why}" for why, count in reasons.items()])
+        for heading in ("quantized", "unquantized", "skipped"):
+            counts = Counter(getattr(self, heading).values())
+            lines += [f"{heading} {count}: {what}" for what, count in counts.items()]
+        return "\n".join(lines)
 
     def __enter__(self) -> Acceleration:
         return self
@@ -50,7 +59,7 @@ class Acceleration:
         self.undo()
 
 
-def _check(model: PreTrainedModel) -> None:
+def _check(model: PreTrainedModel, quantize: str | None) -> None:
     model_type = getattr(getattr(model, "config", None), "model_type", None)
     if model_type not in _kinds.MODEL_TYPES:
         raise ValueError(
@@ -63,12 +72,24 @@ def _check(model: PreTrainedModel) -> None:
         raise ValueError(f"accelerate: model is on {model.device}, where this build has no kernels")
     if any(_replace.is_replaced(module) for module in model.modules()):
         raise ValueError("accelerate: model is already accelerated")
+    if quantize is None:
+        return
+    if complaint := _rounding.complaint_about(quantize, model.device.type):
+        raise ValueError(f"accelerate: quantize {complaint}")
+    if getattr(model, "is_quantized", False):
+        raise ValueError(
+            f"accelerate: quantize must be None for a quantized model, got {quantize!r}"
+        )
 
 
-def accelerate(model: PreTrainedModel) -> Acceleration:
+def accelerate(model: PreTrainedModel, *, quantize: str | None = None) -> Acceleration:
     """Runs a Llama, Qwen2, Qwen3 or Mistral model's norms, rotary embedding, gated MLPs, products
-    and attention on our kernels, for inference: a backward pass through them raises."""
-    _check(model)
+    and attention on our kernels, for inference: a backward pass through them raises.
+
+    `quantize` is "int4", "int8", "fp8" or a format of `quantize_weight`. It rounds the matrices of
+    the decoder layers and frees their floats, which nothing brings back.
+    """
+    _check(model, quantize)
     modules = dict(model.named_modules())
     kinds = {name: kind for name, module in modules.items() if (kind := _kinds.kind_of(module))}
     skipped = {
@@ -82,6 +103,10 @@ def accelerate(model: PreTrainedModel) -> Acceleration:
         skipped = dict.fromkeys(rotary, "a skipped attention module reads its angles") | skipped
 
     replaced = {name: kind for name, kind in kinds.items() if name not in skipped}
+    done = Acceleration(replaced, skipped, [modules[name] for name in replaced])
+    if quantize is not None:
+        done.quantized, done.unquantized = _quantized.quantize(model, kinds, replaced, quantize)
     for name in replaced:
-        _replace.replace(modules[name])
-    return Acceleration(replaced, skipped, [modules[name] for name in replaced])
+        if name not in done.quantized:
+            _replace.replace(modules[name])
+    return done

@@ -23,19 +23,27 @@ def _norm(ops: Any, module: Any, input: Tensor, out: Tensor) -> None:
 
 def _project(ops: Any, module: Any, input: Tensor, out: Tensor) -> None:
     parameters = module._parameters
-    ops.linear(input, parameters["weight"], parameters["bias"], out)
+    weight, bias = parameters["weight"], parameters["bias"]
+    if weight is None:
+        packed = module._buffers["packed"]
+        ops.quantized_linear(input, packed, bias, None, module.format, False, "", [], out)
+    else:
+        ops.linear(input, weight, bias, out)
 
 
 def _project_and_add(ops: Any, module: Any, input: Tensor, residual: Tensor, out: Tensor) -> None:
     parameters = module._parameters
-    bias = parameters["bias"]
-    ops.linear(input, parameters["weight"], residual if bias is None else bias, out)
-    if bias is not None:
+    weight = parameters["weight"]
+    if weight is not None and parameters["bias"] is None:
+        ops.linear(input, weight, residual, out)
+    else:
+        _project(ops, module, input, out)
         ops.add(out, residual, out)
 
 
 def _width(module: Any) -> int:
-    width: int = module._parameters["weight"].shape[0]
+    weight = module._parameters["weight"]
+    width: int = module.out_features if weight is None else weight.shape[0]
     return width
 
 
