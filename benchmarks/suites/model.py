@@ -2,6 +2,7 @@
 
 - `generate` is our runner.
 - `step` is every call of one operator and shape in a decode step, timed on its own.
+- `pack` is loading a model with `--quantize`: drawing each matrix, rounding it and packing it.
 """
 
 import contextlib
@@ -33,6 +34,11 @@ CASES = {
     "cpu": [("smollm2-135m", "bfloat16", 1), ("smollm2-135m", "float32", 1)],
     "cuda": [("llama-3-8b", "bfloat16", 1), ("llama-3-8b", "bfloat16", 16)],
 }
+# Model, `--quantize` and batches. The activations, the embedding and the head are bf16.
+QUANTIZED_CASES = {
+    "cpu": [("smollm2-135m", "int4", [1])],
+    "cuda": [("llama-3-8b", "int4", [1, 16]), ("llama-3-8b", "fp8", [1, 16])],
+}
 
 
 def run(bench: Bench) -> None:
@@ -42,10 +48,34 @@ def run(bench: Bench) -> None:
         if bench.wants("transformers", case) and (batch == 1 or not bench.quick):
             peers = time_transformers(bench, preset, dtype, batch)
         if bench.wants("generate", case) or bench.wants("step", case):
-            time_runner(bench, case, preset, dtype, batch, peers)
+            time_runner(bench, case, load(bench, preset, dtype), batch, peers)
         if bench.device == "cpu" and bench.wants("memory", case):
             measure_peak_memory(case, preset, dtype)
         gc.collect()
+    for preset, quantize, batches in QUANTIZED_CASES[bench.device]:
+        time_quantized(bench, preset, quantize, batches)
+        gc.collect()
+
+
+def load(bench: Bench, preset: str, dtype: str, quantize: str | None = None) -> Decoder:
+    ranks = Ranks(choose_device(bench.device))
+    return load_weights(RandomWeights(preset), arrays_for(ranks), ranks, dtype, quantize)
+
+
+def time_quantized(bench: Bench, preset: str, quantize: str, batches: list[int]) -> None:
+    name = f"{preset} {quantize}"
+    cases = {f"{name} batch {batch}": batch for batch in batches}
+    wanted = [case for case in cases if bench.wants("generate", case) or bench.wants("step", case)]
+    if not (wanted or bench.wants("pack", name)):
+        return
+    start = time.perf_counter()
+    model = load(bench, preset, "bfloat16", quantize)
+    ops.check_errors(model.scope.ranks.device)  # It waits for the device.
+    if bench.wants("pack", name):
+        microseconds = (time.perf_counter() - start) * 1e6
+        bench.record(Result(bench.device, "pack", name, {OURS: microseconds}))
+    for case in wanted:
+        time_runner(bench, case, model, cases[case], {})
 
 
 def new_tokens(bench: Bench) -> int:
@@ -58,16 +88,18 @@ def per_token(moments: list[float]) -> float:
 
 
 def bytes_read_per_token(model: Decoder) -> int:
-    embedding = model.vocabulary.embedding
-    return sum(w.array.nbytes for w in model.scope.weights.declared if w is not embedding)
+    weights = model.scope.weights
+    floats = [weight for weight in weights.declared if weight is not model.vocabulary.embedding]
+    matrices = [matrix for weight in floats for matrix in weight.matrices]
+    matrices += [matrix for weight in weights.quantized for matrix in weight.matrices]
+    return sum(matrix.array.nbytes for matrix in matrices)
 
 
 def time_runner(
-    bench: Bench, case: str, preset: str, dtype: str, batch: int, peers: dict[str, float]
+    bench: Bench, case: str, weights: Decoder, batch: int, peers: dict[str, float]
 ) -> None:
-    ranks = Ranks(choose_device(bench.device))
+    ranks = weights.scope.ranks
     arrays = arrays_for(ranks)
-    weights = load_weights(RandomWeights(preset), arrays, ranks, dtype)
     prompts = torch.randint(weights.config.vocab_size, (batch, PROMPT_TOKENS)).tolist()
     engine = Engine(weights, arrays, ranks, prompts, new_tokens(bench) + 1, Sampling())
     moments = [time.perf_counter() for _ in itertools.islice(engine.generate(), new_tokens(bench))]
@@ -94,7 +126,7 @@ def calls_of_a_step(engine: Engine) -> dict[str, list[timing.Call]]:
         def __getattr__(self, name: str) -> Callable[..., None]:
             def record(*args: Any, **kwargs: Any) -> None:
                 call = functools.partial(getattr(ops, name), *args, **kwargs)
-                shape = f" {list(args[1].shape)}" if name.startswith("linear") else ""
+                shape = f" {[len(args[1]), args[0].shape[-1]]}" if "linear" in name else ""
                 calls.setdefault(name + shape, []).append(call)
                 call()
 
