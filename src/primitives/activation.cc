@@ -58,6 +58,12 @@ Gate GateNamed(std::string_view activation, Span<Scalar> parameters) {
        activation, "\"");
 }
 
+Activation GeluNamed(std::string_view approximate) {
+  Require(approximate == "none" || approximate == "tanh",
+          "approximate must be 'none' or 'tanh', got '", approximate, "'");
+  return approximate == "tanh" ? Activation::kGeluTanh : Activation::kGelu;
+}
+
 void FailOnUnhandled(Activation activation) {
   Fail(Error::Kind::kUnsupported, "there is no implementation for activation number ",
        static_cast<int>(activation));

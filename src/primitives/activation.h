@@ -37,6 +37,9 @@ inline constexpr Features kGateActivations(Activation::kSilu, Activation::kGelu,
 // Checks an operator's `activation` and `activation_params`.
 Gate GateNamed(std::string_view activation, Span<Scalar> parameters);
 
+// Checks an operator's `approximate`.
+Activation GeluNamed(std::string_view approximate);
+
 // For a kernel that was handed an activation which it has no code for.
 [[noreturn]] void FailOnUnhandled(Activation activation);
 

@@ -7,15 +7,10 @@
 #include "infini/ops/sigmoid.h"
 #include "infini/ops/sigmoid_infinilm.h"
 #include "infini/ops/silu.h"
-#include "infini/ops/silu_and_mul.h"
-#include "infini/ops/silu_and_mul_infinilm.h"
-#include "infini/ops/swiglu.h"
 #include "primitives/elementwise/elementwise.h"
 
 namespace infini::ops {
 namespace {
-
-constexpr Gate kSiluGate{.activation = Activation::kSilu};
 
 void CheckUnary(const Tensor& input, const Tensor& out) {
   RequireAnyFloat("input", input);
@@ -61,45 +56,14 @@ INFINI_OPS_DEFINE(Sigmoid, MapElements);
 
 void Gelu::Check(const Args& args) {
   CheckUnary(args.input, args.out);
-  Require(args.approximate == "none" || args.approximate == "tanh",
-          "approximate must be 'none' or 'tanh', got '", args.approximate, "'");
+  GeluNamed(args.approximate);
 }
 
 void Gelu::Lower(const Context& context, const Args& args) {
-  RunUnary(context, args.approximate == "tanh" ? Activation::kGeluTanh : Activation::kGelu,
-           args.input, args.out);
+  RunUnary(context, GeluNamed(args.approximate), args.input, args.out);
 }
 
 INFINI_OPS_DEFINE(Gelu, MapElements);
-
-void SiluAndMul::Check(const Args& args) {
-  RequireFloat("input", args.input);
-  RequireRankAtLeast("input", args.input, 1);
-  Tensor::Shape shape = args.input.shape();
-  Require(shape.back() % 2 == 0, "input must have an even last dimension, got ", shape);
-  shape.back() /= 2;
-  RequireShape("out", args.out, shape, "input", args.input);
-  RequireSameDataType("out", args.out, "input", args.input);
-}
-
-void SiluAndMul::Lower(const Context& context, const Args& args) {
-  Run<MapElements>(context, MapElements::Gated(kSiluGate, GateValues(kSiluGate, args.input),
-                                               UpValues(kSiluGate, args.input), args.out));
-}
-
-INFINI_OPS_DEFINE(SiluAndMul, MapElements);
-
-void Swiglu::Forward(const Context& context, const Arguments& arguments) {
-  const Tensor input = arguments["input"];
-  const Tensor gate = arguments["gate"];
-  const Tensor out = arguments["out"];
-  RequireFloat("input", input);
-  RequireAlike("gate", gate, "input", input);
-  RequireAlike("out", out, "input", input);
-  Run<MapElements>(context, MapElements::Gated(kSiluGate, gate, input, out));
-}
-
-INFINI_OPS_DEFINE(Swiglu, MapElements);
 
 void ReluInfinilm::Forward(const Context& context, const Arguments& arguments) {
   Run<Relu>(context, arguments.As<Relu>());
@@ -124,11 +88,5 @@ void GelutanhInfinilm::Forward(const Context& context, const Arguments& argument
 }
 
 INFINI_OPS_DEFINE(GelutanhInfinilm, Gelu);
-
-void SiluAndMulInfinilm::Forward(const Context& context, const Arguments& arguments) {
-  Run<SiluAndMul>(context, arguments.As<SiluAndMul>());
-}
-
-INFINI_OPS_DEFINE(SiluAndMulInfinilm, SiluAndMul);
 
 }  // namespace infini::ops

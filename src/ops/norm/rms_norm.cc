@@ -3,6 +3,8 @@
 #include "core/define.h"
 #include "infini/ops/add_rms_norm.h"
 #include "infini/ops/fused_add_rms_norm.h"
+#include "infini/ops/rms_norm_quant.h"
+#include "ops/quantization.h"
 #include "primitives/norm/normalize_rows.h"
 
 namespace infini::ops {
@@ -13,34 +15,63 @@ void CheckRows(const Tensor& input, const Tensor* weight) {
   RequireRankAtLeast("input", input, 1);
   if (weight == nullptr) return;
   RequireShape("weight", *weight, {input.size(-1)}, "input", input);
-  RequireSameDataType("weight", *weight, "input", input);
+  RequireAnyFloat("weight", *weight);
 }
+
+const Tensor* OrNull(const std::optional<Tensor>& tensor) { return tensor ? &*tensor : nullptr; }
 
 }  // namespace
 
 void RmsNorm::Check(const Args& args) {
-  CheckRows(args.input, &args.weight);
+  CheckRows(args.input, OrNull(args.weight));
   RequireAlike("out", args.out, "input", args.input);
 }
 
 void RmsNorm::Lower(const Context& context, const Args& args) {
   const auto eps = static_cast<float>(args.eps);
-  Run<NormalizeRows>(context, {args.input, nullptr, &args.weight, eps, args.out, nullptr});
+  Run<NormalizeRows>(context, {args.input, nullptr, OrNull(args.weight), eps, args.out, nullptr,
+                               static_cast<float>(args.weight_bias)});
 }
 
 INFINI_OPS_DEFINE(RmsNorm, NormalizeRows);
 
 void FusedAddRmsNorm::Check(const Args& args) {
-  CheckRows(args.input, args.weight ? &*args.weight : nullptr);
+  CheckRows(args.input, OrNull(args.weight));
   RequireAlike("residual", args.residual, "input", args.input);
 }
 
 void FusedAddRmsNorm::Lower(const Context& context, const Args& args) {
-  Run<NormalizeRows>(context, {args.input, &args.residual, args.weight ? &*args.weight : nullptr,
-                               static_cast<float>(args.epsilon), args.input, &args.residual});
+  Run<NormalizeRows>(
+      context, {args.input, &args.residual, OrNull(args.weight), static_cast<float>(args.epsilon),
+                args.input, &args.residual, static_cast<float>(args.weight_bias)});
 }
 
 INFINI_OPS_DEFINE(FusedAddRmsNorm, NormalizeRows);
+
+void RmsNormQuant::Check(const Args& args) {
+  CheckRows(args.input, OrNull(args.weight));
+  if (args.residual) RequireAlike("residual", *args.residual, "input", args.input);
+  RequireShape("out", args.out, args.input.shape(), "input", args.input);
+  const auto output = QuantizedOutput::Of(args);
+  output.Check();
+  output.RequireScalesWithinRows();
+}
+
+void RmsNormQuant::Lower(const Context& context, const Args& args) {
+  const auto output = QuantizedOutput::Of(args);
+  if (args.out.numel() == 0) return output.FillScalesOfNothing(context);
+  const Quantization quantization = output.Lowered();
+  Run<NormalizeRows>(context, {.input = args.input,
+                               .residual = OrNull(args.residual),
+                               .weight = OrNull(args.weight),
+                               .eps = static_cast<float>(args.eps),
+                               .out = args.out,
+                               .sum = OrNull(args.residual),
+                               .weight_bias = static_cast<float>(args.weight_bias),
+                               .quantization = &quantization});
+}
+
+INFINI_OPS_DEFINE(RmsNormQuant, Using<NormalizeRows, NormalizeRows::Feature::kQuantizedOut>);
 
 void AddRmsNorm::Forward(const Context& context, const Arguments& arguments) {
   const Tensor input = arguments["input"];

@@ -52,6 +52,39 @@ def test_fused_add_rms_norm(target, shape, layout, dtype):
     assert_close(input, reference(x + r, weight, 1e-2), terms=shape[-1])
 
 
+@cases("weight_dtype", [*FLOATS, torch.float64])
+@cases("dtype", FLOATS)
+@cases("width, layout", [(72, "contiguous"), (72, "strided"), (67, "offset"), (16392, "padded")])
+def test_a_biased_weight_of_any_dtype(target, width, layout, dtype, weight_dtype):
+    x, r, _ = random_inputs((3, width), dtype)
+    weight = target.input(torch.randn(width).to(weight_dtype), layout)
+    factor = weight.cpu().float() + 1
+    out, input, residual = target.output(x.shape, dtype), target.inout(x), target.inout(r)
+    target.run(ops.rms_norm, input, weight, 1e-2, 1.0, out)
+    assert_close(out, reference(x, factor, 1e-2), terms=width)
+    target.run(ops.fused_add_rms_norm, input, residual, weight, 1e-2, 1.0)
+    assert_close(input, reference(x + r, factor, 1e-2), terms=width)
+
+
+def test_the_bias_is_added_in_fp32(target):
+    # In bf16, 1 + 3/1024 is 1, and the result would stay at 1.5.
+    x = target.inout(torch.full((8,), 1.5, dtype=torch.bfloat16))
+    target.run(ops.rms_norm, x, target.input(torch.full_like(x, 3 / 1024)), -1.25, 1.0, x)
+    assert x.tolist() == [1.5 + 2**-7] * 8
+
+
+def test_without_a_weight_the_bias_plays_no_part(target):
+    x = target.inout([3.0, 4.0, 3.0, 4.0])
+    target.run(ops.rms_norm, x, None, 0.0, 1.0, x)
+    assert_close(x, [3 / 12.5**0.5, 4 / 12.5**0.5] * 2)
+
+
+def test_a_weight_of_minus_zero_keeps_its_sign(target):
+    x = target.inout(torch.ones(4))
+    target.run(ops.rms_norm, x, target.input([-0.0, 0.0, -0.0, 0.0]), x)
+    assert x.signbit().tolist() == [True, False] * 2
+
+
 @cases("width", [2**14, 2**20])
 def test_outliers_do_not_swallow_the_rest_of_a_long_row(target, width):
     x, weight = torch.ones(1, width), torch.ones(width)
@@ -158,7 +191,7 @@ def test_more_rows_than_a_grid_dimension_holds(target):
     "change, error, pattern",
     [
         ({"weight": torch.ones(7)}, ValueError, r"weight must have shape \[8\].*got \[7\]"),
-        ({"weight": torch.ones(8).half()}, TypeError, "weight must have dtype float32.*float16"),
+        ({"weight": torch.ones(8).int()}, TypeError, "weight must have dtype.*got int32"),
         ({"out": torch.ones(3, 8)}, ValueError, r"out must have shape \[2, 8\].*got \[3, 8\]"),
         ({"input": torch.ones(2, 8).int()}, TypeError, "input must have dtype.*got int32"),
         ({"input": torch.tensor(1.0)}, ValueError, r"input must have rank 1 or more"),

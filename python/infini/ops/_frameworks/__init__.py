@@ -1,5 +1,6 @@
 """What `functional` needs from an array library: an empty array, and a way to run an operator."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -32,6 +33,11 @@ class Framework:
         import numpy as np
 
         return np.empty(shape, like.dtype if dtype is None else self.dtype(dtype))
+
+    def empty_column_major(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
+        """As `empty`, with the last dimension outermost and each column padded to 4 elements."""
+        rows = math.prod(shape[:-1])
+        return self.empty(like, (shape[-1], (rows + 3) // 4 * 4), dtype).T[:rows].reshape(shape)
 
     def device_of(self, array: Array) -> object:
         """As `packed_row_size` takes it."""

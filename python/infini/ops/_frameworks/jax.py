@@ -43,6 +43,9 @@ class Jax(Framework):
         with jax.enable_x64():
             return _Unpublished(jax.numpy.zeros(shape, dtype, device=self._device))
 
+    def empty_column_major(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
+        return self.empty(like, shape, dtype)  # A JAX array has no strides.
+
     def device_of(self, array: Array) -> object:
         return "cuda" if self._on_gpu else "cpu"
 

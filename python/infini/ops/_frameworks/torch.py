@@ -1,5 +1,6 @@
 """PyTorch for `functional`."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -30,6 +31,12 @@ class _Torch(Framework):
 
     def empty(self, like: Array, shape: Sequence[int], dtype: DType = None) -> Array:
         return like.new_empty(shape, dtype=self.dtype(dtype))
+
+    def empty_column_major(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
+        # Slicing would compare sizes that a tracer may not know.
+        strides = [math.prod(shape[dim + 1 : -1]) for dim in range(len(shape) - 1)]
+        column = (math.prod(shape[:-1]) + 3) // 4 * 4
+        return like.new_empty_strided(shape, [*strides, column], dtype=self.dtype(dtype))
 
     def device_of(self, array: Array) -> object:
         return array.device.type

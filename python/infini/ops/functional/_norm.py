@@ -4,9 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Any, overload
 
-from infini.ops._frameworks import Array
+from infini.ops._frameworks import Array, DType, framework_of
 from infini.ops.errors import ArgumentError
-from infini.ops.functional._outputs import change, compute, full, is_same_shape, shape_of
+from infini.ops.functional._outputs import (
+    FP8,
+    SCALE_GROUP,
+    change,
+    compute,
+    compute_quantized,
+    is_same_shape,
+    shape_of,
+)
 
 _FLOAT32_EPSILON = 2.0**-23
 
@@ -19,20 +27,25 @@ def rms_norm(
     eps: float | None = None,
 ) -> Array: ...
 @overload
-def rms_norm(input: Array, weight: Array, eps: float = 1e-6) -> Array: ...
+def rms_norm(
+    input: Array, weight: Array | None, eps: float = 1e-6, weight_bias: float = 0.0
+) -> Array: ...
 def rms_norm(input: Array, *arguments: Any, **keywords: Any) -> Array:
     """`input / sqrt(mean(input²) + eps) * weight`, in either of two forms:
 
     - `rms_norm(input, normalized_shape, weight=None, eps=None)`, as `torch.nn.functional.rms_norm`.
-    - `rms_norm(input, weight, eps=1e-6)`, over the last dimension, as in vLLM.
+    - `rms_norm(input, weight, eps=1e-6, weight_bias=0)`, over the last dimension, as in vLLM.
     """
     if "normalized_shape" in keywords or (arguments and isinstance(arguments[0], (tuple, list))):
         return _rms_norm_over(input, *arguments, **keywords)
     return _rms_norm(input, *arguments, **keywords)
 
 
-def _rms_norm(input: Array, weight: Array, eps: float = 1e-6) -> Array:
-    return compute("rms_norm", input, shape_of(input), input, weight, eps)
+def _rms_norm(
+    input: Array, weight: Array | None, eps: float = 1e-6, weight_bias: float = 0.0
+) -> Array:
+    options = (eps, weight_bias) if weight_bias else (eps,)
+    return compute("rms_norm", input, shape_of(input), input, weight, *options)
 
 
 def _rms_norm_over(
@@ -48,21 +61,87 @@ def _rms_norm_over(
             f"got {list(row)}"
         )
     width = math.prod(row)
-    if weight is None:
-        weight = full(input, (width,), 1)
-    elif is_same_shape(shape_of(weight), row):
+    if weight is not None:
+        if not is_same_shape(shape_of(weight), row):
+            raise ArgumentError(
+                f"rms_norm: weight must have shape {list(row)}, got {list(shape_of(weight))}"
+            )
         weight = weight.reshape(width)
-    else:
-        raise ArgumentError(
-            f"rms_norm: weight must have shape {list(row)}, got {list(shape_of(weight))}"
-        )
     rows = input.reshape(*shape[: -len(row)], width)
     return _rms_norm(rows, weight, _FLOAT32_EPSILON if eps is None else eps).reshape(shape)
 
 
 def fused_add_rms_norm(
-    input: Array, residual: Array, weight: Array | None, epsilon: float
+    input: Array, residual: Array, weight: Array | None, epsilon: float, weight_bias: float = 0.0
 ) -> tuple[Array, Array]:
     """In place, as in vLLM: `residual += input`, and `input = rms_norm(residual)`. Returns both."""
-    change("fused_add_rms_norm", [input, residual], input, residual, weight, epsilon)
+    change("fused_add_rms_norm", [input, residual], input, residual, weight, epsilon, weight_bias)
     return input, residual
+
+
+def rms_norm_quant(
+    input: Array,
+    residual: Array | None = None,
+    weight: Array | None = None,
+    scale: Array | None = None,
+    scale_ub: Array | None = None,
+    eps: float = 1e-6,
+    weight_bias: float = 0.0,
+    use_ue8m0: bool = False,
+    *,
+    dtype: DType = FP8,
+    granularity: str = "token",
+    column_major_scales: bool = True,
+) -> tuple[Array, Array]:
+    """`scaled_quant(rms_norm(input))` in one pass, by `"token"` or by `"group"`.
+
+    A `residual` gains `input` in place, and that sum is what is normalized.
+    """
+    results = compute_quantized(
+        "rms_norm_quant",
+        input,
+        shape_of(input),
+        *(input, residual, weight, scale, scale_ub, eps, weight_bias, use_ue8m0),
+        dtype=dtype,
+        scale=scale,
+        granularity=granularity,
+        column_major_scales=column_major_scales,
+    )
+    if residual is not None:
+        framework_of("rms_norm_quant", residual).changed(residual)
+    return results
+
+
+def rms_norm_dynamic_per_token_quant(
+    input: Array,
+    weight: Array,
+    epsilon: float,
+    quant_dtype: DType,
+    scale_ub: Array | None = None,
+    residual: Array | None = None,
+) -> tuple[Array, Array]:
+    """`rms_norm_quant` by token, as in vLLM."""
+    return rms_norm_quant(input, residual, weight, None, scale_ub, epsilon, dtype=quant_dtype)
+
+
+def rms_norm_per_block_quant(
+    input: Array,
+    weight: Array,
+    epsilon: float,
+    quant_dtype: DType,
+    group_size: Sequence[int],
+    scale_ub: Array | None = None,
+    residual: Array | None = None,
+    is_scale_transposed: bool = False,
+) -> tuple[Array, Array]:
+    """`rms_norm_quant` by groups of `[1, 128]`, as in vLLM."""
+    if not isinstance(group_size, (list, tuple)) or list(group_size) != [1, SCALE_GROUP]:
+        raise ArgumentError(
+            f"rms_norm_per_block_quant: group_size must be [1, {SCALE_GROUP}], got {group_size}"
+        )
+    return rms_norm_quant(
+        *(input, residual, weight, None, scale_ub, epsilon),
+        dtype=quant_dtype,
+        granularity="group",
+        column_major_scales=is_scale_transposed,
+    )

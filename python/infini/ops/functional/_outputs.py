@@ -9,9 +9,13 @@ import sys
 from collections.abc import Sequence
 
 from infini.ops._frameworks import Array, DType, framework_of
+from infini.ops.errors import ArgumentError
 
 # No size is symbolic before something has imported this.
 _SYMBOLIC_SHAPES = "torch.fx.experimental.symbolic_shapes"
+
+FP8 = "float8_e4m3fn"
+SCALE_GROUP = 128
 
 
 def shape_of(array: Array) -> tuple[int, ...]:
@@ -94,6 +98,40 @@ def compute_many(
     outs = [None if output is None else framework.empty(like, *output) for output in outputs]
     framework.run(operator, *arguments, *outs, *after)
     return [None if out is None else framework.finish(out) for out in outs]
+
+
+def compute_quantized(
+    operator: str,
+    like: Array,
+    shape: Sequence[int],
+    *arguments: object,
+    dtype: DType,
+    scale: Array | None,
+    granularity: str,
+    column_major_scales: bool,
+) -> tuple[Array, Array]:
+    """Runs `operator(*arguments, out, scale_out)`, and gives `out` and its scales, old or new."""
+    groups = [(width + SCALE_GROUP - 1) // SCALE_GROUP for width in shape[-1:]]
+    shapes = {"tensor": (1,), "token": (*shape[:-1], 1), "group": (*shape[:-1], *groups)}
+    if granularity not in shapes:
+        raise ArgumentError(
+            f'{operator}: granularity must be "tensor", "token" or "group", got {granularity!r}'
+        )
+    if scale is not None:
+        return compute_many(operator, like, [(shape, dtype), None], *arguments)[0], scale
+    framework = framework_of(operator, like)
+    out = framework.empty(like, shape, dtype)
+    if granularity == "group" and column_major_scales and groups:
+        scale_out = framework.empty_column_major(like, shapes[granularity], "float32")
+    else:
+        scale_out = framework.empty(like, shapes[granularity], "float32")
+    framework.run(operator, *arguments, out, scale_out)
+    return framework.finish(out), framework.finish(scale_out)
+
+
+def require_scale_group(function: str, group_size: int) -> None:
+    if group_size != SCALE_GROUP:
+        raise ArgumentError(f"{function}: group_size must be {SCALE_GROUP}, got {group_size}")
 
 
 def change(operator: str, changed: Sequence[Array], *arguments: object) -> None:
