@@ -43,8 +43,10 @@ def run_on_two_ranks(folder, quantize=None):
 
     @dataclass(frozen=True)
     class ThreadRanks(Ranks):
+        needs_torch = True
+
         def sum(self, array):
-            terms[self.rank] = array.copy()
+            terms[self.rank] = array.clone()
             barrier.wait()
             array[...] = terms[0] + terms[1]
             barrier.wait()
