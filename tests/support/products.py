@@ -5,7 +5,14 @@ import torch
 from infini import ops
 from infini.ops._records.product.reference import assert_product, truncation_error
 
-__all__ = ["assert_packed_product", "assert_product", "dequantized", "pack", "random_factor"]
+__all__ = [
+    "assert_packed_product",
+    "assert_product",
+    "dequantized",
+    "pack",
+    "quantize",
+    "random_factor",
+]
 
 
 def random_factor(shape, dtype):
@@ -22,6 +29,15 @@ def pack(target, weight, layout="contiguous"):
     }
     packed = target.output((*rows, row_size), torch.uint8)
     target.run(ops.pack_weight, **stored, packed=packed)
+    return packed
+
+
+def quantize(target, weight, format, layout="contiguous"):
+    """A float tensor, quantized and packed on the target."""
+    *rows, k = weight.shape
+    row_size = ops.packed_row_size(format, rows[-1], k, target.platform)
+    packed = target.output((*rows, row_size), torch.uint8)
+    target.run(ops.quantize_weight, target.input(weight, layout), format, packed)
     return packed
 
 

@@ -60,16 +60,21 @@ struct Spans {
   Divisor strips;
 };
 
+// Few, since a span may be two whole rows, and a matrix then has work for only some thousand.
+constexpr int kRepackThreads = 64;
+
 template <typename Reader>
 __global__ void RepackKernel(const RepackWeights::Args args, std::int64_t items,
                              const Spans spans) {
-  ForEachItem(items, [&](std::int64_t item) {
+  WaitForPreviousKernel();
+  const std::int64_t step = std::int64_t{gridDim.x} * kRepackThreads;
+  for (std::int64_t item = blockIdx.x * kRepackThreads + threadIdx.x; item < items; item += step) {
     const auto pair = static_cast<int>(item % RepackWeights::kRowPairs);
-    item /= RepackWeights::kRowPairs;
-    const auto span = static_cast<int>(spans.per_strip.Split(item));
-    const auto strip = static_cast<int>(spans.strips.Split(item));
-    args.PackSpan<Reader>(/*expert=*/item, strip, pair, span * spans.columns, spans.columns);
-  });
+    std::int64_t rest = item / RepackWeights::kRowPairs;
+    const auto span = static_cast<int>(spans.per_strip.Split(rest));
+    const auto strip = static_cast<int>(spans.strips.Split(rest));
+    args.PackSpan<Reader>(/*expert=*/rest, strip, pair, span * spans.columns, spans.columns);
+  }
 }
 
 bool RepackBySpan(const Context& context, const RepackWeights::Args& args) {
@@ -90,9 +95,9 @@ bool RepackBySpan(const Context& context, const RepackWeights::Args& args) {
                     Divisor(CeilDiv(format.n, kTileRows))};
   const std::int64_t items =
       experts * spans.strips.value() * spans.per_strip.value() * RepackWeights::kRowPairs;
+  const LaunchShape shape{GridFor(CeilDiv<std::int64_t>(items, kRepackThreads)), kRepackThreads};
   VisitReader(format, args.checkpoint.source, [&](auto reader) {
-    Launch(context, RepackKernel<TypeOf<decltype(reader)>>, ShapeForItems(items), args, items,
-           spans);
+    Launch(context, RepackKernel<TypeOf<decltype(reader)>>, shape, args, items, spans);
   });
   return true;
 }

@@ -52,7 +52,7 @@ class Weight:
     @property
     def magnitudes(self) -> Tensor:
         """What the error of rounding a weight and its scales is relative to."""
-        return (self.values - self.offsets).abs() + abs(self.offsets)
+        return (self.values - self.offsets).abs() + torch.as_tensor(self.offsets).abs()
 
 
 @dataclasses.dataclass

@@ -84,6 +84,7 @@ class PackWeight(Record):
 
     def sample(self, make: Make) -> Arguments:
         weight = _sample_weight(make.dtype, "gptq")
+        weight.stored["scales"] = weight.stored["scales"].to(make.dtype)
         return _packing(weight, make.device.name) | {"meaning": weight.values}
 
     def random(self, draw: Draw) -> Arguments:

@@ -31,7 +31,7 @@ def quantized(weight: Tensor, format: str) -> Tensor:
 
 
 def _integers(groups: Tensor, finite: Tensor, format: IntegerFormat) -> Tensor:
-    steps = 2**format.bits - 1
+    steps = (1 << format.bits) - 1
     least = finite.amin(-1, keepdim=True).clamp(max=0)
     greatest = finite.amax(-1, keepdim=True).clamp(min=0)
     exact = (greatest - least) / steps
@@ -43,7 +43,7 @@ def _integers(groups: Tensor, finite: Tensor, format: IntegerFormat) -> Tensor:
     scales = raised.view(format.scale_dtype).float()
     zeros = (-least / scales).clamp(0, steps).round() if format.has_zero_points else (steps + 1) / 2
     codes = ((groups.nan_to_num(0, math.inf, -math.inf) / scales).round() + zeros).clamp(0, steps)
-    return (codes - zeros) * scales
+    return codes.sub(zeros).mul(scales)
 
 
 def _gguf(groups: Tensor, finite: Tensor, format: str) -> Tensor:
@@ -51,7 +51,7 @@ def _gguf(groups: Tensor, finite: Tensor, format: str) -> Tensor:
     scales = (extremes.abs() / 127 if format == "q8_0" else extremes / -8).clamp(-65504, 65504)
     steps = (groups * (1 / scales).masked_fill(scales == 0, 0)).nan_to_num(0)
     if format == "q8_0":
-        codes = (steps.double().abs().clamp(max=127) + 0.5).floor().float() * steps.sign()
+        codes = (steps.double().abs().clamp(max=127) + 0.5).floor().float() * steps.sign() + 0
     else:
         codes = (steps + 8.5).clamp(0, 15).floor() - 8
     return codes * scales.half().float()

@@ -49,9 +49,9 @@ def truncation_error(k: int) -> float:
 
 
 def assert_same_weights(out: torch.Tensor, exact: torch.Tensor) -> None:
-    """`out` is `exact` rounded to fp32 and then to its dtype. Zeros and NaN may have any sign."""
+    """`out` is `exact` rounded to fp32 and then to its dtype. A NaN may have any bits."""
     out, expected = out.cpu(), exact.float().to(out.dtype)
-    out, expected = (x.masked_fill(x.isnan(), math.nan) + 0 for x in (out, expected))
+    out, expected = (x.masked_fill(x.isnan(), math.nan) for x in (out, expected))
     assert_same_bits(out, expected)
 
 
