@@ -60,9 +60,7 @@ struct FactorLines {
                                      float (&values)[kCount]) const {
     for (float& value : values) value = 0;
     if (first >= depth) return;
-    if (factor.format) {
-      return DecodeWeights(factor.format, factor.At<const char>(group, 0, 0), line, first, values);
-    }
+    if (factor.format) return DecodePacked(group, line, first, values);
     const bool is_fp8 = factor.dtype == DataType::kFloat8E4M3;
     const float scale = is_fp8 ? factor.scales.At(group, line, first) : 1;
     for (int i = 0; i < kCount; ++i) {
@@ -71,6 +69,25 @@ struct FactorLines {
       values[i] = is_fp8 ? scale * ToFloat(static_cast<const Float8E4M3*>(factor.data)[offset])
                          : LoadFloat(factor.data, factor.dtype, offset);
     }
+  }
+
+ private:
+  // Through a call that takes and gives values. Inlined, the addresses of every layout would be
+  // kept for the whole sum: 50 more registers on an H100.
+  template <int kCount>
+  INFINI_OPS_HOST_DEVICE void DecodePacked(int64_t group, int64_t line, int64_t first,
+                                           float (&values)[kCount]) const {
+    struct Run {
+      float weights[kCount];
+    };
+    const auto decode = [](PackedFormat format, const void* matrix, int64_t row, int64_t column)
+        __attribute__((noinline)) {
+      Run run;
+      DecodeWeights(format, matrix, row, column, run.weights);
+      return run;
+    };
+    const Run run = decode(factor.format, factor.At<const char>(group, 0, 0), line, first);
+    for (int i = 0; i < kCount; ++i) values[i] = run.weights[i];
   }
 };
 

@@ -20,7 +20,7 @@ inline constexpr int kTileColumns = 128;
 template <int kBits>
 struct CodePlane {
   // A lane's words are adjacent in vectors of this many, so that it loads up to 16 bytes at once.
-  static constexpr int kVectorWords = kBits < 4 ? kBits : 4;
+  static constexpr int kVectorWords = kBits == 8 ? 4 : kBits;
   static constexpr std::uint32_t kMask = (1U << kBits) - 1;
 
   // Where word `word` of `lane` is, out of its `2 * kBits`.

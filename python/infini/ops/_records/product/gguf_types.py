@@ -15,7 +15,7 @@ _NON_LINEAR = torch.tensor(
 
 
 def e8m0(exponents: Tensor) -> Tensor:
-    return (exponents.double() - 127).exp2().masked_fill(exponents == 255, math.nan)
+    return torch.exp2(exponents.double() - 127).masked_fill(exponents == 255, math.nan)
 
 
 def _half(blocks: Tensor, offset: int) -> Tensor:
