@@ -95,8 +95,8 @@ def gptq_by_rules(name):
     return q.integers("gptq", 8, 32) if "up_proj" in name else q.integers("gptq")
 
 
-RULES = {r"-:.*\.1\..*k_proj": {}, r"-:model.layers.0.mlp.gate": {}}
-RULES |= {r"+:.*up_proj": {"bits": 8, "group_size": 32}, r".*up_proj": {"bits": 4}}
+RULES = {r"+:.*up_proj": {"bits": 8, "group_size": 32}, r".*_proj": {"bits": 4}}
+RULES |= {r"-:.*\.1\..*k_proj": {}, r"-:model.layers.0.mlp.gate": {}}
 IN_BLOCK = [["self_attn.q_proj", "self_attn.v_proj"], ["mlp.down_proj"]]
 # The config, each module's encoder, the formats that they make, and why two ranks refuse.
 CHECKPOINTS = {

@@ -30,13 +30,15 @@ class _GptqFamily(ABC):
         self._skipped = settings.texts("modules_to_not_convert")
         self._skipped_patterns = Patterns(settings, "modules_to_not_convert", self._skipped)
 
-        # GPTQModel's rules: the first that matches leaves a module out, or changes its settings.
-        rules = settings.section("dynamic")
+        # GPTQModel's rules. Those that leave a module out come first, then those that change its
+        # settings, and the first that matches decides.
+        section = settings.section("dynamic")
+        rules = sorted(section.values, key=lambda rule: not rule.startswith("-:"))
         self._rule_schemes = [
-            None if rule.startswith("-:") else self._parse_rule(settings, rules.section(rule))
-            for rule in rules.values
+            None if rule.startswith("-:") else self._parse_rule(settings, section.section(rule))
+            for rule in rules
         ]
-        expressions = [rule[2:] if rule.startswith(("+:", "-:")) else rule for rule in rules.values]
+        expressions = [rule[2:] if rule.startswith(("+:", "-:")) else rule for rule in rules]
         self._rules = Patterns(settings, "dynamic", expressions)
 
     def scheme(self, module: str, role: Role) -> Scheme | None:
