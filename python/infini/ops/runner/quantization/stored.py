@@ -64,7 +64,8 @@ class Span(NamedTuple):
     def by_row(self, region: Region, values: Host, rows: Share) -> Host:
         """`values` with one row for each of `rows`, so that any parts can be joined."""
         blocks = np.array(rows.held) // (self.rows or rows.whole)
-        return np.take(values.reshape(self.shape(region)), blocks, axis=0)
+        repeated: Host = values.reshape(self.shape(region))[blocks]
+        return repeated
 
 
 PER_TENSOR, PER_ROW = Span(0, 0), Span(1, 0)
