@@ -27,7 +27,7 @@ def _fields(data: Tensor, bits: int, width: int) -> Tensor:
     """Each `width` bytes give their lowest fields, then their next ones, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8).unsqueeze(-1)
     runs = data.reshape(len(data), data.shape[1] // width, 1, width)
-    return (runs >> shifts & 2**bits - 1).flatten(1).long()
+    return runs.bitwise_right_shift(shifts).flatten(1).long() % (1 << bits)
 
 
 def _small_codes(data: Tensor) -> Tensor:
