@@ -6,13 +6,17 @@ from infini import ops
 from infini.ops._records.product.reference import assert_product, truncation_error
 
 __all__ = [
+    "FP8_SCALES",
     "assert_packed_product",
     "assert_product",
     "dequantized",
     "pack",
     "quantize",
     "random_factor",
+    "scale_shapes",
 ]
+
+FP8_SCALES = ["tensor", "line", "block", "mixed", "deep", "fine"]
 
 
 def random_factor(shape, dtype):
@@ -59,3 +63,16 @@ def assert_packed_product(out, input, weight, bias=None):
     assert_product(
         out, input, weight.values.T, bias, term_error=term_error, b_magnitudes=magnitudes.T
     )
+
+
+def scale_shapes(scales, m, n, k):
+    """Of `scale_a` and `scale_b`, for one of `FP8_SCALES`."""
+    depth_blocks, column_blocks = -(-k // 128), -(-n // 128)
+    return {
+        "tensor": ((), (1,)),
+        "line": ((m, 1), (1, n)),
+        "block": ((m, depth_blocks), (depth_blocks, column_blocks)),
+        "mixed": ((m, 1), (1, column_blocks)),
+        "deep": ((1, depth_blocks), (1, n)),
+        "fine": ((m, depth_blocks), (depth_blocks, n)),
+    }[scales]

@@ -23,6 +23,12 @@ inline bool IsVectorLinear(const Product::Args& args) {
   return IsLinear(args) && (addresses | sizes * kDataTypeToSize.at(args.a.dtype)) % 16 == 0;
 }
 
+// Whether nothing but a bias, if that, is added to the plain product.
+inline bool HasAtMostBias(const Epilogue& epilogue) {
+  return epilogue.alpha == 1 && (epilogue.addend.data == nullptr ||
+                                 (epilogue.beta == 1 && epilogue.addend.row_stride == 0));
+}
+
 // The rows that the portable kernel for few rows serves with one reading of the weights. Up to
 // here, no library beats it.
 inline constexpr int kDotRows = 4;

@@ -5,7 +5,7 @@ from infini import ops
 from infini.ops._records.product.reference import scaled
 from infini.ops._records.product.scaled import FP8_TERM_ERROR
 from tests.support import LAYOUTS, assert_close, cases, smoke
-from tests.support.products import assert_product, random_factor
+from tests.support.products import FP8_SCALES, assert_product, random_factor, scale_shapes
 
 FP8 = torch.float8_e4m3fn
 
@@ -71,22 +71,23 @@ def test_the_longest_sum_is_exact(target, m):
 
 
 @pytest.mark.one_width
-@cases("scales", ["tensor", "line", "block", "mixed"])
+@cases("scales", FP8_SCALES)
 @cases(
     "size",
-    [(1, 136, 256), (8, 7, 3), (16, 130, 1040), (33, 264, 2064), (64, 72, 4096), (70, 129, 129)],
+    [
+        (1, 136, 256),
+        (8, 7, 3),
+        (16, 130, 1040),
+        (33, 264, 2064),
+        (64, 72, 4096),
+        (70, 129, 129),
+        (130, 136, 400),
+    ],
 )
 def test_fp8(target, size, scales):
     m, n, k = size
-    depth_blocks, column_blocks = -(-k // 128), -(-n // 128)
-    shape_a, shape_b = {
-        "tensor": ((), (1,)),
-        "line": ((m, 1), (1, n)),
-        "block": ((m, depth_blocks), (depth_blocks, column_blocks)),
-        "mixed": ((m, 1), (1, column_blocks)),
-    }[scales]
     a, weight = random_factor((m, k), FP8), random_factor((n, k), FP8)
-    scale_a, scale_b = torch.rand(shape_a) + 0.5, torch.rand(shape_b) + 0.5
+    scale_a, scale_b = (torch.rand(shape) + 0.5 for shape in scale_shapes(scales, *size))
     bias, out = random_factor(n, torch.float16), target.output((m, n), torch.float16)
     placed = [target.input(x, "transposed") for x in (weight.T, scale_a, scale_b, bias)]
     target.run(ops.cutlass_scaled_mm, target.input(a), *placed, out.dtype, out)
@@ -94,12 +95,27 @@ def test_fp8(target, size, scales):
     assert_product(out, *factors, bias, term_error=FP8_TERM_ERROR)
 
 
-def test_the_last_block_of_fp8_scales_may_be_partial(target):
-    a, weight = (target.input(torch.ones(rows, 128).to(FP8)) for rows in (1, 130))
+@pytest.mark.one_width
+@cases("m", [1, 65])
+@cases("first, last", [(0, 7), (1, 4), (2, 5)])
+def test_fp8_sums_move_to_fp32_every_128_terms(target, m, first, last):
+    """Beside 2^16, tensor cores would drop the ones. Here it has its block of 128 to itself."""
+    a, weight = torch.ones(m, 8, 128), torch.ones(16, 8, 128)
+    a[:, [first, last]] = 0
+    a[:, first, 0], a[:, last, 0], weight[:, [first, last], 0] = 256, -256, 256
+    a, weight = (target.input(x.flatten(1).to(FP8)) for x in (a, weight))
+    one, out = target.input([1.0]), target.output((m, 16), torch.float16)
+    target.run(ops.cutlass_scaled_mm, a, weight.T, one, one, None, out.dtype, out)
+    assert_close(out, [[6.0 * 128] * 16] * m)
+
+
+@cases("m", [1, 65])
+def test_the_last_block_of_fp8_scales_may_be_partial(target, m):
+    a, weight = (target.input(torch.ones(rows, 128).to(FP8)) for rows in (m, 130))
     scales = target.input([1.0]), target.input([[2.0], [3.0]]).T
-    out = target.output((1, 130), torch.bfloat16)
+    out = target.output((m, 130), torch.bfloat16)
     target.run(ops.cutlass_scaled_mm, a, weight.T, *scales, None, out.dtype, out)
-    assert_close(out, [[256.0] * 128 + [384.0] * 2])
+    assert_close(out, [[256.0] * 128 + [384.0] * 2] * m)
 
 
 def int8(*shape):

@@ -74,21 +74,26 @@ def test_what_no_row_uses_is_not_read(target):
     "shape_a, shape_b",
     [((1,), (1,)), ((70, 1), (3, 1, 1)), ((70, 1), (3, 1, 130)), ((70, 3), (3, 3, 2))],
 )
-def test_fp8(target, shape_a, shape_b):
-    a, b = random_factor((70, 300), FP8), random_factor((3, 130, 300), FP8).mT
+@cases("k", [300, 304])
+def test_fp8(target, shape_a, shape_b, k):
+    a, b = random_factor((70, k), FP8), random_factor((3, 130, k), FP8)
     scale_a, scale_b = torch.rand(shape_a) + 0.5, torch.rand(shape_b) + 0.5
     offs, bias = torch.tensor([1, 1, 69]), random_factor((3, 130), BF16)
     out = target.output((70, 130), BF16)
-    target.run(ops.grouped_mm, *map(target.input, (a, b, offs, bias, scale_a, scale_b)), out)
-    experts = [scaled(*pair) for pair in zip(b, scale_b.expand(3, *shape_b[1:]), strict=True)]
+    rest = map(target.input, (offs, bias, scale_a, scale_b))
+    target.run(ops.grouped_mm, target.input(a), target.input(b).mT, *rest, out)
+    experts = [scaled(*pair) for pair in zip(b.mT, scale_b.expand(3, *shape_b[1:]), strict=True)]
     check(out, scaled(a, scale_a), experts, offs, bias, FP8_TERM_ERROR)
 
 
 @cases("ends", [[4, 3, 6], [-1, 3, 6], [2, 7, 7], [2, 3, 2**40], [2**62, -(2**62), 2**62]])
-def test_bad_ends(target, ends):
-    a, b = target.input(torch.ones(6, 8)), target.input(torch.ones(3, 8, 8))
-    out = target.output((6, 8), a.dtype)
-    target.reports_bad_index("offs", ops.grouped_mm, a, b, target.input(ends), out)
+@cases("dtype", [torch.float32, FP8])
+def test_bad_ends(target, ends, dtype):
+    a, b = (target.input(torch.ones(shape).to(dtype)) for shape in ((6, 16), (3, 8, 16)))
+    scale = target.input([1.0]) if dtype == FP8 else None
+    out = target.output((6, 8), BF16 if dtype == FP8 else dtype)
+    arguments = a, b.mT, target.input(ends), None, scale, scale, out
+    target.reports_bad_index("offs", ops.grouped_mm, *arguments)
 
 
 @cases(

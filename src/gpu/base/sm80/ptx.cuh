@@ -32,6 +32,13 @@ __device__ __forceinline__ void CpAsync8(uint32_t shared, const void* global, bo
                : "memory");
 }
 
+// The same for 4 aligned bytes.
+__device__ __forceinline__ void CpAsync4(uint32_t shared, const void* global, bool valid = true) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared), "l"(global),
+               "r"(valid ? 4 : 0)
+               : "memory");
+}
+
 __device__ __forceinline__ void CpAsyncCommit() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

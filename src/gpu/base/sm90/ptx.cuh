@@ -103,6 +103,12 @@ class Mbarrier {
                  : "memory");
   }
 
+  // Arrives once the `cp.async` copies that this thread has started are complete.
+  __device__ __forceinline__ void ArriveAfterCpAsync() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
   __device__ __forceinline__ void ArriveExpectTx(uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
@@ -117,6 +123,18 @@ class Mbarrier {
         "@!done bra retry; }" ::"r"(address()),
         "r"(parity)
         : "memory");
+  }
+
+  // Whether `Wait` would pass at once. If so, it orders memory as that does.
+  __device__ __forceinline__ bool Test(uint32_t parity) {
+    uint32_t done;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+        "selp.u32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done != 0;
   }
 
   __device__ __forceinline__ uint32_t address() const { return SharedAddress(&state_); }
@@ -179,6 +197,17 @@ __device__ __forceinline__ void TmaLoadMulticast(uint32_t shared, const CUtensor
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared),
       "l"(&map), "r"(full.address()), "r"(x), "r"(y), "r"(z), "r"(w), "h"(blocks)
+      : "memory");
+}
+
+__device__ __forceinline__ void TmaLoadMulticast(uint32_t shared, const CUtensorMap& map,
+                                                 Mbarrier& full, uint16_t blocks, int x, int y,
+                                                 int z, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6, %7;" ::"r"(shared),
+      "l"(&map), "r"(full.address()), "r"(x), "r"(y), "r"(z), "h"(blocks),
+      "l"(static_cast<uint64_t>(policy))
       : "memory");
 }
 

@@ -6,6 +6,7 @@
 #include "gpu/base/scratch.h"
 #include "gpu/product/finish_sums.cuh"
 #include "gpu/product/layout.h"
+#include "gpu/product/sm80/cublas_lt/fp8.h"
 #include "gpu/product/sm80/cublas_lt/plan.h"
 
 namespace infini::ops::gpu {
@@ -32,8 +33,8 @@ bool HasEpilogueBias(const Product::Args& args) {
   return args.epilogue.beta == 1 && !args.has_float32_output && addend.row_stride == 0 &&
          addend.column_stride == 1 && addend.group_stride == 0 && addend.data != args.out.data &&
          IsAligned(addend, 1, args.n, args.dtype) &&
-         IsAligned(args.a, args.m, args.k, args.dtype) &&
-         IsAligned(args.b, args.k, args.n, args.dtype) &&
+         IsAligned(args.a, args.m, args.k, args.a.dtype) &&
+         IsAligned(args.b, args.k, args.n, args.b.dtype) &&
          IsAligned(args.out, args.m, args.n, args.dtype);
 }
 
@@ -57,27 +58,67 @@ bool CublasLtProduct(const Context& context, const Product::Args& args) {
   return plan->Run(context, workspace.data());
 }
 
-// cuBLASLt gives the exact int32 sums, and a second kernel scales them.
-bool CublasLtInt8Product(const Context& context, const Product::Args& args) {
-  static constexpr std::int32_t kOne = 1, kZero = 0;
-  MatrixView sums{nullptr, 0, RoundUp<std::int64_t>(args.n, 4), 1};
-  LtProblem problem{CUDA_R_8I, CUDA_R_32I, 1,    args.m,  args.n, args.k,
-                    args.a,    args.b,     sums, nullptr, &kOne,  &kZero};
-  if (!LtPlan::Make(context, problem)) return false;  // Before taking scratch for nothing.
-  const Scratch sums_memory(context, args.m * sums.row_stride * sizeof(std::int32_t));
-  problem.out.data = sums.data = sums_memory.data();
+bool Multiply(const Context& context, const LtProblem& problem) {
   auto plan = LtPlan::Make(context, problem);
-  if (!plan || !plan->Run(context, Scratch(context, plan->workspace_bytes()).data())) return false;
+  return plan && plan->Run(context, Scratch(context, plan->workspace_bytes()).data());
+}
+
+// cuBLASLt gives the raw sums of 8-bit factors, and a second kernel scales them.
+template <typename Sum>
+bool MultiplyThenScale(const Context& context, const Product::Args& args, cudaDataType input_type,
+                       cudaDataType sum_type) {
+  static constexpr Sum kOne = 1, kZero = 0;
+  MatrixView sums{nullptr, 0, RoundUp<std::int64_t>(args.n, 4), 1};
+  LtProblem problem{input_type, sum_type, 1,    args.m,  args.n, args.k,
+                    args.a,     args.b,   sums, nullptr, &kOne,  &kZero};
+  if (!LtPlan::Make(context, problem)) return false;  // Before taking scratch for nothing.
+  const Scratch sums_memory(context, args.m * sums.row_stride * sizeof(Sum));
+  problem.out.data = sums.data = sums_memory.data();
+  if (!Multiply(context, problem)) return false;
   DispatchHalfFloat(args.dtype, [&](auto zero) {
-    FinishSums<decltype(zero), std::int32_t, 8>(context, args, {sums});
+    FinishSums<decltype(zero), Sum, 8, /*kIsScaled=*/true>(context, args, {sums});
   });
   return true;
+}
+
+bool CublasLtInt8Product(const Context& context, const Product::Args& args) {
+  return MultiplyThenScale<std::int32_t>(context, args, CUDA_R_8I, CUDA_R_32I);
+}
+
+// Whether there is one scale for each factor, or one for each of its lines, with no gaps. They must
+// be as aligned as cuBLASLt's other operands.
+bool HasLibraryScales(const Product::Args& args) {
+  const FactorScales &a = args.a.scales, &b = args.b.scales;
+  const auto addresses =
+      reinterpret_cast<std::uintptr_t>(a.data) | reinterpret_cast<std::uintptr_t>(b.data);
+  return addresses % 16 == 0 && a.line_stride == b.line_stride &&
+         (a.line_stride == 0 || (a.line_stride == 1 && !b.has_line_blocks));
+}
+
+bool CublasLtFp8Product(const Context& context, const Product::Args& args) {
+  return TryCublasLtFp8(context, args) ||
+         (IsVectorLinear(args) &&
+          MultiplyThenScale<float>(context, args, CUDA_R_8F_E4M3, CUDA_R_32F));
 }
 
 INFINI_OPS_GPU_KERNEL(Product, CublasLtProduct, Level::kSm80,
                       Features(kFloats, Product::Feature::kBatch, Product::Feature::kFloat32Output),
                       /*priority=*/1);
 INFINI_OPS_GPU_KERNEL(Product, CublasLtInt8Product, Level::kSm80, Features(DataType::kInt8));
+INFINI_OPS_GPU_KERNEL(Product, CublasLtFp8Product, Level::kSm80, Features(DataType::kFloat8E4M3),
+                      /*priority=*/4);
 
 }  // namespace
+
+bool TryCublasLtFp8(const Context& context, const Product::Args& args) {
+  static constexpr float kZero = 0;
+  const void* const addend = args.epilogue.addend.data;
+  return IsVectorLinear(args) && HasLibraryScales(args) &&
+         (addend == nullptr || HasEpilogueBias(args)) &&
+         Multiply(context,
+                  {CUDA_R_8F_E4M3, CudaType(args.dtype), 1, args.m, args.n, args.k, args.a, args.b,
+                   args.out, addend, &args.epilogue.alpha, &kZero, args.a.scales.data,
+                   args.b.scales.data, args.a.scales.line_stride != 0});
+}
+
 }  // namespace infini::ops::gpu

@@ -26,6 +26,7 @@ struct LtLibrary {
   // NOLINTEND(bugprone-macro-parentheses)
   INFINI_OPS_IMPORT(Create);
   INFINI_OPS_IMPORT(GetStatusString);
+  INFINI_OPS_IMPORT(GetVersion);
   INFINI_OPS_IMPORT(Matmul);
   INFINI_OPS_IMPORT(MatmulAlgoGetHeuristic);
   INFINI_OPS_IMPORT(MatmulDescInit_internal);

@@ -64,8 +64,21 @@ std::optional<cublasOperation_t> Describe(cublasLtMatrixLayoutOpaque_t& layout, 
   return is_row_major ? CUBLAS_OP_N : CUBLAS_OP_T;
 }
 
+// False if the library is too old to scale each row and column.
+bool SetLineScales([[maybe_unused]] cublasLtMatmulDesc_t operation) {
+#if CUBLAS_VER_MAJOR * 100 + CUBLAS_VER_MINOR >= 1209
+  if (Lt().GetVersion() >= 120900) {
+    const std::int32_t mode = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+    Set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode);
+    Set(operation, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode);
+    return true;
+  }
+#endif
+  return false;
+}
+
 int BytesOf(cudaDataType type) {
-  if (type == CUDA_R_8I) return 1;
+  if (type == CUDA_R_8I || type == CUDA_R_8F_E4M3) return 1;
   return type == CUDA_R_16F || type == CUDA_R_16BF ? 2 : 4;
 }
 
@@ -114,6 +127,12 @@ std::optional<LtPlan> LtPlan::Make(const Context& context, const LtProblem& p) {
     Set(&plan.operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     Set(&plan.operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
   }
+  // `CUBLASLT_MATMUL_DESC_FAST_ACCUM` stays off, so fp8's partial sums move to fp32.
+  if (p.scale_a != nullptr) {
+    Set(&plan.operation_, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, p.scale_b);
+    Set(&plan.operation_, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, p.scale_a);
+  }
+  if (p.has_line_scales && !SetLineScales(&plan.operation_)) return std::nullopt;
 
   cublasLtMatmulPreferenceOpaque_t preference;
   Check(Lt().MatmulPreferenceInit_internal(&preference, sizeof(preference)));

@@ -21,6 +21,10 @@ struct LtProblem {
   const void* bias;  // `n` contiguous elements, or null.
   const void* alpha;
   const void* beta;
+  // For fp8, on the device: null, or one for each factor, or one for each of its lines.
+  const float* scale_a = nullptr;
+  const float* scale_b = nullptr;
+  bool has_line_scales = false;
 };
 
 // An algorithm for one problem. Making it is cheap, since cuBLASLt keeps its choices in a bounded

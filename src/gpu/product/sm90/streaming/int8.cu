@@ -8,7 +8,7 @@ bool StreamingInt8Product(const Context& context, const Product::Args& args) {
 }
 
 INFINI_OPS_GPU_KERNEL(Product, StreamingInt8Product, Level::kSm90, Features(DataType::kInt8),
-                      /*priority=*/2);
+                      /*priority=*/5);
 
 }  // namespace
 }  // namespace infini::ops::gpu::streaming

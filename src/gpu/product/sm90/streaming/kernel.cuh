@@ -4,7 +4,7 @@
 // side of `wgmma`, and tokens its narrow side. One block per multiprocessor walks its tiles of
 // weights: a producer thread streams them, with the matching input, through a ring in shared
 // memory, and a consumer warpgroup multiplies. With few weights, the blocks of a cluster share one
-// tile's sum.
+// tile's sum. Where fp8's scales change along the sum, one more warp brings those of each k-tile.
 //
 // Memory is kept busy between kernels as well: a block lets the next kernel move in shortly before
 // it ends, and begins by prefetching weights to L2 while the kernels before it finish.
@@ -37,10 +37,10 @@ __device__ __forceinline__ void Produce(const Problem& problem, Barriers& barrie
   WaitForPreviousKernel();
 
   for (int tile = FirstTile(); tile < plan.tiles; tile += plan.clusters) {
-    const auto fetch = [&](const Maps& maps, int k_tile, int bytes) {
+    const auto fetch = [&](const Maps& maps, int k_tile, int count) {
       barriers.empty[cursor.stage].Wait(cursor.parity ^ 1);
       Mbarrier& full = barriers.full[cursor.stage];
-      full.ArriveExpectTx(bytes);
+      full.ArriveExpectTx((kPanels * plan.panel_rows + plan.tokens) * count * kSwizzleBytes);
       uint32_t address = StageAddress(plan, cursor);
       for (int panel = 0; panel < kPanels; ++panel, address += plan.panel_bytes()) {
         TmaLoad(address, maps.weights, full, 0, problem.FirstRow(tile, panel), k_tile,
@@ -52,9 +52,9 @@ __device__ __forceinline__ void Produce(const Problem& problem, Barriers& barrie
     const bool is_last_tile = tile + plan.clusters >= plan.tiles;
     for (int step = steps.first; step < steps.end; ++step) {
       if (is_last_tile && step + plan.closing_steps >= steps.end) AllowNextKernel();
-      fetch(problem.whole, step * plan.step_k_tiles, plan.stage_bytes());
+      fetch(problem.whole, step * plan.step_k_tiles, plan.step_k_tiles);
     }
-    if (steps.has_tail) fetch(problem.tail, 0, plan.stage_bytes() / plan.step_k_tiles);
+    if (steps.has_tail) fetch(problem.tail, 0, plan.least_k_tiles);
   }
 }
 
@@ -65,23 +65,17 @@ __device__ __forceinline__ void Consume(const Problem& problem, Barriers& barrie
   using TileSums = Sums<Input, kTokens, kPanels>;
   const Plan& plan = problem.plan;
   const Steps steps(problem);
-  const int count = max(steps.end - steps.first, 0);
   RingCursor cursor;
   WaitForPreviousKernel();
   for (int tile = FirstTile(); tile < plan.tiles; tile += plan.clusters) {
     TileSums sums;
-    if (steps.first == 0) sums.Start(problem, tile);
-    for (int step = 0; step < count + steps.has_tail; ++step, cursor.Advance(plan.stages)) {
-      const uint32_t stage = StageAddress(plan, cursor);
-      const int k_tiles = step < count ? plan.step_k_tiles : 1;
+    sums.Start(problem, tile, /*is_first_part=*/steps.first == 0);
+    for (int step = 0; step < steps.count() + steps.has_tail; ++step, cursor.Advance(plan.stages)) {
+      const int k_tiles = step < steps.count() ? plan.step_k_tiles : plan.least_k_tiles;
       barriers.full[cursor.stage].Wait(cursor.parity);
-      int first = 0;
-      if constexpr (std::is_same_v<Input, Float8E4M3>) {
-        for (; first + 1 < k_tiles; ++first) sums.Add(TileSums::Multiply(plan, stage, first, 1));
-      }
-      const TileSums last = TileSums::Multiply(plan, stage, first, k_tiles - first);
-      if (Lane() == 0) barriers.empty[cursor.stage].Arrive();
-      sums.Add(last);
+      sums.AddStage(problem, cursor, k_tiles, [&] {
+        if (Lane() == 0) barriers.empty[cursor.stage].Arrive();
+      });
     }
     if (plan.cluster_size == 1) {
       sums.Store(problem, tile);
@@ -92,12 +86,12 @@ __device__ __forceinline__ void Consume(const Problem& problem, Barriers& barrie
 }
 
 template <typename Input, int kTokens, int kPanels>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads<Input>)
     StreamingProductKernel(const __grid_constant__ Problem problem) {
   __shared__ Barriers barriers;
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < Plan::kMaxStages; ++stage) {
-      barriers.full[stage].Init(1);
+      barriers.full[stage].Init(kIsFp8<Input> && problem.has_depth_scales ? 1 + 32 : 1);
       barriers.empty[stage].Init(kConsumerWarps);
     }
     FenceMbarrierInit();
@@ -111,6 +105,12 @@ __global__ void __launch_bounds__(kThreads)
     // The other lanes must exit. If they run on, they overwrite the producer's uniform registers.
     if (ElectOne()) Produce<kPanels>(problem, barriers);
     return;
+  }
+  if constexpr (kIsFp8<Input>) {
+    if (UniformWarpIndex() > kConsumerWarps) {
+      if (problem.has_depth_scales) ScaleProducer<kTokens, kPanels>(problem).Run(barriers);
+      return;
+    }
   }
   Consume<Input, kTokens, kPanels>(problem, barriers);
 }
@@ -136,13 +136,11 @@ bool Encode(Maps& maps, const Problem& problem, std::int64_t first, int terms,
                                 {{args.m, args.a.row_stride, problem.plan.tokens}, k_tiles});
 }
 
-inline std::size_t SharedBytesOf(const Plan& plan) {
-  const int overread_rows =
-      std::max(0, Plan::kMaxPanelRows - plan.panel_rows - plan.tokens * plan.step_k_tiles);
-  const int ring_bytes =
-      kSwizzleAlignment + plan.stages * plan.stage_bytes() + overread_rows * kSwizzleBytes;
-  const std::size_t sums_bytes = sizeof(float) * plan.panels * Plan::kMaxPanelRows * plan.tokens;
-  return std::max<std::size_t>(ring_bytes, sums_bytes);
+template <typename Input>
+std::size_t SharedBytesOf(const Plan& plan) {
+  const int rows = plan.panels * Plan::kMaxPanelRows;
+  const int scales = kIsFp8<Input> ? plan.stages * plan.step_k_tiles * (rows + plan.tokens) : 0;
+  return std::max(plan.ring_bytes() + sizeof(float) * scales, sizeof(float) * rows * plan.tokens);
 }
 
 // Each source file beside this one instantiates it for its own types.
@@ -150,24 +148,29 @@ template <typename Input>
 bool LaunchStreaming(const Context& context, const Product::Args& args) {
   constexpr int kDepth = kSwizzleColumns<Input>;
   if (args.m > kFewRows || !IsVectorLinear(args) || args.k < kDepth || args.epilogue.alpha != 1 ||
-      args.out.column_stride != 1 || std::max(args.n, args.k) > INT32_MAX / 2) {
+      args.out.column_stride != 1 || std::max(args.n, args.k) > INT32_MAX / 2 ||
+      (sizeof(Input) == 1 && !HasAtMostBias(args.epilogue))) {
     return false;
   }
   const auto k_tiles = static_cast<int>(args.k / kDepth), tail = static_cast<int>(args.k % kDepth);
-  const Plan plan = PlanStreaming(static_cast<int>(args.m), static_cast<int>(args.n), k_tiles,
-                                  args.epilogue.is_gated, FactsOf(context).multiprocessors);
+  const Plan plan = PlanStreaming({static_cast<int>(args.m), static_cast<int>(args.n), k_tiles,
+                                   args.epilogue.is_gated, sizeof(Input) == 1, kIsFp8<Input>},
+                                  FactsOf(context).multiprocessors);
   Problem problem{};
   problem.plan = plan;
   problem.has_tail = tail > 0;
+  problem.has_depth_scales = (args.a.scales.depth_stride | args.b.scales.depth_stride) != 0;
   problem.columns = static_cast<int>(args.OutColumns());
+  problem.k_tiles = k_tiles;
   problem.all_steps = CeilDiv(k_tiles, plan.step_k_tiles);
   problem.args = args;
   if (!Encode<Input>(problem.whole, problem, 0, kDepth, {k_tiles, kDepth, plan.step_k_tiles}) ||
-      (tail > 0 && !Encode<Input>(problem.tail, problem, args.k - tail, tail, {1, 0, 1}))) {
+      (tail > 0 &&
+       !Encode<Input>(problem.tail, problem, args.k - tail, tail, {1, 0, plan.least_k_tiles}))) {
     return false;
   }
   Launch(context, KernelFor<Input>(plan),
-         {dim3(plan.clusters * plan.cluster_size), kThreads, SharedBytesOf(plan),
+         {dim3(plan.clusters * plan.cluster_size), kThreads<Input>, SharedBytesOf<Input>(plan),
           dim3(plan.cluster_size)},
          problem);
   return true;

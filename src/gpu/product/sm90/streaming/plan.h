@@ -22,12 +22,19 @@ struct Plan {
     return (panels * panel_rows + tokens) * step_k_tiles * kSwizzleBytes;
   }
 
+  // With room to align it, and for the rows that `wgmma` reads past a short panel.
+  INFINI_OPS_HOST_DEVICE int ring_bytes() const {
+    const int overread_rows = std::max(0, kMaxPanelRows - panel_rows - tokens * step_k_tiles);
+    return kSwizzleAlignment + stages * stage_bytes() + overread_rows * kSwizzleBytes;
+  }
+
   int tokens;      // Rounded up to 8, 16, 32 or 64.
   int panels;      // In a gated product two: the gate's rows and the up's.
   int panel_rows;  // A multiple of 8.
   int tiles;
   int clusters;
-  int cluster_size;  // Its blocks share the sum of one tile. Above 1, no cluster has a second.
+  int cluster_size;   // Its blocks share the sum of one tile. Above 1, no cluster has a second.
+  int least_k_tiles;  // Those that are multiplied together. The tail is padded to as many.
   int step_k_tiles;
   int steps;  // Of each block, but the last ones of a cluster may have fewer.
   int stages;
@@ -35,8 +42,21 @@ struct Plan {
   int closing_steps;     // The next kernel may move in when this many remain to be asked for.
 };
 
-inline Plan PlanClusters(int m, int rows, int all_k_tiles, bool is_gated, int most_clusters,
-                         int cluster_size) {
+// Each fp8 k-tile of each panel has sums of its own. Several are in flight, as registers allow, so
+// that the tensor cores work on while the first are scaled.
+constexpr int Fp8KTilesInFlight(int tokens, int panels) { return (tokens <= 32 ? 4 : 2) / panels; }
+
+struct Sizes {
+  int m;
+  int rows;  // Of weights.
+  int k_tiles;
+  bool is_gated;
+  bool is_scaled;  // The factors have 8 bits.
+  bool is_fp8;
+};
+
+inline Plan PlanClusters(const Sizes& sizes, int most_clusters, int cluster_size) {
+  const auto [m, rows, all_k_tiles, is_gated, is_scaled, is_fp8] = sizes;
   // Over half of a multiprocessor's shared memory. If two blocks fit, the next product's crowd
   // onto the multiprocessors that come free first, which costs 5 to 10%.
   constexpr int kRingBytes = 148 << 10;
@@ -60,7 +80,8 @@ inline Plan PlanClusters(int m, int rows, int all_k_tiles, bool is_gated, int mo
   const int tiles_per_block = CeilDiv(plan.tiles, most_clusters);
   plan.clusters = CeilDiv(plan.tiles, tiles_per_block);
 
-  plan.step_k_tiles = 1;
+  plan.least_k_tiles = is_fp8 ? Fp8KTilesInFlight(plan.tokens, plan.panels) : 1;
+  plan.step_k_tiles = plan.least_k_tiles;
   while (2 * plan.stage_bytes() <= kStageBytes && 4 * plan.step_k_tiles <= k_tiles) {
     plan.step_k_tiles *= 2;
   }
@@ -69,22 +90,28 @@ inline Plan PlanClusters(int m, int rows, int all_k_tiles, bool is_gated, int mo
   if (tiles_per_block == 1) plan.stages = std::min(plan.stages, plan.steps);
 
   const int step_bytes = plan.panels * plan.panel_bytes();
-  plan.prefetched_steps = std::min(plan.steps, kPrefetchedBytes / step_bytes);
+  // The input and the scales queue behind it, which costs a short product more than it gains.
+  const bool is_short = is_scaled && tiles_per_block == 1 &&
+                        (plan.tokens >= 32 || plan.steps * step_bytes <= 2 * kPrefetchedBytes);
+  plan.prefetched_steps = std::min(plan.steps, kPrefetchedBytes / (is_short ? 2 : 1) / step_bytes);
   plan.closing_steps = kClosingBytes / step_bytes;
   return plan;
 }
 
 // Few weights leave a block mostly reading the input, or waiting on one product after another. The
 // sum is then split, unless it is so short that launching takes most of the time.
-inline Plan PlanStreaming(int m, int rows, int k_tiles, bool is_gated, int multiprocessors) {
+inline Plan PlanStreaming(const Sizes& sizes, int multiprocessors) {
   constexpr int kLeastKTiles = 12;
-  const int share = CeilDiv(rows, multiprocessors);
-  if (share <= 8 && k_tiles >= 4 * kLeastKTiles) {
+  const int share = CeilDiv(sizes.rows, multiprocessors);
+  if (share <= 8 && sizes.k_tiles >= 4 * kLeastKTiles) {
     // The multiprocessors come in groups that clusters of 4 do not fill.
-    return PlanClusters(m, rows, k_tiles, is_gated, multiprocessors * 7 / 32, 4);
+    return PlanClusters(sizes, multiprocessors * 7 / 32, 4);
   }
-  const int cluster_size = share <= (m > 32 ? 32 : 16) && k_tiles >= 2 * kLeastKTiles ? 2 : 1;
-  return PlanClusters(m, rows, k_tiles, is_gated, multiprocessors / cluster_size, cluster_size);
+  // An fp8 k-tile takes longer, for each token, so splitting pays sooner.
+  const int most_share = sizes.m > (sizes.is_fp8 ? 16 : 32) ? 32 : 16;
+  const int least_k_tiles = sizes.is_fp8 && sizes.m > 16 ? 8 : kLeastKTiles;
+  const int cluster_size = share <= most_share && sizes.k_tiles >= 2 * least_k_tiles ? 2 : 1;
+  return PlanClusters(sizes, multiprocessors / cluster_size, cluster_size);
 }
 
 }  // namespace infini::ops::gpu::streaming

@@ -3,8 +3,10 @@
 // What the warps of the streaming product share: its parameters and its ring.
 
 #include <cstdint>
+#include <type_traits>
 
 #include "gpu/base/launch.h"
+#include "gpu/base/sm80/accumulator.cuh"
 #include "gpu/base/sm90/cluster.cuh"
 #include "gpu/base/sm90/ring.cuh"
 #include "gpu/product/sm90/streaming/plan.h"
@@ -14,7 +16,12 @@ namespace infini::ops::gpu::streaming {
 
 inline constexpr int kConsumerWarps = 4;
 inline constexpr int kConsumerThreads = kConsumerWarps * 32;
-inline constexpr int kThreads = kConsumerThreads + 32;
+
+// fp8's scales may pass through the ring, and have a producer warp of their own.
+template <typename Input>
+inline constexpr bool kIsFp8 = std::is_same_v<Input, Float8E4M3>;
+template <typename Input>
+inline constexpr int kThreads = kConsumerThreads + (kIsFp8<Input> ? 64 : 32);
 
 // Both maps are [k-tile, row, 128 bytes], so one copy brings all the k-tiles of a step.
 struct Maps {
@@ -27,8 +34,10 @@ struct Problem {
   Maps tail;  // The terms past the last whole k-tile. They are a step after the cluster's last.
   Plan plan;
   bool has_tail;
-  int columns;    // Of `out`.
-  int all_steps;  // Not counting the tail.
+  bool has_depth_scales;  // They change along the sum, which only fp8's can.
+  int columns;            // Of `out`.
+  int k_tiles;            // Not counting the tail.
+  int all_steps;          // Likewise.
   Product::Args args;
 
   __device__ int FirstRow(int tile, int panel) const {
@@ -46,10 +55,17 @@ struct Steps {
         end(min(first + problem.plan.steps, problem.all_steps)),
         has_tail(problem.has_tail && HardwareCluster::Rank() + 1 == problem.plan.cluster_size) {}
 
+  __device__ int count() const { return max(end - first, 0); }
+
   int first;
   int end;
   bool has_tail;
 };
+
+// The first of a consumer warp's rows in a panel, and where a thread's sum `i` belongs.
+__device__ __forceinline__ int WarpRow() { return static_cast<int>(threadIdx.x / 32 * 16); }
+__device__ __forceinline__ int RowOf(int i) { return WarpRow() + AccumulatorRow(i); }
+__device__ __forceinline__ int TokenOf(int i) { return AccumulatorColumn(i); }
 
 using Barriers = RingBarriers<Plan::kMaxStages>;
 

@@ -1,0 +1,164 @@
+#pragma once
+
+// The tall product's three producers: of the factors, of fp8's scales, and of the columns' terms.
+
+#include <cstdint>
+
+#include "gpu/base/launch.h"
+#include "gpu/base/sm80/accumulator.cuh"
+#include "gpu/product/sm90/tall/problem.cuh"
+
+namespace infini::ops::gpu::tall {
+
+// Copies one factor's lines of a tile.
+class LineLoader {
+ public:
+  __device__ __forceinline__ LineLoader(const LineMaps& maps, const MatrixView& view, int group,
+                                        int lines, int most_lines)
+      : map_(lines <= maps.few_lines ? maps.few : maps.whole),
+        lines_(lines <= maps.few_lines ? maps.few_lines : most_lines),
+        group_(view.group_stride == 0 ? 0 : group) {}
+
+  __device__ __forceinline__ int bytes() const { return lines_ * kSwizzleBytes; }
+
+  __device__ __forceinline__ void Prefetch(int term, int line) const {
+    TmaPrefetch(map_, term, line, group_);
+  }
+
+  __device__ __forceinline__ void Load(const void* shared, Mbarrier& full, int term,
+                                       int line) const {
+    TmaLoad(SharedAddress(shared), map_, full, term, line, group_, CachePolicy::kEvictNormal);
+  }
+
+  __device__ __forceinline__ void LoadToBoth(const void* shared, Mbarrier& full, int term,
+                                             int line) const {
+    TmaLoadMulticast(SharedAddress(shared), map_, full, 0b11, term, line, group_,
+                     CachePolicy::kEvictNormal);
+  }
+
+ private:
+  const CUtensorMap& map_;
+  int lines_;
+  int group_;
+};
+
+// Brings the start of a first tile's factors to L2. The tiles that need the same lines share the
+// work.
+template <typename Shape>
+__device__ __forceinline__ void PrefetchFactors(const Problem& problem, const Tile& tile) {
+  // Of weights, for each block. Twice as much delays the first copies by 0.5 us on an H200.
+  constexpr int kKTiles = (32 << 10) / (Shape::kColumns * kSwizzleBytes);
+  if (Shape::kIsGated || problem.args.groups.is_ragged) return;
+  const auto term = [&](int k_tile) { return (tile.first_k_tile + k_tile) * Shape::kDepth; };
+  const LineLoader a(problem.a, problem.args.a, tile.group, tile.rows, kTileRows);
+  const int across = tile.column / Shape::kColumns;
+  if (tile.rows > 0 && across < min(Shared<Shape>::kStages, tile.k_tiles))
+    a.Prefetch(term(across), tile.row);
+  const LineLoader b(problem.b, problem.args.b, tile.group, tile.columns, Shape::kColumns);
+  const int height = min(Tile::kBandTiles, problem.plan.steps_down * problem.plan.cluster.tiles);
+  const int end = min(kKTiles * min(height, 2), tile.k_tiles);
+#pragma unroll 1
+  for (int i = tile.row / kTileRows % height; i < end; i += height)
+    b.Prefetch(term(i), tile.column);
+}
+
+// One thread. Two blocks that need the same weights take turns to copy a k-tile to both.
+template <typename Shape>
+__device__ __forceinline__ void ProduceFactors(const Problem& problem, Shared<Shape>& shared) {
+  constexpr int kStages = Shared<Shape>::kStages, kHalves = Shape::kIsGated ? 2 : 1;
+  const bool multicasts = !Shape::kIsGated && problem.plan.cluster.multicasts();
+  RingCursor cursor;
+  const auto load = [&](const Tile& tile) {
+    const LineLoader a(problem.a, problem.args.a, tile.group, tile.rows, kTileRows);
+    const LineLoader b(problem.b, problem.args.b, tile.group, tile.columns, Shape::kOutColumns);
+    const int bytes = (tile.rows > 0 ? a.bytes() : 0) + kHalves * b.bytes();
+#pragma unroll 1
+    for (int i = 0; i < tile.k_tiles; ++i, cursor.Advance(kStages)) {
+      const int term = (tile.first_k_tile + i) * Shape::kDepth;
+      auto& stage = shared.stages[cursor.stage];
+      Mbarrier& full = shared.ring.full[cursor.stage];
+      shared.ring.empty[cursor.stage].Wait(cursor.parity ^ 1);
+      full.ArriveExpectTx(bytes);
+      if (!multicasts) {
+#pragma unroll
+        for (int half = 0; half < kHalves; ++half) {
+          b.Load(stage.b.rows[0][half * Shape::kOutColumns], full, term,
+                 tile.column + half * problem.columns);
+        }
+      } else if (i % 2 == static_cast<int>(ClusterRank())) {
+        b.LoadToBoth(&stage.b, full, term, tile.column);
+      }
+      if (tile.rows > 0) a.Load(&stage.a, full, term, tile.row);
+    }
+  };
+  ForEachTile(problem, Shape::kOutColumns, load,
+              [&](const Tile& tile) { PrefetchFactors<Shape>(problem, tile); });
+  if (!multicasts) return;
+  // The block must stay until the other's consumers have made their last arrivals here.
+  for (int i = 0; i < kStages; ++i, cursor.Advance(kStages)) {
+    shared.ring.empty[cursor.stage].Wait(cursor.parity ^ 1);
+  }
+}
+
+// One warp, since TMA could follow neither every stride nor a ragged group's first row.
+template <typename Shape>
+__device__ __forceinline__ void ProduceScales(const Problem& problem, Shared<Shape>& shared) {
+  static_assert(FactorScales::kBlock == Shape::kDepth);
+  const FactorScales &a = problem.args.a.scales, &b = problem.args.b.scales;
+  const int lane = Lane();
+  constexpr int kRuns = Shape::kColumns / Shape::kScaleColumns;
+  RingCursor cursor;
+  ForEachTile(problem, Shape::kColumns, [&](const Tile& tile) {
+    const int term = tile.first_k_tile * Shape::kDepth;
+    const int runs = problem.has_column_scales ? 0 : CeilDiv(tile.columns, Shape::kScaleColumns);
+    const float* of_a = a.AddressOf(0, tile.row + lane, term);
+    const float* of_b = b.AddressOf(tile.group, tile.column + lane * Shape::kScaleColumns, term);
+#pragma unroll 1
+    for (int i = 0; i < tile.k_tiles; ++i, cursor.Advance(Shared<Shape>::kStages)) {
+      auto& scales = shared.scales[cursor.stage];
+      shared.ring.empty[cursor.stage].Wait(cursor.parity ^ 1);
+#pragma unroll
+      for (int row = 0; row < kTileRows; row += 32) {
+        if (row + lane >= tile.rows) continue;
+        CpAsync4(SharedAddress(&scales.a[row + lane]), of_a + row * a.line_stride);
+      }
+#pragma unroll
+      for (int run = 0; run < kRuns;
+           run += 32) {  // Only single columns come more than 32 at a time.
+        if (run + lane >= runs) continue;
+        CpAsync4(SharedAddress(&scales.b[run + lane]), of_b + run * b.line_stride);
+      }
+      shared.ring.full[cursor.stage].ArriveAfterCpAsync();
+      of_a += a.depth_stride;
+      of_b += b.depth_stride;
+    }
+  });
+  CpAsyncCommit();
+  CpAsyncWait<0>();
+}
+
+// One warp, which has all the time that a tile's sum takes.
+template <typename Shape>
+__device__ __forceinline__ void ProduceColumnTerms(const Problem& problem, Shared<Shape>& shared) {
+  const Product::Args& args = problem.args;
+  uint32_t parity = 1;
+  ForEachTile(problem, Shape::kColumns, [&](const Tile& tile) {
+    if (tile.k_tiles == 0) return;
+    shared.columns_empty.Wait(parity);
+    parity ^= 1;
+#pragma unroll 1
+    for (int i = Lane(); i < tile.columns; i += 32) {
+      ColumnTerms terms{1, 0};
+      if (problem.has_column_scales) terms.scale = args.b.scales.At(tile.group, tile.column + i);
+      if (args.epilogue.addend.data != nullptr) {
+        const auto bits = *args.epilogue.addend.At<const uint16_t>(tile.group, 0, tile.column + i);
+        terms.bias =
+            args.dtype == DataType::kFloat16 ? ToFloat(Half{bits}) : ToFloat(BFloat16{bits});
+      }
+      shared.columns[i] = terms;
+    }
+    shared.columns_full.Arrive();
+  });
+}
+
+}  // namespace infini::ops::gpu::tall
