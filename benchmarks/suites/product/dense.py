@@ -98,27 +98,6 @@ def compare_matmul(bench: Bench, batch: int, rows: int, n: int, k: int) -> None:
     )
 
 
-def compare_int8(bench: Bench, rows: int, n: int, k: int) -> None:
-    def make_inputs() -> tuple[Tensor, ...]:
-        a, b = (bench.randn(size, k).mul_(20).to(torch.int8) for size in (rows, n))
-        scales = (bench.randn(*shape, dtype=torch.float32) for shape in ((rows, 1), (1, n)))
-        return a, b.T, *scales, bench.randn(rows, n)
-
-    def ours(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out: Tensor) -> None:
-        ops.cutlass_scaled_mm(a, b, scale_a, scale_b, None, out.dtype, out)
-
-    def eager(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out: Tensor) -> Tensor:
-        return (torch._int_mm(a, b) * scale_a * scale_b).to(out.dtype)
-
-    def check(*inputs: Tensor) -> None:
-        ours(*inputs)
-        assert_near(inputs[-1], eager(*inputs))
-
-    case, contenders = name(rows, n, k, torch.int8), {OURS: ours, "eager": eager}
-    cost = cost_of("cutlass_scaled_mm", "a", "b", "scale_a", "scale_b", "out")
-    bench.compare("cutlass_scaled_mm", case, make_inputs, contenders, check, cost, ceiling="read")
-
-
 def run(bench: Bench) -> None:
     if bench.device == "cpu":
         for dtype in (torch.bfloat16, torch.float32):
@@ -141,5 +120,3 @@ def run(bench: Bench) -> None:
         compare_gated(bench, rows, *((3072, 576) if bench.device == "cpu" else LLAMA[2]))
     for shape in ((1, 1, 4096, 4096), (1, 512, 2048, 2048), (32, 256, 256, 128)):
         compare_matmul(bench, *shape)
-    for rows in (32, 512):
-        compare_int8(bench, rows, 4096, 4096)
