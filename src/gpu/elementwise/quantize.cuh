@@ -23,16 +23,16 @@ __device__ __forceinline__ float MaxWithFinite(float largest, float x) {
 
 template <typename T, int kSize>
 __device__ __forceinline__ float LargestFinite(const Vector<T, kSize>* vectors, int count) {
-#ifdef INFINI_OPS_PTX
+#if defined(INFINI_OPS_PTX) && __CUDA_ARCH__ >= 860
   if constexpr (sizeof(T) == 2 && kSize == 8) {
     unsigned largest = 0;
     const auto take = [&](unsigned pair) {
       if constexpr (std::is_same_v<T, Half>) {
-        asm("abs.f16x2 %1, %1; fma.rn.f16x2 %1, %1, %2, %1; max.f16x2 %0, %0, %1;"
+        asm("fma.rn.f16x2 %1, %1, %2, %1; max.xorsign.abs.f16x2 %0, %0, %1;"
             : "+r"(largest), "+r"(pair)
             : "r"(0));
       } else {
-        asm("abs.bf16x2 %1, %1; fma.rn.bf16x2 %1, %1, %2, %1; max.bf16x2 %0, %0, %1;"
+        asm("fma.rn.bf16x2 %1, %1, %2, %1; max.xorsign.abs.bf16x2 %0, %0, %1;"
             : "+r"(largest), "+r"(pair)
             : "r"(0));
       }
@@ -44,7 +44,9 @@ __device__ __forceinline__ float LargestFinite(const Vector<T, kSize>* vectors, 
       take(vectors[v].word.z);
       take(vectors[v].word.w);
     }
-    return ToFloat(T{static_cast<std::uint16_t>(max(largest >> 16, largest & 0xffff))});
+    float pair[2];
+    Vector<T, 2>{largest}.ToFloats(pair);
+    return fmaxf(fabsf(pair[0]), fabsf(pair[1]));
   }
 #endif
   float largest = 0;
@@ -107,36 +109,38 @@ __device__ __forceinline__ std::uint32_t QuantizedWord(float a, float b, float c
   return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
 }
 
-// One thread's share of a row: the vectors `first + h * blockDim.x`, as far as they are below
-// `end`. With scales by group, each aligned run of `kVectorsPerScaleGroup` lanes holds one group.
+// One thread's share of a row: the vectors `vector_at(h)`, as far as they are below `end`. With
+// scales by group, each aligned run of `kVectorsPerScaleGroup` lanes holds whole groups, in order.
+template <typename VectorAt>
 class QuantizedShare {
  public:
   __device__ __forceinline__ QuantizedShare(const Quantizer& quantizer, std::uint8_t* row_out,
-                                            float* row_scales, std::uint32_t first,
+                                            float* row_scales, VectorAt vector_at,
                                             std::uint32_t end)
-      : quantizer_(quantizer), out_(row_out), scales_(row_scales), first_(first), end_(end) {}
+      : quantizer_(quantizer),
+        out_(row_out),
+        scales_(row_scales),
+        vector_at_(vector_at),
+        end_(end) {}
 
   // For `Store`. Loaded beside the row's own values, it adds no latency.
   __device__ __forceinline__ float LoadScaleOrBound() const {
     if (quantizer_.is_dynamic) return quantizer_.LoadBound();
-    return first_ < end_ ? *scales_ : 1;
+    return end_ > 0 ? *scales_ : 1;
   }
 
-  // The whole block calls, with zeros or NaN past `end`. `largest_in_row` reduces over the row.
+  // The whole block calls, with zeros past `end`. `largest_in_row` reduces over the row.
   template <typename T, int kHeld, typename Reduce>
   __device__ __forceinline__ void Store(const Vector<T, kQuantizedVectorSize> (&held)[kHeld],
                                         float scale_or_bound, Reduce largest_in_row) const {
     float inverses[kHeld];
     if (quantizer_.granularity == Granularity::kGroup) {
-#pragma unroll
-      for (int h = 0; h < kHeld; ++h) {
-        inverses[h] = 1 / ScaleOfGroup(held[h], VectorAt(h), scale_or_bound);
-      }
+      InvertScalesOfGroups(held, scale_or_bound, inverses);
     } else {
       float scale = scale_or_bound;
       if (quantizer_.is_dynamic) {
         scale = quantizer_.ScaleFor(largest_in_row(LargestFinite(held, kHeld)), scale_or_bound);
-        if (first_ == 0 && end_ > 0) *scales_ = scale;
+        if (vector_at_(0) == 0 && end_ > 0) *scales_ = scale;
       }
 #pragma unroll
       for (float& inverse : inverses) inverse = 1 / scale;
@@ -146,17 +150,31 @@ class QuantizedShare {
   }
 
  private:
-  __device__ __forceinline__ std::uint32_t VectorAt(int h) const { return first_ + h * blockDim.x; }
-
-  template <typename Vec>
-  __device__ __forceinline__ float ScaleOfGroup(const Vec& values, std::uint32_t vector,
-                                                float bound) const {
-    float* const address = scales_ + vector / kVectorsPerScaleGroup * quantizer_.scale_stride;
-    if (!quantizer_.is_dynamic) return vector < end_ ? *address : 1;
-    const float amax = WarpReduce<kVectorsPerScaleGroup>(LargestFinite(&values, 1), Max{});
-    const float scale = quantizer_.ScaleFor(amax, bound);
-    if (vector < end_ && vector % kVectorsPerScaleGroup == 0) *address = scale;
-    return scale;
+  // Lane `h` of each run works out the scale of its group `h`, so the divisions are made once.
+  template <typename Vec, int kHeld>
+  __device__ __forceinline__ void InvertScalesOfGroups(const Vec (&held)[kHeld], float bound,
+                                                       float (&inverses)[kHeld]) const {
+    const int lane = static_cast<int>(threadIdx.y * blockDim.x + threadIdx.x) % kWarpSize;
+    const int own = lane % kVectorsPerScaleGroup;
+    const std::uint32_t first = vector_at_(own) - own;
+    const bool has_group = own < kHeld && first < end_;
+    float* const address = scales_ + first / kVectorsPerScaleGroup * quantizer_.scale_stride;
+    float scale = 1;
+    if (quantizer_.is_dynamic) {
+      float amax = 0;
+#pragma unroll
+      for (int h = 0; h < kHeld; ++h) {
+        const float of_group = WarpReduce<kVectorsPerScaleGroup>(LargestFinite(&held[h], 1), Max{});
+        if (h == own) amax = of_group;
+      }
+      scale = quantizer_.ScaleFor(amax, bound);
+      if (has_group) *address = scale;
+    } else if (has_group) {
+      scale = *address;
+    }
+    const float inverse = 1 / scale;
+#pragma unroll
+    for (int h = 0; h < kHeld; ++h) inverses[h] = __shfl_sync(kAllLanes, inverse, lane - own + h);
   }
 
   template <bool kIsInt8, typename Vec, int kHeld>
@@ -170,14 +188,15 @@ class QuantizedShare {
       for (float& value : x) value *= inverses[h];
       const uint2 bytes{QuantizedWord<kIsInt8>(x[0], x[1], x[2], x[3]),
                         QuantizedWord<kIsInt8>(x[4], x[5], x[6], x[7])};
-      if (VectorAt(h) < end_) reinterpret_cast<uint2*>(out_)[VectorAt(h)] = bytes;
+      if (vector_at_(h) < end_) reinterpret_cast<uint2*>(out_)[vector_at_(h)] = bytes;
     }
   }
 
   const Quantizer& quantizer_;
   std::uint8_t* out_;
   float* scales_;
-  std::uint32_t first_, end_;
+  VectorAt vector_at_;
+  std::uint32_t end_;
 };
 
 }  // namespace infini::ops::gpu

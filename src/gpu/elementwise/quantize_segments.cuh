@@ -43,16 +43,17 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   const std::uint32_t end = row < problem.rows.count ? problem.vectors : 0;
   const Offsets<4> offsets = problem.rows[row];
   const bool is_interleaved = kIsGated && problem.gate.is_interleaved;
+  const auto vector_at = [first](int h) -> std::uint32_t { return first + h * blockDim.x; };
   const auto for_each_held = [&](auto visit) {
 #pragma unroll
     for (int h = 0; h < kHeld; ++h) {
-      const std::uint32_t vector = first + h * blockDim.x;
+      const std::uint32_t vector = vector_at(h);
       const std::uint32_t column = (is_interleaved ? 2 : 1) * kQuantizedVectorSize * vector;
       if (vector < end) visit(h, offsets[Op::kInput] + column);
     }
   };
   const QuantizedShare share(problem.quantizer, problem.out + offsets[Op::kOut],
-                             problem.scales + offsets[Op::kScales], first, end);
+                             problem.scales + offsets[Op::kScales], vector_at, end);
 
   if (blockIdx.x < kEarlyBlocks) {
     for_each_held([&](int, std::int64_t offset) {

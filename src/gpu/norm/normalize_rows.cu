@@ -1,4 +1,4 @@
-#include "gpu/norm/normalize_rows.cuh"
+#include "gpu/norm/launch.cuh"
 
 namespace infini::ops::gpu::norm {
 namespace {

@@ -20,7 +20,7 @@ CASES = [
     ((3, 0), "contiguous"),
 ]
 # Around what a GPU's warp holds in registers, its block, and a cluster of blocks.
-WIDE = [(2, width) for width in (504, 512, 520, 2880, 14336, 16384, 16392, 32768, 32776)]
+WIDE = [(2, width) for width in (248, 256, 264, 8192, 8200, 16384, 16392, 32776, 65536, 65544)]
 
 
 def rows_for(shape, dtype):
@@ -81,6 +81,14 @@ def test_fused(target, shape, layout, mode, dtype):
 @cases("shape", [*WIDE, (300, 264), (2, 3, 7)])
 def test_fused_in_every_size(target, shape, activation, mode):
     check_fused(target, rows_for(shape, torch.float16), (activation, []), mode, FP8)
+
+
+@cases("activation, mode", [("silu", "token"), ("swigluoai", "group")])
+@cases("width", [1032, 14336])
+def test_fused_on_more_vectors_than_a_gpu_has_threads(target, width, activation, mode):
+    elements = 2_400_000 if target.counts_as == "cuda" else 100_000
+    x = rows_for((elements // width, width), torch.bfloat16)
+    check_fused(target, x, (activation, []), mode, FP8)
 
 
 @cases("input_dtype", FLOATS)

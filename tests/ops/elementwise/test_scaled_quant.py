@@ -19,7 +19,7 @@ CASES = [
     *(((2, 3, 136), layout) for layout in LAYOUTS),
     *(((3, width), "contiguous") for width in (1, 7, 8, 127, 128, 129, 2880)),
     # Around what a GPU's warp holds in registers, and its block.
-    *(((2, width), "contiguous") for width in (1016, 1024, 1032, 32768, 32776)),
+    *(((2, width), "contiguous") for width in (248, 256, 264, 8192, 8200, 32768, 32776)),
     ((300, 264), "contiguous"),  # Rows that share a block.
     ((200,), "contiguous"),
     ((0, 256), "contiguous"),
@@ -39,6 +39,13 @@ def check(target, x, mode, dtype, layout="contiguous", **options):
 @cases("shape, layout", CASES)
 def test_scaled_quant(target, shape, layout, mode, dtype):
     check(target, uneven(shape, torch.bfloat16), mode, dtype, layout)
+
+
+@cases("mode", ["token", "group", "static group"])
+@cases("width", [136, 1016, 1024, 1032])
+def test_more_vectors_than_a_gpu_has_threads(target, width, mode):
+    elements = 2_400_000 if target.counts_as == "cuda" else 100_000
+    check(target, uneven((elements // width, width), torch.bfloat16), mode, FP8)
 
 
 @cases("mode, dtype", MODES)

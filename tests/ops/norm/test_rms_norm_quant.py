@@ -55,6 +55,15 @@ def test_in_every_size(target, shape, mode, adds):
     check(target, uneven(shape, torch.float16), torch.randn(shape[-1]).half(), mode, FP8, adds=adds)
 
 
+@cases("mode", ["token", "group", "static group"])
+@cases("width", [1040, 1360, 3592, 16384])
+def test_many_rows_which_a_gpu_gives_half_as_many_threads(target, width, mode):
+    # Past 64 KiB for each multiprocessor.
+    elements = 5_000_000 if target.counts_as == "cuda" else 200_000
+    x = uneven((elements // width, width), torch.bfloat16)
+    check(target, x, torch.randn(width).bfloat16(), mode, FP8)
+
+
 @cases("weight_dtype", [*FLOATS, None])
 @cases("input_dtype", FLOATS)
 def test_each_dtype_with_the_options(target, input_dtype, weight_dtype):

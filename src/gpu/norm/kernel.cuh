@@ -4,7 +4,9 @@
 // Each thread keeps its share in registers between the sum of squares and the scaling, so a row is
 // read once; only what exceeds that share is read again.
 //
-// The group's size follows from the width alone, so a row's bits do not depend on the batch.
+// The group's size follows from the width alone, so a row's bits do not depend on the batch. With a
+// `kFold` of 2, half as many threads make the same sums: each stands for two lanes that are half a
+// warp apart, and adds their shares as the first shuffle would have.
 
 #include <type_traits>
 
@@ -37,6 +39,10 @@ struct Problem {
   float eps;
   float weight_addend;
   std::conditional_t<kFits, RowGrid<Op::kOperands>, Op::Space> rows;
+  // With a fold: the threads that it stands for, and the row that each row prefetches.
+  unsigned group_size = 0;
+  std::uint32_t rows_ahead = 0;
+  std::int64_t elements_ahead = 0;
   float* scales = nullptr;
   Quantizer quantizer = {};
   std::int64_t column_strides[4] = {};
@@ -50,16 +56,20 @@ struct Problem {
 struct alignas(16) WarpSums {
   static constexpr int kWarps = kMaxBlockThreads / kWarpSize;
 
-  float of_group[kSharedBlockThreads / (2 * kWarpSize)][kWarps];
+  float of_group[kSharedBlockThreads / kWarpSize][kWarps];
 };
 
+template <int kFold>
 __device__ __forceinline__ float SumOverGroup(float value, WarpSums& sums) {
-  if (blockDim.x <= kWarpSize) return GroupReduce(value, static_cast<int>(blockDim.x), Sum{});
-  const unsigned warps = blockDim.x / kWarpSize;
+  if (kFold == 1 && blockDim.x <= kWarpSize) {
+    return GroupReduce(value, static_cast<int>(blockDim.x), Sum{});
+  }
+  constexpr int kLanes = kWarpSize / kFold;
+  const unsigned warps = blockDim.x / kLanes;
   float* const of_warp = sums.of_group[threadIdx.y];
   if (threadIdx.x >= warps && threadIdx.x < WarpSums::kWarps) of_warp[threadIdx.x] = 0;
-  value = WarpReduce(value, Sum{});
-  if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize] = value;
+  value = WarpReduce<kLanes>(value, Sum{});
+  if (threadIdx.x % kLanes == 0) of_warp[threadIdx.x / kLanes] = value;
   __syncthreads();
   // Reading them all is quicker than a second round of shuffles.
   float total = 0;
@@ -120,7 +130,8 @@ __device__ __forceinline__ void LoadMixedWeights(const Problem<T, false>& proble
   }
 }
 
-template <typename T, int kSize, bool kFits>
+// `kIsPlain` promises a weight of the dtype `T`, with no bias.
+template <bool kIsPlain, typename T, int kSize, bool kFits>
 __device__ __forceinline__ Vector<T, kSize> Scale(const Problem<T, kFits>& problem,
                                                   const Vector<T, kSize>& values, float scale,
                                                   const Vector<T, kSize>& weights,
@@ -128,19 +139,22 @@ __device__ __forceinline__ Vector<T, kSize> Scale(const Problem<T, kFits>& probl
   float x[kSize], weight[kSize];
   values.ToFloats(x);
   weights.ToFloats(weight);
-  if constexpr (!kFits) {
+  if constexpr (!kFits && !kIsPlain) {
     if (problem.mixed_weight != nullptr) LoadMixedWeights(problem, vector, weight);
   }
-  return Vector<T, kSize>::Generate(
-      [&](int i) { return x[i] * scale * (weight[i] + problem.weight_addend); });
+  return Vector<T, kSize>::Generate([&](int i) {
+    return x[i] * scale * (kIsPlain ? weight[i] : weight[i] + problem.weight_addend);
+  });
 }
 
-template <typename T, int kSize, bool kAdds, bool kFits, int kHeldVectors, bool kQuantizes>
+template <typename T, int kSize, bool kAdds, bool kFits, int kHeldVectors, bool kQuantizes,
+          int kFold = 1>
 __global__ void __launch_bounds__(kMaxBlockThreads)
     NormalizeRowsKernel(const Problem<T, kFits> problem) {
   using Vec = Vector<T, kSize>;
   using Index = typename Problem<T, kFits>::Index;
-  static_assert(kFits || !kQuantizes);
+  static_assert(kFits || (!kQuantizes && kFold == 1));
+  constexpr int kHeld = kFold * kHeldVectors;
   __shared__ WarpSums sums[2];  // Rows alternate, which saves a barrier.
   AllowNextKernel();
 
@@ -150,10 +164,19 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     return problem.weight + vector * (kSize == 1 ? problem.weight_stride : kSize);
   };
 
+  constexpr unsigned kLanes = kWarpSize / kFold;
+  const unsigned place =
+      kFold == 1 ? threadIdx.x : threadIdx.x / kLanes * kWarpSize + threadIdx.x % kLanes;
+  const unsigned group_size = kFold == 1 ? blockDim.x : problem.group_size;
+  const auto vector_at = [=](int h) -> std::uint32_t {
+    return place + h % kFold * kLanes + h / kFold * group_size;
+  };
+
   Index first_row = Index{blockIdx.x} * blockDim.y;
   for (int turn = 0; kFits || first_row < problem.rows.count; turn ^= 1) {
     const Index row = first_row + threadIdx.y;
-    const Index vectors = row < problem.rows.count ? problem.vectors : 0;
+    const bool has_share = row < problem.rows.count && (kFold == 1 || place < group_size);
+    const Index vectors = has_share ? problem.vectors : 0;
     const auto offsets = problem.rows[row];
     const auto at = [&](Op::Operand operand, std::int64_t vector) {
       T* const start = problem.data[operand] + offsets[operand];
@@ -161,8 +184,8 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     };
     const auto for_each_held = [&](auto visit) {
 #pragma unroll
-      for (int h = 0; h < kHeldVectors; ++h) {
-        const Index vector = threadIdx.x + h * blockDim.x;
+      for (int h = 0; h < kHeld; ++h) {
+        const Index vector = vector_at(h);
         if (vector < vectors) visit(h, vector);
       }
     };
@@ -175,7 +198,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     [[maybe_unused]] const auto quantized_share = [&] {
       auto* const out = reinterpret_cast<std::uint8_t*>(problem.data[Op::kOut]);
       return QuantizedShare(problem.quantizer, out + offsets[Op::kOut],
-                            problem.scales + offsets[Op::kScales], threadIdx.x, vectors);
+                            problem.scales + offsets[Op::kScales], vector_at, vectors);
     };
 
     if (kFits && blockIdx.x < kEarlyBlocks) {
@@ -187,26 +210,35 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     }
     WaitForPreviousKernel();
 
-    Vec held[kHeldVectors] = {}, residuals[kHeldVectors] = {}, weights[kHeldVectors];
+    Vec held[kHeld] = {}, residuals[kHeld] = {}, weights[kHeld];
     for (Vec& weight : weights) weight = ones;
     for_each_held([&](int h, Index vector) { held[h] = Vec::Load(at(Op::kInput, vector)); });
     if constexpr (kAdds) {
       for_each_held(
           [&](int h, Index vector) { residuals[h] = Vec::Load(at(Op::kResidual, vector)); });
     }
-    for_each_held([&](int h, Index vector) {
-      if (is_weighted) weights[h] = Vec::Load(weight_at(vector));
-    });
-
+    const auto load_weights = [&] {
+      for_each_held([&](int h, Index vector) {
+        if (is_weighted) weights[h] = Vec::Load(weight_at(vector));
+      });
+    };
+    if constexpr (kFold == 1) {
+      load_weights();
+    } else if (row + problem.rows_ahead < problem.rows.count) {
+      for_each_held(
+          [&](int, Index vector) { Prefetch(at(Op::kInput, vector) + problem.elements_ahead); });
+    }
     [[maybe_unused]] float scale_or_bound = 0;
     if constexpr (kQuantizes) scale_or_bound = quantized_share().LoadScaleOrBound();
 
-    float squares = 0;
+    float of_lane[kFold] = {};
 #pragma unroll
-    for (int h = 0; h < kHeldVectors; ++h) {
+    for (int h = 0; h < kHeld; ++h) {
       if constexpr (kAdds) held[h] = Add(held[h], residuals[h]);
-      squares += SumOfSquares(held[h]);
+      of_lane[h % kFold] += SumOfSquares(held[h]);
     }
+    float squares = of_lane[0];
+    if constexpr (kFold == 2) squares += of_lane[1];
     if constexpr (kAdds) {
       for_each_held([&](int h, Index vector) { held[h].Store(at(Op::kSum, vector)); });
     }
@@ -227,105 +259,32 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     });
     if constexpr (!kFits) squares += block_squares;
 
-    squares = SumOverGroup(squares, sums[turn]);
+    squares = SumOverGroup<kFold>(squares, sums[turn]);
+    if constexpr (kFold > 1) load_weights();  // Any earlier, they would not fit the registers.
     const float scale = rsqrtf(fmaf(squares, problem.inverse_width, problem.eps));
-    for_each_held([&](int h, Index vector) {
-      held[h] = Scale(problem, held[h], scale, weights[h], vector);
-      if constexpr (!kQuantizes) held[h].Store(at(Op::kOut, vector));
-    });
+    const auto scale_held = [&](auto is_plain) {
+      for_each_held([&](int h, Index vector) {
+        held[h] = Scale<decltype(is_plain)::value>(problem, held[h], scale, weights[h], vector);
+        if constexpr (!kQuantizes) held[h].Store(at(Op::kOut, vector));
+      });
+    };
+    if (problem.weight_addend == 0 && (kFits || problem.mixed_weight == nullptr)) {
+      scale_held(std::true_type{});
+    } else {
+      scale_held(std::false_type{});
+    }
     if constexpr (kQuantizes) {
       quantized_share().Store(held, scale_or_bound, [](float amax) { return LargestInRow(amax); });
     }
     for_each_unheld([&](Index vector) {
       const Vec x = Vec::Load(at(kAdds ? Op::kSum : Op::kInput, vector));
       const Vec weight = is_weighted ? Vec::Load(weight_at(vector)) : ones;
-      Scale(problem, x, scale, weight, vector).Store(at(Op::kOut, vector));
+      Scale<false>(problem, x, scale, weight, vector).Store(at(Op::kOut, vector));
     });
 
     if constexpr (kFits) break;
     first_row += Index{gridDim.x} * blockDim.y;
   }
-}
-
-// Single elements are held in greater numbers, to keep enough loads in flight.
-template <int kSize>
-inline constexpr int kUsuallyHeld = kSize > 1 ? 2 : 6;
-
-inline bool HasMixedWeight(const Op::Args& args) {
-  return args.weight != nullptr && args.weight->dtype() != args.input.dtype();
-}
-
-// Whether everything but `out` can be moved in whole vectors.
-inline bool HasAlignedInputs(const Op::Args& args) {
-  const auto is_aligned = [](const Tensor* tensor) {
-    return tensor == nullptr || HasAlignedRows(*tensor, kVectorBytes);
-  };
-  return args.input.size(-1) * args.input.element_size() % kVectorBytes == 0 &&
-         is_aligned(&args.input) && is_aligned(args.residual) && is_aligned(args.sum) &&
-         is_aligned(args.weight) &&
-         (!HasMixedWeight(args) || args.weight->dtype() == DataType::kFloat32);
-}
-
-// How rows of `kSize`-element vectors are dealt to threads. That fixes the order of each sum, so
-// it is the same whether or not the output is quantized.
-template <int kSize>
-struct Plan {
-  Plan(const Context& context, const Op::Args& args) : rows(args.Rows()) {
-    const std::int64_t vectors = Dim(args.input, -1) / kSize;
-    // Two vectors each, or three if a third of the group would idle, with too few loads in flight.
-    holds_three = kSize > 1 && 3 * vectors < 4 * std::int64_t{ThreadsToHold(vectors, 2)};
-    const int held_vectors = holds_three ? 3 : kUsuallyHeld<kSize>;
-    const int group_size = ThreadsToHold(vectors, held_vectors);
-    shape.block = BlockForRows(context, rows.count, group_size);
-    const auto blocks = CeilDiv<std::int64_t>(rows.count, shape.block.y);
-    shape.grid = GridFor(blocks);
-    fits = rows.rank <= RowGrid<Op::kOperands>::kMaxRank && vectors <= held_vectors * group_size &&
-           blocks == GridFor(blocks) && !HasMixedWeight(args);
-  }
-
-  Op::Space rows;
-  LaunchShape shape;
-  bool holds_three;
-  bool fits;
-};
-
-template <typename T, bool kFits, int kHeldVectors, bool kQuantizes, int kSize>
-void LaunchGroups(const Context& context, const Op::Args& args, const Plan<kSize>& plan) {
-  using Task = Problem<T, kFits>;
-  const std::int64_t width = Dim(args.input, -1);
-  Task problem{{},
-               nullptr,
-               static_cast<typename Task::Index>(width / kSize),
-               1.0F / static_cast<float>(width),
-               args.eps,
-               args.WeightAddend(),
-               decltype(Task::rows)(plan.rows)};
-  for (const Op::Operand operand : {Op::kInput, Op::kOut, Op::kResidual, Op::kSum}) {
-    problem.data[operand] = DataAs<T>(args[operand]);
-    problem.column_strides[operand] = args[operand].stride(-1);
-  }
-  if (HasMixedWeight(args)) {
-    problem.mixed_weight = args.weight->data();
-    problem.mixed_dtype = args.weight->dtype();
-  } else if (args.weight != nullptr) {
-    problem.weight = DataAs<T>(*args.weight);
-  }
-  if (args.weight != nullptr) problem.weight_stride = args.weight->stride(0);
-  if constexpr (kQuantizes) {
-    problem.scales = DataAs<float>(args.quantization->scales);
-    problem.quantizer = args.quantization->quantizer;
-  }
-  Launch(context,
-         args.residual != nullptr
-             ? NormalizeRowsKernel<T, kSize, true, kFits, kHeldVectors, kQuantizes>
-             : NormalizeRowsKernel<T, kSize, false, kFits, kHeldVectors, kQuantizes>,
-         plan.shape, problem);
-}
-
-template <typename T, bool kQuantizes, int kSize>
-void LaunchFitting(const Context& context, const Op::Args& args, const Plan<kSize>& plan) {
-  if (plan.holds_three) return LaunchGroups<T, true, 3, kQuantizes>(context, args, plan);
-  LaunchGroups<T, true, 2, kQuantizes>(context, args, plan);
 }
 
 }  // namespace infini::ops::gpu::norm
