@@ -18,6 +18,16 @@ def gated(x: Tensor, _: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
+def gelu_gated(x: Tensor, _: Tensor) -> Tensor:
+    gate, up = x.float().chunk(2, -1)
+    return (functional.gelu(gate, approximate="tanh") * up).to(x.dtype)
+
+
+def swigluoai(x: Tensor, _: Tensor) -> Tensor:
+    gate, up = x[:, 0::2].float().clamp(max=7), x[:, 1::2].float().clamp(-7, 7)
+    return (gate * torch.sigmoid(1.702 * gate) * (up + 1)).to(x.dtype)
+
+
 def compare(
     bench: Bench,
     name: str,
@@ -34,7 +44,7 @@ def compare(
         torch.testing.assert_close(tensors[-1], expected)
 
     contenders = {OURS: ours, "eager": formula}
-    if formula is gated:
+    if formula in (gated, gelu_gated, swigluoai):
         contenders |= bench.compiled(formula)
 
     def cost(*tensors: Tensor) -> Cost:
@@ -56,7 +66,10 @@ def compare_all(bench: Bench, tokens: int, hidden: int, inner: int, dtype: torch
 
     run("add", [hidden] * 3, ops.add, lambda x, y, out: torch.add(x, y, out=out))
     run("mul", [hidden] * 3, ops.mul, lambda x, y, out: torch.mul(x, y, out=out))
-    run("silu_and_mul", [2 * inner, inner], ops.silu_and_mul, gated)
+    gate_widths = [2 * inner, inner]
+    run("silu_and_mul", gate_widths, ops.silu_and_mul, gated)
+    run("gelu_and_mul", gate_widths, lambda x, out: ops.gelu_and_mul(x, "tanh", out), gelu_gated)
+    run("act_and_mul", gate_widths, lambda x, out: ops.act_and_mul(x, "swigluoai", out), swigluoai)
     run("relu", [hidden] * 2, ops.relu, lambda x, out: torch.clamp_min(x, 0, out=out))
     run("sigmoid", [hidden] * 2, ops.sigmoid, lambda x, out: torch.sigmoid(x, out=out))
     run(
