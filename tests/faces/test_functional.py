@@ -131,6 +131,11 @@ CASES = [
     Case("rms_norm", T.rms_norm, (rand(3, 2, 4), [2, 4]), {"weight": rand(2, 4), "eps": 0.1}),
     Case("rms_norm", lambda x, w: T.rms_norm(x, (8,), w, 1e-6), (1e-3 * rand(3, 8), rand(8))),
     Case(
+        "rms_norm",
+        lambda x, w, eps, bias: T.rms_norm(x, (8,), w + bias, eps),
+        (rand(3, 8), rand(8), 0.1, 1.0),
+    ),
+    Case(
         "fused_add_rms_norm",
         fused_add_rms_norm,
         (rand(3, 8), rand(3, 8), rand(8), 0.1),
