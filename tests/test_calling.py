@@ -56,9 +56,9 @@ def test_an_optional_parameter_may_be_left_out_beside_keywords(tensors):
     "call, pattern",
     [
         (lambda x, w, out: ops.rms_norm(x, w), "missing argument out"),
-        (lambda x, w, out: ops.rms_norm(x, w, 1.0, out, out), "at most 4 arguments, got 5"),
-        (lambda x, w, out: ops.rms_norm(x, {}, out), "weight must be Tensor, got the dict {}"),
-        (lambda x, w, out: ops.rms_norm(x, None, out), "weight must be Tensor, got None"),
+        (lambda x, w, out: ops.rms_norm(x, w, 1.0, 0, out, out), "at most 5 arguments, got 6"),
+        (lambda x, w, out: ops.rms_norm({}, w, out), "input must be Tensor, got the dict {}"),
+        (lambda x, w, out: ops.rms_norm(None, w, out), "input must be Tensor, got None"),
         (lambda x, w, out: ops.rms_norm(x, w, 1j, out), "eps must be float, got"),
         (lambda x, w, out: ops.rms_norm(x, w, 2**64, out), "eps .* beyond 64 bits"),
         (lambda x, w, out: ops.rms_norm(x, w, out, epsilon=1), "no parameter 'epsilon'"),
@@ -130,7 +130,7 @@ def test_every_listed_name_resolves():
 
 
 def test_docstrings_come_from_the_declarations():
-    assert "rms_norm(input: Tensor, weight: Tensor, eps: float = 1e-6" in ops.rms_norm.__doc__
+    assert "rms_norm(input: Tensor, weight: Tensor?, eps: float = 1e-6" in ops.rms_norm.__doc__
     assert "sqrt(mean(input^2) + eps)" in ops.RmsNorm.__doc__
     assert all(declaration.comment for declaration in _declarations.native().values())
 
