@@ -18,17 +18,23 @@ template <int kThreads, typename Sum, int kCount>
 __device__ __forceinline__ bool TotalAcrossCluster(Sum (&sums)[kCount], void* shared, int blocks) {
   using Quad = std::conditional_t<std::is_same_v<Sum, float>, float4, int4>;
   Quad* const own = static_cast<Quad*>(shared) + threadIdx.x % kThreads;
+  const bool is_owner = (UniformWarpIndex() & (blocks - 1)) == HardwareCluster::Rank();
+  // Two parts give the same total in either order, so the owner's can stay in its registers.
+  const bool keeps_own = is_owner && blocks == 2;
   BarSync(1, kThreads);
+  if (!keeps_own) {
 #pragma unroll
-  for (int i = 0; i < kCount; i += 4) {
-    own[i / 4 * kThreads] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+    for (int i = 0; i < kCount; i += 4) {
+      own[i / 4 * kThreads] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+    }
   }
   HardwareCluster::Sync();
-  if (UniformWarpIndex() % blocks != HardwareCluster::Rank()) return false;
+  if (!is_owner) return false;
 #pragma unroll
-  for (Sum& sum : sums) sum = 0;
-#pragma unroll(kCount <= 64 ? 2 : 1)
-  for (int rank = 0; rank < blocks; ++rank) {
+  for (Sum& sum : sums) sum = keeps_own ? sum : 0;
+  const int first = keeps_own ? HardwareCluster::Rank() ^ 1 : 0;
+#pragma unroll(kCount <= 32 ? 2 : 1)
+  for (int rank = first; rank < (keeps_own ? first + 1 : blocks); ++rank) {
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
       const Quad part = HardwareCluster::Read(rank, own[i / 4 * kThreads]);

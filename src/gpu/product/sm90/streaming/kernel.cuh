@@ -74,7 +74,7 @@ __device__ __forceinline__ void Consume(const Problem& problem, Barriers& barrie
       const int k_tiles = step < steps.count() ? plan.step_k_tiles : plan.least_k_tiles;
       barriers.full[cursor.stage].Wait(cursor.parity);
       sums.AddStage(problem, cursor, k_tiles, [&] {
-        if (Lane() == 0) barriers.empty[cursor.stage].Arrive();
+        if (HasScaleRing<Input>(problem) || Lane() == 0) barriers.empty[cursor.stage].Arrive();
       });
     }
     if (plan.cluster_size == 1) {
@@ -90,9 +90,12 @@ __global__ void __launch_bounds__(kThreads<Input>)
     StreamingProductKernel(const __grid_constant__ Problem problem) {
   __shared__ Barriers barriers;
   if (threadIdx.x == 0) {
+    // Every thread that writes or reads scales arrives itself, which is the only order that
+    // racecheck sees.
+    const bool has_scales = HasScaleRing<Input>(problem);
     for (int stage = 0; stage < Plan::kMaxStages; ++stage) {
-      barriers.full[stage].Init(kIsFp8<Input> && problem.has_depth_scales ? 1 + 32 : 1);
-      barriers.empty[stage].Init(kConsumerWarps);
+      barriers.full[stage].Init(has_scales ? 1 + 32 : 1);
+      barriers.empty[stage].Init(has_scales ? kConsumerThreads : kConsumerWarps);
     }
     FenceMbarrierInit();
   } else if (threadIdx.x == kConsumerThreads) {

@@ -46,6 +46,11 @@ struct Problem {
   }
 };
 
+template <typename Input>
+__device__ __forceinline__ bool HasScaleRing(const Problem& problem) {
+  return kIsFp8<Input> && problem.has_depth_scales;
+}
+
 __device__ __forceinline__ int FirstTile() { return HardwareCluster::Index(); }
 
 // This block's part of every sum.

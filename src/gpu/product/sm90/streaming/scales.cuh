@@ -79,11 +79,13 @@ class ScaleProducer {
     }
   }
 
-  // The blocks share the tokens' out, since the L2 serves requests for one line one at a time.
+  // Each block takes one k-tile of the tokens', since the L2 serves requests for one line one at a
+  // time.
   __device__ __forceinline__ void PrefetchFrom(int k_tile) const {
 #pragma unroll
     for (const float* scale : of_rows_) {
-      if (scale != nullptr && k_tile < k_tiles_) Prefetch(scale + k_tile * b_.depth_stride);
+      const int ahead = k_tile + Lane();  // Neighbouring rows mostly share their scales.
+      if (scale != nullptr && ahead < k_tiles_) Prefetch(scale + ahead * b_.depth_stride);
     }
     k_tile += FirstTile();
 #pragma unroll

@@ -65,7 +65,6 @@ class Sums {
         }
         scales += kInFlight;
       } while ((k_tiles -= kInFlight) > 0);
-      __syncwarp();  // Every lane has read its scales.
       release();
     } else {
       Sum parts[kPanels][kCount] = {};

@@ -21,6 +21,7 @@ __device__ __forceinline__ void Initialize(const Problem& problem, Shared<Shape>
   if (threadIdx.x == 0) {
     for (Mbarrier& full : shared.ring.full) full.Init(Shape::kIsFp8 ? 1 + 32 : 1);
     for (Mbarrier& empty : shared.ring.empty) empty.Init((multicasts ? 2 : 1) * kConsumerWarps);
+    for (Mbarrier& empty : shared.scales_empty) empty.Init(kConsumerThreads);
     shared.columns_full.Init(32);
     shared.columns_empty.Init(kConsumerThreads);
     FenceMbarrierInit();
@@ -31,7 +32,7 @@ __device__ __forceinline__ void Initialize(const Problem& problem, Shared<Shape>
     }
     if (problem.has_out_map) PrefetchTensorMap(problem.out);
   }
-  if (Shape::kIsFp8 && problem.has_column_scales && threadIdx.x < Shared<Shape>::kStages) {
+  if (Shape::kIsFp8 && problem.has_column_scales && threadIdx.x < ScaleCursor::kStages) {
     for (float& scale : shared.scales[threadIdx.x].b) scale = 1;
   }
   __syncthreads();

@@ -116,6 +116,20 @@ struct alignas(512) StoreBuffer {
   uint4 chunks[kWarpRows][kStoreColumns / 8];
 };
 
+// fp8's scales have a ring of their own. Every thread that reads it arrives itself, which is the
+// only order that racecheck sees. To make that rare, it is freed half at a time.
+struct ScaleCursor {
+  static constexpr unsigned kStages = 8, kHalf = kStages / 2;
+
+  __device__ unsigned stage() const { return k_tiles % kStages; }
+  __device__ unsigned half() const { return stage() / kHalf; }
+  __device__ unsigned parity() const { return k_tiles / kStages % 2; }
+  __device__ bool starts_half() const { return k_tiles % kHalf == 0; }
+  __device__ bool ends_half() const { return k_tiles % kHalf == kHalf - 1; }
+
+  unsigned k_tiles = 0;
+};
+
 // What finishes a column of 8-bit factors' sums.
 struct alignas(8) ColumnTerms {
   float scale;
@@ -134,8 +148,11 @@ struct Shared {
   };
 
   // As many stages as leave each warp two buffers to store from, and then as many of those as fit.
-  static constexpr int kRoom = (Shape::kIsGated ? 226 : 224) << 10;
-  static constexpr int kStageBytes = sizeof(Stage) + (Shape::kIsFp8 ? sizeof(KTileScales) : 0);
+  static constexpr int kScaleStages = Shape::kIsFp8 ? ScaleCursor::kStages : 1;
+  static constexpr int kBarriersBytes = 256;
+  static constexpr int kRoom = (227 << 10) - kScaleStages * sizeof(KTileScales) -
+                               Shape::kColumns * sizeof(ColumnTerms) - kBarriersBytes;
+  static constexpr int kStageBytes = sizeof(Stage);
   static constexpr int kBuffersBytes = kConsumerWarps * sizeof(StoreBuffer);
   static constexpr int kStages = (kRoom - 2 * kBuffersBytes) / kStageBytes;
   static constexpr int kStoreBuffers =
@@ -143,9 +160,10 @@ struct Shared {
 
   Stage stages[kStages];
   StoreBuffer out[kConsumerWarps][kStoreBuffers];
-  KTileScales scales[Shape::kIsFp8 ? kStages : 1];
+  KTileScales scales[kScaleStages];
   alignas(16) ColumnTerms columns[Shape::kIsGated ? 1 : Shape::kColumns];
   RingBarriers<kStages> ring;
+  Mbarrier scales_empty[2];
   Mbarrier columns_full, columns_empty;
 };
 

@@ -108,6 +108,7 @@ __device__ __forceinline__ void ProduceScales(const Problem& problem, Shared<Sha
   const int lane = Lane();
   constexpr int kRuns = Shape::kColumns / Shape::kScaleColumns;
   RingCursor cursor;
+  ScaleCursor own;
   ForEachTile(problem, Shape::kColumns, [&](const Tile& tile) {
     const int term = tile.first_k_tile * Shape::kDepth;
     const int runs = problem.has_column_scales ? 0 : CeilDiv(tile.columns, Shape::kScaleColumns);
@@ -115,7 +116,8 @@ __device__ __forceinline__ void ProduceScales(const Problem& problem, Shared<Sha
     const float* of_b = b.AddressOf(tile.group, tile.column + lane * Shape::kScaleColumns, term);
 #pragma unroll 1
     for (int i = 0; i < tile.k_tiles; ++i, cursor.Advance(Shared<Shape>::kStages)) {
-      auto& scales = shared.scales[cursor.stage];
+      auto& scales = shared.scales[own.stage()];
+      if (own.starts_half()) shared.scales_empty[own.half()].Wait(own.parity() ^ 1);
       shared.ring.empty[cursor.stage].Wait(cursor.parity ^ 1);
 #pragma unroll
       for (int row = 0; row < kTileRows; row += 32) {
@@ -129,6 +131,7 @@ __device__ __forceinline__ void ProduceScales(const Problem& problem, Shared<Sha
         CpAsync4(SharedAddress(&scales.b[run + lane]), of_b + run * b.line_stride);
       }
       shared.ring.full[cursor.stage].ArriveAfterCpAsync();
+      ++own.k_tiles;
       of_a += a.depth_stride;
       of_b += b.depth_stride;
     }

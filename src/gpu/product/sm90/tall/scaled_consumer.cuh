@@ -58,6 +58,11 @@ class ScaledConsumer : Consumer<Shape> {
   using Scales = std::conditional_t<Shape::kScaleColumns == 1, LineScales<Shape::kColumns>,
                                     RunScales<Shape::kColumns, Shape::kScaleColumns>>;
 
+  __device__ __forceinline__ void ReleaseScales() {
+    if (scale_cursor_.ends_half()) shared_.scales_empty[scale_cursor_.half()].Arrive();
+    ++scale_cursor_.k_tiles;
+  }
+
   // For a warpgroup with nothing to multiply.
   __device__ __forceinline__ void Skip(int k_tiles) {
 #pragma unroll 1
@@ -65,6 +70,7 @@ class ScaledConsumer : Consumer<Shape> {
       this->Full().Wait(cursor_.parity);
       __syncwarp();
       this->Release(cursor_.stage);
+      if (Shape::kIsFp8) ReleaseScales();
     }
   }
 
@@ -75,7 +81,7 @@ class ScaledConsumer : Consumer<Shape> {
     for (; k_tiles > 0; --k_tiles) {
       if (!is_full) this->Full().Wait(cursor_.parity);
       const int stage = cursor_.stage;
-      const auto& scales = shared_.scales[stage];
+      const auto& scales = shared_.scales[scale_cursor_.stage()];
       Scales held;
 #pragma unroll
       for (int first = 0; first < Shape::kColumns; first += kPartColumns) {
@@ -88,6 +94,7 @@ class ScaledConsumer : Consumer<Shape> {
         }
         const bool is_last = first + kPartColumns == Shape::kColumns;
         if (is_last) {  // While the tensor cores work, so that the next product starts sooner.
+          ReleaseScales();
           cursor_.Advance(kStages);
           operands = this->Describe();
           asm volatile("" : "+l"(operands.a), "+l"(operands.b));  // Keeps it here.
@@ -95,7 +102,6 @@ class ScaledConsumer : Consumer<Shape> {
         WgmmaWait<0>();
         PinRegisters(part);
         if (is_last) {
-          __syncwarp();  // Every lane has read its scales.
           this->Release(stage);
           is_full = this->Full().Test(cursor_.parity);
         }
@@ -153,6 +159,7 @@ class ScaledConsumer : Consumer<Shape> {
 
   Sum sums_[kSums];
   float row_scales_[2] = {};  // Of int8.
+  ScaleCursor scale_cursor_;
   uint32_t columns_parity_ = 0;
 };
 
