@@ -90,7 +90,7 @@ inline Plan PlanClusters(const Sizes& sizes, int most_clusters, int cluster_size
   if (tiles_per_block == 1) plan.stages = std::min(plan.stages, plan.steps);
 
   const int step_bytes = plan.panels * plan.panel_bytes();
-  // The input and the scales queue behind it, which costs a short product more than it gains.
+  // Half as much saves a short 8-bit product up to a microsecond, and costs a long one as much.
   const bool is_short = is_scaled && tiles_per_block == 1 &&
                         (plan.tokens >= 32 || plan.steps * step_bytes <= 2 * kPrefetchedBytes);
   plan.prefetched_steps = std::min(plan.steps, kPrefetchedBytes / (is_short ? 2 : 1) / step_bytes);

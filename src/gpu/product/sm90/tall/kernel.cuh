@@ -1,10 +1,10 @@
 #pragma once
 
-// The products of many rows that cuBLASLt cannot do in one kernel: gated ones, and those of 8-bit
-// factors with scales. The kernel is persistent: one block stays on each multiprocessor and takes
-// tile after tile. A producer thread fills a ring through TMA, and two consumer warpgroups multiply
-// 64 rows each. Two blocks may share their weights by multicast; with few tiles, they split a sum
-// instead.
+// The products of many rows that cuBLASLt does slowly or in two kernels: gated ones, and those of
+// 8-bit factors with scales. The kernel is persistent: one block stays on each multiprocessor and
+// takes tile after tile. A producer thread fills a ring through TMA, and two consumer warpgroups
+// multiply 64 rows each. Two blocks may share their weights by multicast; with few tiles, they
+// split a sum instead.
 
 #include <cstdint>
 

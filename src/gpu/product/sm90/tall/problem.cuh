@@ -88,9 +88,9 @@ struct Tile {
 
 // Calls `prefetch` on the first tile while the kernel before may still run, waits for that kernel,
 // and then visits every tile. With ragged groups, the caller must have waited already.
-template <typename Visit, typename Prefetch>
+template <typename Visit, typename Prepare>
 __device__ __forceinline__ void ForEachTile(const Problem& problem, int width, Visit visit,
-                                            Prefetch prefetch) {
+                                            Prepare prefetch) {
   const Plan& plan = problem.plan;
 #pragma unroll 1
   for (int step = static_cast<int>(ClusterIndex()); step < plan.steps_down * plan.steps_across;
@@ -147,11 +147,11 @@ struct Shared {
     float b[Shape::kColumns / Shape::kScaleColumns];
   };
 
-  // As many stages as leave each warp two buffers to store from, and then as many of those as fit.
   static constexpr int kScaleStages = Shape::kIsFp8 ? ScaleCursor::kStages : 1;
   static constexpr int kBarriersBytes = 256;
   static constexpr int kRoom = (227 << 10) - kScaleStages * sizeof(KTileScales) -
                                Shape::kColumns * sizeof(ColumnTerms) - kBarriersBytes;
+  // As many stages as leave each warp two buffers to store from, and then as many of those as fit.
   static constexpr int kStageBytes = sizeof(Stage);
   static constexpr int kBuffersBytes = kConsumerWarps * sizeof(StoreBuffer);
   static constexpr int kStages = (kRoom - 2 * kBuffersBytes) / kStageBytes;

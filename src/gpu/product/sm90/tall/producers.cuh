@@ -46,20 +46,22 @@ class LineLoader {
 // work.
 template <typename Shape>
 __device__ __forceinline__ void PrefetchFactors(const Problem& problem, const Tile& tile) {
-  // Of weights, for each block. Twice as much delays the first copies by 0.5 us on an H200.
+  // Of weights, for each block. Twice as much delays the first copies by 0.5 us on an H100.
   constexpr int kKTiles = (32 << 10) / (Shape::kColumns * kSwizzleBytes);
-  if (Shape::kIsGated || problem.args.groups.is_ragged) return;
+  if (problem.args.groups.is_ragged) return;
   const auto term = [&](int k_tile) { return (tile.first_k_tile + k_tile) * Shape::kDepth; };
   const LineLoader a(problem.a, problem.args.a, tile.group, tile.rows, kTileRows);
   const int across = tile.column / Shape::kColumns;
-  if (tile.rows > 0 && across < min(Shared<Shape>::kStages, tile.k_tiles))
+  if (tile.rows > 0 && across < min(Shared<Shape>::kStages, tile.k_tiles)) {
     a.Prefetch(term(across), tile.row);
+  }
   const LineLoader b(problem.b, problem.args.b, tile.group, tile.columns, Shape::kColumns);
   const int height = min(Tile::kBandTiles, problem.plan.steps_down * problem.plan.cluster.tiles);
   const int end = min(kKTiles * min(height, 2), tile.k_tiles);
 #pragma unroll 1
-  for (int i = tile.row / kTileRows % height; i < end; i += height)
+  for (int i = tile.row / kTileRows % height; i < end; i += height) {
     b.Prefetch(term(i), tile.column);
+  }
 }
 
 // One thread. Two blocks that need the same weights take turns to copy a k-tile to both.
@@ -91,11 +93,11 @@ __device__ __forceinline__ void ProduceFactors(const Problem& problem, Shared<Sh
       if (tile.rows > 0) a.Load(&stage.a, full, term, tile.row);
     }
   };
-  ForEachTile(problem, Shape::kOutColumns, load,
-              [&](const Tile& tile) { PrefetchFactors<Shape>(problem, tile); });
-  if (!multicasts) return;
+  ForEachTile(problem, Shape::kOutColumns, load, [&](const Tile& tile) {
+    if constexpr (!Shape::kIsGated) PrefetchFactors<Shape>(problem, tile);
+  });
   // The block must stay until the other's consumers have made their last arrivals here.
-  for (int i = 0; i < kStages; ++i, cursor.Advance(kStages)) {
+  for (int i = 0; multicasts && i < kStages; ++i, cursor.Advance(kStages)) {
     shared.ring.empty[cursor.stage].Wait(cursor.parity ^ 1);
   }
 }
@@ -124,9 +126,9 @@ __device__ __forceinline__ void ProduceScales(const Problem& problem, Shared<Sha
         if (row + lane >= tile.rows) continue;
         CpAsync4(SharedAddress(&scales.a[row + lane]), of_a + row * a.line_stride);
       }
+      // Only single columns come more than 32 at a time.
 #pragma unroll
-      for (int run = 0; run < kRuns;
-           run += 32) {  // Only single columns come more than 32 at a time.
+      for (int run = 0; run < kRuns; run += 32) {
         if (run + lane >= runs) continue;
         CpAsync4(SharedAddress(&scales.b[run + lane]), of_b + run * b.line_stride);
       }
