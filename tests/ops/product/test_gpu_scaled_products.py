@@ -70,7 +70,7 @@ def check(target, kind, size, dtype=BF16, has_bias=True, layout="contiguous"):
         ("mixed", 64, 144, "CublasLtFp8", "StreamingFp8"),
         ("mixed", 65, 144, "CublasLtFp8", "TallFp8"),
         ("line", 64, 144, "CublasLtFp8", "StreamingFp8"),
-        ("line", 2047, 144, "CublasLtFp8", "TallFp8"),
+        ("line", 1023, 144, "CublasLtFp8", "TallFp8"),
         ("line", 65, 136, "Tiled", "Tiled"),
         ("block", 64, 256, "Tiled", "StreamingFp8"),
         ("block", 65, 256, "Tiled", "TallFp8"),
@@ -90,7 +90,7 @@ def kernel_for(kind, m):
     """On Hopper. Which scales cuBLASLt takes depends on its version, and on their strides."""
     if m <= 64:
         return "Streaming"
-    is_library_faster = kind == "tensor" or (kind == "line" and m >= 2048)
+    is_library_faster = kind == "tensor" or (kind == "line" and m >= 1024)
     return ("CublasLtScaled", "Tall") if is_library_faster else "Tall"
 
 
@@ -126,7 +126,7 @@ def test_scales_bias_and_out_of_any_strides(target, m, layout, kind):
     confirm(target, kernel, kernel_for(kind, m) if has_dense_rows else "Tall")
 
 
-@cases("m", [2048, 2049])
+@cases("m", [1024, 1025])
 def test_line_scales_of_many_rows(target, m):
     confirm(target, check(target, "line", (m, 144, 144)), kernel_for("line", m))
 
