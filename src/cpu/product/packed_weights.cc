@@ -33,7 +33,7 @@ void SortColumns(const RepackWeights::Args& args, int64_t expert, const Put& put
 void BeginMatrix(const RepackWeights::Args& args, int64_t expert) {
   const PackedFormat& format = args.packed.format;
   std::uint8_t* const matrix = args.packed[expert];
-  std::fill_n(matrix, kPackedAlignment, 0);
+  std::fill_n(matrix, kHeaderBytes, 0);
   std::memcpy(matrix, &format.tag, sizeof(format.tag));
   std::fill(matrix + format.TrailerOffset(), matrix + args.matrix_bytes, 0);
   if (!format.is_permuted) return;

@@ -225,7 +225,7 @@ def test_bytes_from_another_platform_are_a_bad_index(target):
         ({"format": "int4_g48_f16"}, 'pack_weight: format .*multiple of 32.*"int4_g48_f16"'),
         ({"format": "int4_g32_f16_zp_"}, 'format .*"int4_g32_f16_zp_"'),
         ({"format": "int4_g32_bf16"}, "scales .*bfloat16.*float16"),
-        ({"format": "int4_g32_f16_zp"}, r"packed .*\[8, 146\]"),
+        ({"format": "int4_g32_f16_zp"}, r"packed .*\[8, 160\]"),
         ({"source": "marlin"}, 'source .*"marlin"'),
         ({"source": "awq"}, "format .*_zp.*awq"),
         ({"source": "plain", "weight": words(0, 8, 7)}, r"weight .*\[8, 8\].*\[8, 7\]"),
@@ -234,12 +234,12 @@ def test_bytes_from_another_platform_are_a_bad_index(target):
         ({"scales": None}, "scales must be given"),
         ({"scales": torch.ones(8, 2).half()}, r"scales .*\[2, 8\].*\[8, 2\]"),
         ({"global_scale": torch.ones(1)}, "global_scale must be None"),
-        ({"packed": torch.zeros(8, 146, dtype=torch.int8)}, "packed .*uint8.*int8"),
+        ({"packed": torch.zeros(8, 160, dtype=torch.int8)}, "packed .*uint8.*int8"),
     ],
 )
 def test_bad_arguments(target, changes, pattern):
     arguments = random_weight("int4_g32_f16", (8, 64), "gptq").stored
-    arguments |= {"packed": torch.zeros(8, 146, dtype=torch.uint8), **changes}
+    arguments |= {"packed": torch.zeros(8, 160, dtype=torch.uint8), **changes}
     target.refuses(ValueError, pattern, ops.pack_weight, **on_target(target, arguments))
 
 
@@ -280,7 +280,7 @@ def test_bad_arguments_of_each_format(target, format, changes, pattern):
 
 @cases("layout, pattern", [("offset", "multiple of 16"), ("padded", "contiguous")])
 def test_packed_must_be_dense_and_aligned(target, layout, pattern):
-    packed, out = target.output((8, 146), torch.uint8, layout), target.output((8, 64), FP32)
+    packed, out = target.output((8, 160), torch.uint8, layout), target.output((8, 64), FP32)
     target.refuses(ValueError, pattern, ops.dequantize, packed, None, "int4_g32_f16", out)
 
 

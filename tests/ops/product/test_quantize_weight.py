@@ -120,13 +120,13 @@ def test_the_functional_form_feeds_a_product():
         ({"weight": torch.ones(8, 64).char()}, "weight .*int8"),
         ({"weight": torch.ones(64)}, r"weight .*\[64\]"),
         ({"weight": torch.ones(8, 48)}, "multiple of 32.*k = 48"),
-        ({"weight": torch.ones(1, 8, 64)}, r"packed .*\[1, 8, 146\].*\[8, 146\]"),
-        ({"packed": torch.zeros(8, 64).byte()}, r"packed .*\[8, 146\].*\[8, 64\]"),
-        ({"packed": torch.zeros(8, 146).char()}, "packed .*uint8.*int8"),
+        ({"weight": torch.ones(1, 8, 64)}, r"packed .*\[1, 8, 160\].*\[8, 160\]"),
+        ({"packed": torch.zeros(8, 64).byte()}, r"packed .*\[8, 160\].*\[8, 64\]"),
+        ({"packed": torch.zeros(8, 160).char()}, "packed .*uint8.*int8"),
     ],
 )
 def test_bad_arguments(target, changes, pattern):
     arguments = {"weight": torch.ones(8, 64), "format": "q4_0"}
-    arguments |= {"packed": torch.zeros(8, 146).byte(), **changes}
+    arguments |= {"packed": torch.zeros(8, 160).byte(), **changes}
     placed = {k: target.inout(x) if torch.is_tensor(x) else x for k, x in arguments.items()}
     target.refuses(ValueError, pattern, ops.quantize_weight, **placed)

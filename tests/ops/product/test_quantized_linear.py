@@ -13,7 +13,7 @@ pytestmark = pytest.mark.one_width
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 
-ROW_SIZE = 146  # Of an `[8, 64]` weight in `int4_g32_f16`.
+ROW_SIZE = 160  # Of an `[8, 64]` weight in `int4_g32_f16`.
 
 # m, n, k, and the group size.
 SIZES = [
@@ -165,7 +165,7 @@ def test_one_foreign_expert_is_a_bad_index(target):
 @cases(
     "changes, pattern",
     [
-        ({"input": torch.ones(2, 160)}, r"quantized_linear: packed .*\[8, 160\].*\[8, 146\]"),
+        ({"input": torch.ones(2, 192)}, r"quantized_linear: packed .*\[8, 192\].*\[8, 160\]"),
         ({"input": torch.ones(2, 64).double()}, "input .*float64"),
         ({"bias": torch.ones(7)}, r"bias .*\[8\].*\[7\]"),
         ({"bias": torch.ones(8).half()}, "bias .*float16"),

@@ -162,7 +162,8 @@ PackedFormat FormatNamed(std::string_view name, std::int64_t n, std::int64_t k,
 std::int64_t RowSizeOf(const PackedFormat& format) {
   const auto least = CeilDiv<std::int64_t>(format.TrailerOffset() + TrailerBytes(format), format.n);
   // Each matrix of a stack is then aligned like the first. `n & -n` is the lowest bit of `n`.
-  const std::int64_t step = kPackedAlignment / std::min(format.n & -format.n, kPackedAlignment);
+  const int alignment = format.n % kTileRows == 0 ? kHeaderBytes : kPackedAlignment;
+  const std::int64_t step = alignment / std::min(format.n & -format.n, alignment);
   return (least + step - 1) & -step;
 }
 

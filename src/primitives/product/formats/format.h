@@ -35,8 +35,10 @@ enum class PackedLayout : std::int8_t {
 template <>
 inline constexpr FeatureKind kFeatureKind<PackedLayout> = FeatureKind::kFormat;
 
-// The alignment of a packed matrix, and the room that its tag takes.
+// The alignment of a packed matrix.
 inline constexpr int kPackedAlignment = 16;
+// The room that its tag takes. The tiles then begin on a line of a GPU's cache if the matrix does.
+inline constexpr int kHeaderBytes = 128;
 
 // What a string such as `int4_g128_f16_zp` says of an `[n, k]` weight on one platform.
 struct PackedFormat {
@@ -66,7 +68,7 @@ struct PackedFormat {
 
   // In bytes from the tag.
   INFINI_OPS_HOST_DEVICE int64_t TrailerOffset() const {
-    return kPackedAlignment + CeilDiv(n, kTileRows) * StripBytes();
+    return kHeaderBytes + CeilDiv(n, kTileRows) * StripBytes();
   }
 
   // The column of the weight that the tiles hold at `position`. Any bytes give one in range.
@@ -89,7 +91,7 @@ struct TilePlace {
 
   // In bytes from the tag.
   INFINI_OPS_HOST_DEVICE int64_t TileOffset() const {
-    return kPackedAlignment + row / kTileRows * format.StripBytes() +
+    return kHeaderBytes + row / kTileRows * format.StripBytes() +
            int64_t{column / kTileColumns} * format.tile_bytes;
   }
 
