@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
+from infini import ops
 from infini.ops.runner.devices.arrays import Array, Loop, eager_loop, host_memory_bytes
 
 
@@ -48,7 +49,10 @@ class TorchArrays:
         out.normal_(mean, deviation, generator=torch.Generator(self._device).manual_seed(seed))
 
     def row_maxima(self, matrix: Array, out: Array) -> None:
-        torch.amax(matrix, dim=1, out=out)
+        # `amax` gives a row to one block, and takes 16 us on an H100.
+        indices = torch.empty(len(matrix), 1, dtype=torch.int64, device=self._device)
+        ops.argmax(matrix, 1, True, indices)
+        torch.gather(matrix, 1, indices, out=out[:, None])
 
     def loop(self, step: Callable[[], None], results: Sequence[Array]) -> Loop:
         return _graph_loop(step, results) if self._on_gpu else eager_loop(step, results)
