@@ -14,10 +14,11 @@ class GroupGuard {
   explicit GroupGuard(const Context& context)
       : offs_(context, "offs"), packed_(context, "packed") {}
 
-  // Called by all threads of one block.
-  __device__ void CheckEnds(const Product::Args& args) const {
+  // Called by all threads of one block, or by its first `threads`.
+  __device__ void CheckEnds(const Product::Args& args) const { CheckEnds(args, blockDim.x); }
+  __device__ void CheckEnds(const Product::Args& args, int threads) const {
     if (!args.groups.is_ragged) return;
-    for (std::int64_t group = threadIdx.x; group < args.groups.count; group += blockDim.x) {
+    for (std::int64_t group = threadIdx.x; group < args.groups.count; group += threads) {
       args.groups.CheckEnd(group, args.m,
                            [&](std::int64_t end, std::int64_t limit) { offs_.Check(end, limit); });
     }

@@ -28,8 +28,8 @@ def assert_product(
     """
     # Small ones go to the CPU, since racecheck takes seconds over each of cuBLAS's fp64 products.
     if out.numel() * a.shape[-1] < 2**28:
-        out, a, b = out.cpu(), a.cpu(), b.cpu()
-    a, b = a.double(), b.double()
+        out = out.cpu()
+    a, b = a.to(out.device).double(), b.to(out.device).double()
     expected = alpha * (a @ b)
     # The rounding errors of an fp32 sum grow with the size of its partial sums, whatever cancels.
     sizes = b if b_magnitudes is None else b_magnitudes.to(b)

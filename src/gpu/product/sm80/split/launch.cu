@@ -1,4 +1,4 @@
-// The split-K product with `mma.sync`: ragged groups, packed weights, and the dense `linear`s of up
+// The split-K product with `mma.sync`: the ragged groups, packed weights and dense `linear`s of up
 // to 64 rows that no faster kernel takes, at any size, alignment and float dtype.
 //
 // A block owns 128 rows of weights, a tile of up to 64 tokens and a part of the sum, which is split
