@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,6 +20,7 @@ _ROTATED_BYTES = 300e6
 _MOST_INPUT_SETS = 64
 # Above this, a call is reported by its arithmetic and not by its bytes.
 _FLOPS_PER_BYTE = 100
+_HEATING_SECONDS = 0.25
 
 CostOf = Callable[..., Cost]
 
@@ -75,6 +77,16 @@ class Bench:
         print(", ".join(f"{name} ceiling {rate / 1e9:.1f} GB/s" for name, rate in ceilings.items()))
         return ceilings
 
+    @functools.cached_property
+    def has_vllm(self) -> bool:
+        """Whether its GPU kernels can be peers. The first caller is told if they cannot."""
+        if self.device == "cpu":
+            return False
+        is_installed = importlib.util.find_spec("vllm") is not None
+        if not is_installed:
+            print("vLLM is not installed, so its kernels and DeepGEMM are not among the peers.")
+        return is_installed
+
     def wants(self, operator: str, case: str) -> bool:
         return re.search(self.only, f"{operator} {case}") is not None
 
@@ -103,8 +115,13 @@ class Bench:
         cost: CostOf | None = None,
         *,
         ceiling: str = "copy",
+        heats: bool = False,
     ) -> None:
-        """Times `contender(*inputs)` for each, after `check(*inputs)` has verified ours."""
+        """Times `contender(*inputs)` for each, after `check(*inputs)` has verified ours.
+
+        Long arithmetic `heats` a GPU to its power limit, where it runs slower. Each contender then
+        runs for a while before it is timed, so that none gains from a cooler one before it.
+        """
         if not self.wants(operator, case):
             return
         check(*make_inputs())
@@ -123,6 +140,8 @@ class Bench:
         times = dict.fromkeys(contenders, 0.0)
         for name in [*contenders, *reversed(list(contenders))]:
             calls = [functools.partial(contenders[name], *one) for one in inputs]
+            if heats:
+                timer(calls, _HEATING_SECONDS)
             times[name] += timer(calls, seconds / 2) / 2
         rate = self.ceilings[ceiling] if bytes_moved and not self.quick else 0
         self.record(Result(self.device, operator, case, times, bytes_moved, flops, rate))

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -115,8 +114,7 @@ class Case:
 def compare(bench: Bench, case: Case) -> None:
     contenders: dict[str, Callable[..., object]] = {OURS: case.ours}
     contenders |= bench.compiled(case.formula) or {"eager": case.formula}
-    has_vllm = bench.device == "cuda" and importlib.util.find_spec("vllm")
-    if has_vllm and (peer := case.vllm_peer(importlib.import_module("vllm._custom_ops"))):
+    if bench.has_vllm and (peer := case.vllm_peer(importlib.import_module("vllm._custom_ops"))):
         contenders["vllm"] = peer
     make_inputs = functools.partial(case.make_inputs, bench)
     bench.compare(case.operator, str(case), make_inputs, contenders, case.check, case.cost)

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.util
 import itertools
 from collections.abc import Callable, Iterator
 
@@ -10,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks import timing
 from benchmarks.bench import OURS, Bench, cost_of
 from benchmarks.suites.product.dense import LLAMA, assert_near
 from infini import ops
@@ -89,16 +87,12 @@ def deepgemm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out: Tensor
     from_vllm("utils.deep_gemm", "fp8_gemm_nt")((a, scale_a), (b.T, scale_b.T), out)
 
 
-def has_vllm() -> bool:
-    return importlib.util.find_spec("vllm") is not None
-
-
-def peers_of(device: str, kind: str, rows: int, n: int, k: int) -> dict[str, Product]:
+def peers_of(bench: Bench, kind: str, rows: int, n: int, k: int) -> dict[str, Product]:
     peers: dict[str, Product] = {}
     has_whole_blocks = rows % 4 == 0 and n % SCALE_BLOCK == 0 and k % SCALE_BLOCK == 0
     if kind == "int8":
         # On a GPU it takes no fewer rows, and on a CPU without VNNI more take minutes.
-        if rows > 16 and (device != "cpu" or rows <= FEW_ROWS):
+        if rows > 16 and (bench.device != "cpu" or rows <= FEW_ROWS):
             peers["torch"] = torch_int8
     elif kind != "block":
         peers["torch"] = torch_fp8
@@ -106,7 +100,7 @@ def peers_of(device: str, kind: str, rows: int, n: int, k: int) -> dict[str, Pro
             peers["torch fast"] = functools.partial(torch_fp8, is_fast=True)
     elif has_whole_blocks:
         peers["torch"] = torch_blocks
-    if device != "cpu" and has_vllm():
+    if bench.has_vllm:
         if kind != "block" or has_whole_blocks:
             peers["cutlass"] = cutlass
         if kind == "block":
@@ -127,26 +121,22 @@ def compare(bench: Bench, kind: str, rows: int, n: int, k: int) -> None:
         assert_near(out if result is None else result, expected)
 
     contenders: dict[str, Product] = {OURS: ours}
-    for name, peer in peers_of(bench.device, kind, rows, n, k).items():
+    for name, peer in peers_of(bench, kind, rows, n, k).items():
         try:
             verify(peer)
             contenders[name] = peer
         except (AssertionError, AttributeError, RuntimeError, ValueError) as error:
             print(f"{name} is left out of {case}: {str(error).partition(chr(10))[0]}")
 
-    def check_and_warm(*_: Tensor) -> None:
-        verify(ours)
-        if rows >= MANY_ROWS:  # Long arithmetic reaches the power limit, and then runs slower.
-            timing.time_on_gpu([functools.partial(ours, *inputs)], 0.5)
-
     bench.compare(
         "cutlass_scaled_mm",
         case,
         functools.partial(make_inputs, bench, kind, rows, n, k),
         contenders,
-        check_and_warm,
+        lambda *_: verify(ours),
         cost_of("cutlass_scaled_mm", "a", "b", "scale_a", "scale_b", "out"),
         ceiling="read",
+        heats=rows >= MANY_ROWS,
     )
 
 
@@ -155,7 +145,5 @@ def run(bench: Bench) -> None:
         for rows in (32, 512):
             compare(bench, "int8", rows, 4096, 4096)
         return
-    if not has_vllm():
-        print("vLLM is not installed, so its DeepGEMM and CUTLASS are not among the peers.")
     for case in cases():
         compare(bench, *case)
