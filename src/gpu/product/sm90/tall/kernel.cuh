@@ -32,7 +32,7 @@ __device__ __forceinline__ void Initialize(const Problem& problem, Shared<Shape>
     }
     if (problem.has_out_map) PrefetchTensorMap(problem.out);
   }
-  if (Shape::kIsFp8 && problem.has_column_scales && threadIdx.x < ScaleCursor::kStages) {
+  if (Shape::kIsFp8 && problem.has_column_scales && threadIdx.x < ScaleCursor<Shape>::kStages) {
     for (float& scale : shared.scales[threadIdx.x].b) scale = 1;
   }
   __syncthreads();

@@ -118,8 +118,10 @@ struct alignas(512) StoreBuffer {
 
 // fp8's scales have a ring of their own. Every thread that reads it arrives itself, which is the
 // only order that racecheck sees. To make that rare, it is freed half at a time.
+template <typename Shape>
 struct ScaleCursor {
-  static constexpr unsigned kStages = 8, kHalf = kStages / 2;
+  // Narrow tiles pass sooner, so more are in flight.
+  static constexpr unsigned kStages = Shape::kColumns <= 64 ? 16 : 8, kHalf = kStages / 2;
 
   __device__ unsigned stage() const { return k_tiles % kStages; }
   __device__ unsigned half() const { return stage() / kHalf; }
@@ -147,7 +149,7 @@ struct Shared {
     float b[Shape::kColumns / Shape::kScaleColumns];
   };
 
-  static constexpr int kScaleStages = Shape::kIsFp8 ? ScaleCursor::kStages : 1;
+  static constexpr int kScaleStages = Shape::kIsFp8 ? ScaleCursor<Shape>::kStages : 1;
   static constexpr int kBarriersBytes = 256;
   static constexpr int kRoom = (227 << 10) - kScaleStages * sizeof(KTileScales) -
                                Shape::kColumns * sizeof(ColumnTerms) - kBarriersBytes;

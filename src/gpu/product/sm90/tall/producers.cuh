@@ -102,40 +102,54 @@ __device__ __forceinline__ void ProduceFactors(const Problem& problem, Shared<Sh
   }
 }
 
-// One warp, since TMA could follow neither every stride nor a ragged group's first row.
+// Keeps `value` in registers. The compiler would work it out again from the parameters each time.
+__device__ __forceinline__ std::int64_t Held(std::int64_t value) {
+  return __shfl_sync(0xffffffff, value, 0);
+}
+
+// One warp, since TMA could follow neither every stride nor a ragged group's first row. A narrow
+// tile leaves it under 400 cycles for a k-tile, so the loop does little but copy.
 template <typename Shape>
 __device__ __forceinline__ void ProduceScales(const Problem& problem, Shared<Shape>& shared) {
   static_assert(FactorScales::kBlock == Shape::kDepth);
-  const FactorScales &a = problem.args.a.scales, &b = problem.args.b.scales;
-  const int lane = Lane();
+  // A lane copies every 32nd scale.
   constexpr int kRuns = Shape::kColumns / Shape::kScaleColumns;
+  constexpr int kCopiesOfA = kTileRows / 32, kCopiesOfB = (kRuns + 31) / 32;
+  const FactorScales &a = problem.args.a.scales, &b = problem.args.b.scales;
+  const std::int64_t a_stride = Held(a.depth_stride), b_stride = Held(b.depth_stride);
+  const int lane = Lane();
+  const bool copies_b = !problem.has_column_scales && lane < kRuns;
   RingCursor cursor;
-  ScaleCursor own;
+  ScaleCursor<Shape> own;
   ForEachTile(problem, Shape::kColumns, [&](const Tile& tile) {
-    const int term = tile.first_k_tile * Shape::kDepth;
-    const int runs = problem.has_column_scales ? 0 : CeilDiv(tile.columns, Shape::kScaleColumns);
-    const float* of_a = a.AddressOf(0, tile.row + lane, term);
-    const float* of_b = b.AddressOf(tile.group, tile.column + lane * Shape::kScaleColumns, term);
+    const int term = tile.first_k_tile * Shape::kDepth,
+              last_row = static_cast<int>(problem.args.m) - 1;
+    const float *of_a[kCopiesOfA], *of_b[kCopiesOfB];
+#pragma unroll
+    for (int j = 0; j < kCopiesOfA; ++j) {
+      of_a[j] = a.AddressOf(0, min(tile.row + j * 32 + lane, last_row), term);
+    }
+#pragma unroll
+    for (int j = 0; j < kCopiesOfB; ++j) {
+      const int column = tile.column + (j * 32 + lane) * Shape::kScaleColumns;
+      of_b[j] = b.AddressOf(tile.group, min(column, problem.columns - 1), term);
+    }
 #pragma unroll 1
-    for (int i = 0; i < tile.k_tiles; ++i, cursor.Advance(Shared<Shape>::kStages)) {
+    for (int i = 0; i < tile.k_tiles; ++i, ++own.k_tiles, cursor.Advance(Shared<Shape>::kStages)) {
       auto& scales = shared.scales[own.stage()];
       if (own.starts_half()) shared.scales_empty[own.half()].Wait(own.parity() ^ 1);
       shared.ring.empty[cursor.stage].Wait(cursor.parity ^ 1);
 #pragma unroll
-      for (int row = 0; row < kTileRows; row += 32) {
-        if (row + lane >= tile.rows) continue;
-        CpAsync4(SharedAddress(&scales.a[row + lane]), of_a + row * a.line_stride);
+      for (int j = 0; j < kCopiesOfA; ++j) {
+        CpAsync4(SharedAddress(&scales.a[j * 32 + lane]), of_a[j]);
+        of_a[j] += a_stride;
       }
-      // Only single columns come more than 32 at a time.
 #pragma unroll
-      for (int run = 0; run < kRuns; run += 32) {
-        if (run + lane >= runs) continue;
-        CpAsync4(SharedAddress(&scales.b[run + lane]), of_b + run * b.line_stride);
+      for (int j = 0; j < kCopiesOfB; ++j) {
+        if (copies_b) CpAsync4(SharedAddress(scales.b + j * 32 + lane), of_b[j]);
+        of_b[j] += b_stride;
       }
       shared.ring.full[cursor.stage].ArriveAfterCpAsync();
-      ++own.k_tiles;
-      of_a += a.depth_stride;
-      of_b += b.depth_stride;
     }
   });
   CpAsyncCommit();

@@ -159,7 +159,7 @@ class ScaledConsumer : Consumer<Shape> {
 
   Sum sums_[kSums];
   float row_scales_[2] = {};  // Of int8.
-  ScaleCursor scale_cursor_;
+  ScaleCursor<Shape> scale_cursor_;
   uint32_t columns_parity_ = 0;
 };
 
