@@ -112,16 +112,16 @@ class Planner {
     return std::max(4 * plan.tile_columns + 64, 2 * (kTileRows + plan.tile_columns));
   }
 
-  // This and the next are fitted to fp8 on an H200, at 65 to 4096 rows of nine weights. There the
-  // chosen plan takes on average 1% longer than the best.
+  // This and the next are fitted to fp8 on an H100, at 65 to 512 rows of nine weights. There the
+  // chosen plan takes at most 5% longer than the best.
   static double TileNanoseconds(const Plan& plan) {
     const double columns = plan.tile_columns;
-    const double k_tile = std::max(240.0, 100 + 2.4 * columns) + 0.1 * columns / plan.cluster.tiles;
+    const double k_tile = 100 + 2.4 * columns + 0.1 * columns / plan.cluster.tiles;
     return plan.k_tiles * k_tile + 4 * columns;
   }
 
   static double ClusterNanoseconds(const Plan& plan) {
-    if (plan.cluster.splits > 1) return 700 + 7 * plan.tile_columns * plan.cluster.splits;
+    if (plan.cluster.splits > 1) return 700 + 11 * plan.tile_columns * plan.cluster.splits;
     return plan.cluster.multicasts() ? 100 : 0;
   }
 
