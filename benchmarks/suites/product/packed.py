@@ -4,7 +4,7 @@ import functools
 import importlib
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -33,7 +33,6 @@ def random_packed(bench: Bench, format: str, n: int, k: int) -> Tensor:
         return torch.randint(low, high, shape, dtype=torch.uint8, device=bench.device)
 
     pack = functools.partial(functional.pack_weight, format=format, k=k)
-    packed: Tensor
     if format == "mxfp4":
         packed = pack(draw(0, 256, n, k // 2), draw(118, 122, n, k // 32), source="plain")
     elif format == "nvfp4":
@@ -46,12 +45,12 @@ def random_packed(bench: Bench, format: str, n: int, k: int) -> Tensor:
         packed = pack(blocks.flatten(1), source="gguf")
     else:
         packed = functional.quantize_weight(bench.randn(n, k) / 64, format)
-    return packed
+    return cast(Tensor, packed)
 
 
 def gptq_words(codes: Tensor) -> Tensor:
     shifts = torch.arange(0, 32, 4, device=codes.device)
-    return (codes.unflatten(1, (-1, 8)).long() << shifts).sum(-1).int().T.contiguous()
+    return (codes.view(len(codes), -1, 8).long() << shifts).sum(-1).int().T.contiguous()
 
 
 def torch_peer(codes: Tensor, scales: Tensor) -> Peer:

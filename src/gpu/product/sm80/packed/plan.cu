@@ -124,10 +124,12 @@ class Planner {
            (parts - 1) * CeilDiv(strip_tiles_, parts) < strip_tiles_;
   }
 
-  // As many as there is room for, or 0 if there is none.
+  // As many as there is room for, or 0 if there is none. Deeper steps than these are slower.
   int DepthWarps(const Tiling& tiling) const {
+    const int rows = RowWarps(tiling);
     const int sum_bytes = is_hopper_ ? 0 : tiling.tokens * (tiling.strips * kTileRows + 4) * 4;
-    return std::min({8, MostWarps(UsesWgmma(tiling.tokens), tiling.tokens) / RowWarps(tiling),
+    return std::min({is_hopper_ && rows > 1 ? 4 : 8,
+                     MostWarps(UsesWgmma(tiling.tokens), tiling.tokens) / rows,
                      room_bytes_ / std::max(kLeastStages * ColumnBytes(tiling), sum_bytes),
                      CeilDiv(strip_tiles_, tiling.parts)});
   }
@@ -147,32 +149,36 @@ class Planner {
     return waves * (steps * step + costs.panel + costs.sum * sums * tiling.depth_warps + split);
   }
 
-  // The constants come from sweeps on an H100.
-  void SizeRing(Plan& plan) const {
+  // The constants come from sweeps on an H100, of single products and of a model's step.
+  int Stages(const Plan& plan, int step_bytes, bool has_more_panels) const {
+    if (!is_hopper_) return kLeastStages;
+    const int most = std::min(room_bytes_ / plan.stage_bytes, kMaxStages);
     // With few tokens, asking for more weights at once delays the first ones, and costs up to 10%.
-    const int ring_weight_bytes =
-        plan.uses_wgmma ? room_bytes_ : (plan.tokens == 8 ? 110 : 120) << 10;
+    const int wanted = plan.uses_wgmma ? most
+                       : plan.tokens == 8 && !has_more_panels
+                           ? std::max(CeilDiv(64 << 10, step_bytes), 2)
+                           : std::max((120 << 10) / step_bytes, kLeastStages);
+    return std::min(wanted, std::max(most, kLeastStages));
+  }
+
+  void SizeRing(Plan& plan) const {
+    const int tile_bytes = plan.strips * args_.b.format.tile_bytes;
+    const int step_bytes = plan.depth_warps * tile_bytes;
+    const bool has_more_panels = plan.clusters < plan.panels * plan.token_tiles;
+    plan.stages = Stages(plan, step_bytes, has_more_panels);
+
+    // More would only delay the first stage.
+    const bool is_long = plan.part_tiles > (192 << 10) / tile_bytes;
+    const int prefetched_kib = plan.tokens > 16 ? 16 : plan.tokens == 8 && is_long ? 64 : 32;
+    plan.prefetched_steps = CeilDiv(prefetched_kib << 10, step_bytes);
+    plan.closing_steps = (32 << 10) / step_bytes;
+
     // If two blocks fit a multiprocessor, the next product's crowd onto those that come free first.
     // That costs a model's step 15%.
-    const int least_ring_bytes = std::min(116 << 10, room_bytes_);
-    // Half as much suits a short product, and more would only delay the first stage.
-    const bool is_long = plan.strips * plan.part_tiles * args_.b.format.tile_bytes > (128 << 10);
-    const int prefetched_bytes = (plan.tokens > 16              ? 16
-                                  : plan.tokens == 8 && is_long ? 64
-                                                                : 32)
-                                 << 10;
-    constexpr int kClosingBytes = 64 << 10;
-
-    const int step_bytes = plan.strips * plan.depth_warps * args_.b.format.tile_bytes;
-    const int most_stages = is_hopper_ ? std::min(room_bytes_ / plan.stage_bytes, kMaxStages) : 0;
-    plan.stages = std::max(kLeastStages, std::min(ring_weight_bytes / step_bytes, most_stages));
-    plan.prefetched_steps = CeilDiv(prefetched_bytes, step_bytes);
-    plan.closing_steps = kClosingBytes / step_bytes;
-
+    const int ring_bytes =
+        std::max(plan.stages * plan.stage_bytes, std::min(116 << 10, room_bytes_));
     // While a block has more panels to come, its sums have only one stage to pass through.
-    const int ring_bytes = std::max(plan.stages * plan.stage_bytes, least_ring_bytes);
-    const int buffer_bytes =
-        plan.clusters < plan.panels * plan.token_tiles ? plan.stage_bytes : ring_bytes;
+    const int buffer_bytes = has_more_panels ? plan.stage_bytes : ring_bytes;
     const int token_bytes = plan.depth_warps * plan.sum_stride() * static_cast<int>(sizeof(float));
     plan.pass_tokens =
         plan.uses_wgmma ? std::min(plan.tokens, buffer_bytes / token_bytes / 8 * 8) : plan.tokens;

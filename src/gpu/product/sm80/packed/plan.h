@@ -21,7 +21,7 @@ inline constexpr int kInputRowBytes = 128;
 inline constexpr int kInputRowsPerTile = 2;
 inline constexpr int kStageAlignment = 8 * kInputRowBytes;
 
-inline constexpr int kLeastStages = 3;
+inline constexpr int kLeastStages = 3;  // That there must be room for. Ampere uses just these.
 inline constexpr int kMaxStages = 8;
 inline constexpr int kMaxStrips = 16;
 

@@ -120,19 +120,32 @@ __global__ void __launch_bounds__(Sums::kMostThreads, 1)
   __shared__ Barriers barriers;
   const Plan& plan = problem.plan;
   const int warp = UniformWarpIndex();
-  if (threadIdx.x < kMaxStages) {
-    barriers.full[threadIdx.x].Init(1);
-    barriers.empty[threadIdx.x].Init(plan.warps());
-    FenceMbarrierInit();
-  }
-  __syncthreads();
-
+  // The first loads are a good part of a short product, so the producer waits for nobody.
+  constexpr int kBarriersReady = 2;
+  const int threads = (plan.warps() + 1) * kWarpSize;
   if (warp >= plan.warps()) {
     if constexpr (Sums::kUsesWgmma) SetMaxNRegDec<Sums::kProducerRegisters>();
+    if (warp > plan.warps()) return;
+    if (ElectOne()) {
+      PrefetchTensorMap(input);
+#pragma unroll
+      for (int stage = 0; stage < kMaxStages; ++stage) {
+        barriers.full[stage].Init(1);
+        barriers.empty[stage].Init(plan.warps());
+      }
+      FenceMbarrierInit();
+    }
+    __syncwarp();
+    BarArrive(kBarriersReady, threads);
     // The other lanes must exit. If they run on, they overwrite the producer's uniform registers.
-    if (warp == plan.warps() && ElectOne()) Produce(problem, input, barriers);
+    if (ElectOne()) Produce(problem, input, barriers);
   } else {
+    if (warp == 0 && !problem.args.groups.is_ragged && ElectOne()) {
+      PrefetchFirstSteps(problem, input);
+    }
+    __syncwarp();
     if constexpr (Sums::kUsesWgmma) SetMaxNRegInc<Sums::kRegisters>();
+    BarSync(kBarriersReady, threads);
     Consume<T, Sums>(problem, *Kept(&barriers));
   }
 }

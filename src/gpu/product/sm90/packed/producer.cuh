@@ -1,6 +1,7 @@
 #pragma once
 
-// The thread of Hopper's packed product that fills the ring.
+// What brings the weights and the input of Hopper's packed product: one thread prefetches the first
+// of them, and another fills the ring.
 
 #include <cstdint>
 
@@ -56,8 +57,6 @@ __device__ __forceinline__ void Produce(const Problem& problem, const CUtensorMa
   const int works = plan.panels * plan.token_tiles;
   const CachePolicy policy =
       plan.token_tiles == 1 ? CachePolicy::kEvictFirst : CachePolicy::kEvictNormal;
-  PrefetchTensorMap(input);
-  if (!problem.args.groups.is_ragged) PrefetchFirstSteps(problem, input);
   RingCursor cursor;
   for (int index = HardwareCluster::Index(); index < works; index += plan.clusters) {
     if (problem.args.groups.is_ragged) WaitForPreviousKernel();
