@@ -16,6 +16,8 @@ _LEAST_CALLS = 8
 def time_on_gpu(calls: Sequence[Call], seconds: float) -> float:
     """Microseconds per call, from the median replay of one graph of all the calls."""
     calls = list(calls) * -(-_LEAST_CALLS // len(calls))
+    if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[0]:
+        torch.cuda.empty_cache()  # A capture cannot free what dead graphs have left.
     calls[0]()
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())

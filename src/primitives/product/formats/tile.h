@@ -6,6 +6,7 @@
 //
 // So a kernel reads a strip as one run of bytes, and finds everything that a tile needs inside it.
 
+#include <algorithm>
 #include <cstdint>
 
 #include "core/float_formats.h"
@@ -20,7 +21,7 @@ inline constexpr int kTileColumns = 128;
 template <int kBits>
 struct CodePlane {
   // A lane's words are adjacent in vectors of this many, so that it loads up to 16 bytes at once.
-  static constexpr int kVectorWords = kBits == 8 ? 4 : kBits;
+  static constexpr int kVectorWords = std::min(kBits, 4);
   static constexpr std::uint32_t kMask = (1U << kBits) - 1;
 
   // Where word `word` of `lane` is, out of its `2 * kBits`.

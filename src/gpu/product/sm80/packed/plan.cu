@@ -153,10 +153,11 @@ class Planner {
   int Stages(const Plan& plan, int step_bytes, bool has_more_panels) const {
     if (!is_hopper_) return kLeastStages;
     const int most = std::min(room_bytes_ / plan.stage_bytes, kMaxStages);
+    const bool has_bytes = args_.b.format.tile_bytes >= kTileRows * kTileColumns;
     // With few tokens, asking for more weights at once delays the first ones, and costs up to 10%.
     const int wanted = plan.uses_wgmma ? most
                        : plan.tokens == 8 && !has_more_panels
-                           ? std::max(CeilDiv(64 << 10, step_bytes), 2)
+                           ? std::max(CeilDiv(64 << 10, step_bytes), has_bytes ? 2 : 3)
                            : std::max((120 << 10) / step_bytes, kLeastStages);
     return std::min(wanted, std::max(most, kLeastStages));
   }

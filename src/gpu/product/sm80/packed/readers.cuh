@@ -87,7 +87,7 @@ class IntegerReader : public Integers<T, kBits == 4> {
 
  private:
   static constexpr bool kHasTwoPlanes = kBits % 4 != 0;
-  static constexpr int kLowBits = kHasTwoPlanes ? 4 : kBits;
+  static constexpr int kLowBits = kBits == 8 ? 8 : 4;
   PlaneReader<kLowBits> low_;
   PlaneReader<kHasTwoPlanes ? kBits - 4 : 1> high_;
 };
