@@ -57,11 +57,6 @@ __device__ __forceinline__ void StoreSums(const Problem& problem, int tokens, Wa
   }
 }
 
-__device__ __forceinline__ void Release(Mbarrier& empty) {
-  __syncwarp();
-  if (Lane() == 0) empty.Arrive();
-}
-
 template <typename T, typename Sums>
 __device__ __forceinline__ void Consume(const Problem& problem, Barriers& barriers) {
   __shared__ RowTerms<T> terms;
@@ -97,7 +92,7 @@ __device__ __forceinline__ void Consume(const Problem& problem, Barriers& barrie
         if (warp.depth < left) {
           sums.template Add<Decoder>(ring + cursor.stage * plan.stage_bytes);
         }
-        if (left > plan.depth_warps) Release(barriers.empty[cursor.stage]);
+        if (left > plan.depth_warps) barriers.empty[cursor.stage].Arrive();
       }
     });
 
@@ -109,7 +104,7 @@ __device__ __forceinline__ void Consume(const Problem& problem, Barriers& barrie
               reinterpret_cast<float*>(buffer));
     if (index + plan.clusters >= works) break;
     FenceProxyAsync();
-    Release(barriers.empty[last_stage]);
+    barriers.empty[last_stage].Arrive();
   }
 }
 
@@ -131,7 +126,8 @@ __global__ void __launch_bounds__(Sums::kMostThreads, 1)
 #pragma unroll
       for (int stage = 0; stage < kMaxStages; ++stage) {
         barriers.full[stage].Init(1);
-        barriers.empty[stage].Init(plan.warps());
+        // Each thread arrives itself, which is the only order that racecheck sees.
+        barriers.empty[stage].Init(plan.warps() * kWarpSize);
       }
       FenceMbarrierInit();
     }
