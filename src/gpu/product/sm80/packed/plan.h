@@ -11,6 +11,7 @@
 
 #include "core/context.h"
 #include "core/strided.h"
+#include "gpu/base/device.h"
 #include "primitives/product/formats/tile.h"
 #include "primitives/product/product.h"
 
@@ -28,7 +29,8 @@ inline constexpr int kMaxStrips = 16;
 // The most tokens of a block on Ampere, and on Hopper with `mma.sync` and with `wgmma`.
 inline constexpr int kMostAmpereTokens = 64;
 inline constexpr int kMostMmaTokens = 16;
-inline constexpr int kMostWgmmaTokens = 256;
+// CUDA 12.4's assembler never finishes the wider kernels.
+inline constexpr int kMostWgmmaTokens = CUDART_VERSION >= 12060 ? 256 : 64;
 
 // A warp has one strip with `wgmma`, and this many with `mma.sync`. Three or four were no faster.
 inline constexpr int kMmaStrips = 2;
