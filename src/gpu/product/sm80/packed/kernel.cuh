@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(Sums::kMostWarps* kWarpSize, 1)
 
   float deficit = 1;
   VisitDecoder<T>(args.b.format, [&](auto decoder) {
-    using Decoder = typename decltype(decoder)::Type;
+    using Decoder = TypeOf<decltype(decoder)>;
     constexpr int kStages = kLeastStages;
     deficit = Decoder::kDeficit;
     int free = 0;  // In bytes.

@@ -205,12 +205,9 @@ bool SuitsPackedProduct(const Product::Args& args) {
   const auto input = reinterpret_cast<std::uintptr_t>(args.a.data) / 2;
   const bool is_aligned = (input | args.k | args.a.row_stride) % 8 == 0 &&
                           (!epilogue.is_gated || args.OutColumns() % kTileRows == 0);
-  const bool adds_plainly =
-      epilogue.alpha == 1 &&
-      (epilogue.addend.data == nullptr || (epilogue.beta == 1 && epilogue.addend.row_stride == 0));
   // Tokens and works are counted in 32 bits.
   const std::int64_t works = INT32_MAX / 8 / CeilDiv(format.n, kTileRows);
-  return has_even_groups && is_aligned && adds_plainly &&
+  return has_even_groups && is_aligned && HasAtMostBias(epilogue) &&
          args.groups.CountTiles(args.m, 8) <= works;
 }
 

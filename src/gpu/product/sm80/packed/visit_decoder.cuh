@@ -4,8 +4,8 @@
 
 #include <type_traits>
 
-#include "gpu/base/launch.h"
 #include "gpu/product/sm80/packed/decoders.cuh"
+#include "primitives/product/formats/layouts.h"
 
 namespace infini::ops::gpu::packed {
 
@@ -22,18 +22,18 @@ __device__ __forceinline__ void VisitIntegerDecoder(const PackedFormat& format, 
   using OfGguf =
       std::conditional_t<kIsHalf<T>, IntegerDecoder<T, kBits, true>, SymmetricBlockDecoder<kBits>>;
   if constexpr (kBits == 5) {
-    body(Exactly<OfGguf>());
+    body(TypeTag<OfGguf>());
   } else if (format.scale_slots == 1) {
-    body(Exactly<IntegerDecoder<T, kBits, false>>());
+    body(TypeTag<IntegerDecoder<T, kBits, false>>());
   } else if (!kIsHalf<T> && format.is_gguf) {
-    body(Exactly<OfGguf>());
+    body(TypeTag<OfGguf>());
   } else {
-    body(Exactly<IntegerDecoder<T, kBits, true>>());
+    body(TypeTag<IntegerDecoder<T, kBits, true>>());
   }
 }
 
-// Calls `body` with an `Exactly` of the format's decoder. A kernel does so around its loop over the
-// sum: a kernel for each format would take three times as long to compile.
+// Calls `body` with the `TypeTag` of the format's decoder. A kernel does so around its loop over
+// the sum: a kernel for each format would take three times as long to compile.
 template <typename T, typename Body>
 __device__ __forceinline__ void VisitDecoder(const PackedFormat& format, const Body& body) {
   switch (format.layout) {
@@ -44,27 +44,27 @@ __device__ __forceinline__ void VisitDecoder(const PackedFormat& format, const B
     case PackedLayout::kInt8:
       return VisitIntegerDecoder<T, 8>(format, body);
     case PackedLayout::kQ4K:
-      return body(Exactly<KQuantDecoder<T, 4>>());
+      return body(TypeTag<KQuantDecoder<T, 4>>());
     case PackedLayout::kMxFp4:
-      return body(Exactly<MxFp4Decoder<T>>());
+      return body(TypeTag<MxFp4Decoder<T>>());
     case PackedLayout::kNvFp4:
-      return body(Exactly<NvFp4Decoder<T>>());
+      return body(TypeTag<NvFp4Decoder<T>>());
     case PackedLayout::kFp8:
-      return body(Exactly<Fp8Decoder<T>>());
+      return body(TypeTag<Fp8Decoder<T>>());
     case PackedLayout::kAffine4:
-      return body(Exactly<AffineDecoder<T, 4>>());
+      return body(TypeTag<AffineDecoder<T, 4>>());
     case PackedLayout::kAffine5:
-      return body(Exactly<AffineDecoder<T, 5>>());
+      return body(TypeTag<AffineDecoder<T, 5>>());
     case PackedLayout::kQ5K:
-      return body(Exactly<KQuantDecoder<T, 5>>());
+      return body(TypeTag<KQuantDecoder<T, 5>>());
     case PackedLayout::kQ6K:
-      return body(Exactly<Q6KDecoder<T>>());
+      return body(TypeTag<Q6KDecoder<T>>());
     case PackedLayout::kIq4Nl:
-      return body(Exactly<NonLinearDecoder<T, Iq4NlTile>>());
+      return body(TypeTag<NonLinearDecoder<T, Iq4NlTile>>());
     case PackedLayout::kIq4Xs:
-      return body(Exactly<NonLinearDecoder<T, Iq4XsTile>>());
+      return body(TypeTag<NonLinearDecoder<T, Iq4XsTile>>());
     case PackedLayout::kFp8Blocks:
-      return body(Exactly<Fp8BlockDecoder<T>>());
+      return body(TypeTag<Fp8BlockDecoder<T>>());
   }
 }
 

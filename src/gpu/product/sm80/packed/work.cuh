@@ -34,7 +34,7 @@ inline Problem ProblemOf(const Context& context, const Product::Args& args, cons
       out.column_stride == 1 &&
       (reinterpret_cast<uintptr_t>(out.data) / 2 | out.row_stride | args.OutColumns()) % 4 == 0;
   const bool has_row_scales =
-      format.layout == PackedLayout::kNvFp4 || format.layout == PackedLayout::kFp8;
+      VisitTile(format.layout, [](auto tile) { return kHasRowScales<TypeOf<decltype(tile)>>; });
   return {args,
           plan,
           GroupGuard(context),

@@ -9,6 +9,7 @@
 
 #include "gpu/product/sm80/packed/mma_sums.cuh"
 #include "gpu/product/sm80/packed/output.cuh"
+#include "gpu/product/sm90/cluster_sums.cuh"
 #include "gpu/product/sm90/packed/producer.cuh"
 #include "gpu/product/sm90/packed/wgmma_sums.cuh"
 
@@ -47,8 +48,7 @@ __device__ __forceinline__ void StoreSums(const Problem& problem, int tokens, Wa
         }
         return total;
       });
-      HardwareCluster::Arrive();
-      HardwareCluster::Wait();
+      LeaveCluster();
     }
     // The few tokens of `mma.sync` take one pass.
     if (!Sums::kUsesWgmma || end == tokens) break;
@@ -84,7 +84,7 @@ __device__ __forceinline__ void Consume(const Problem& problem, Barriers& barrie
     // The sums will pass through the last stage, so it is not released yet.
     float deficit = 1;
     VisitDecoder<T>(args.b.format, [&](auto decoder) {
-      using Decoder = typename decltype(decoder)::Type;
+      using Decoder = TypeOf<decltype(decoder)>;
       deficit = Decoder::kDeficit;
 #pragma unroll 1
       for (int left = tiles; left > 0; left -= plan.depth_warps, cursor.Advance(plan.stages)) {
