@@ -94,6 +94,11 @@ GPU_CASES = [
     Case([32768]),
     Case([4096] * 16),
     Case([2048] * 128),
+    Case([256] * 256),
+    Case([128] * 512),
+    Case([512] * 128, kv_heads=4),
+    Case([256] * 256, kv_heads=4),
+    Case([208] * 300, heads=16, kv_heads=2),
     # The same number of keys, spread evenly and not.
     Case([1024] * 64),
     Case([49408] + [256] * 63),

@@ -1,4 +1,4 @@
-"""Dense prefill beside PyTorch's kernels, and ragged and paged prefill beside our own dense."""
+"""Dense prefill beside PyTorch's kernels and FlashAttention-3; other layouts beside our dense."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from benchmarks import flash_attention_3
 from benchmarks.bench import OURS, Bench, cost_of
 from infini import ops
 from infini.ops import _core
@@ -37,13 +38,16 @@ class Case:
     def batch(self) -> int:
         return self.tokens // self.length
 
+    def offsets(self, device: torch.device | str) -> Tensor:
+        return torch.arange(0, self.tokens + 1, self.length, dtype=torch.int32, device=device)
+
     def by_head(self, x: Tensor) -> Tensor:
         """`[token, head, dim]` as `[batch, head, token, dim]`."""
         return x.view(self.batch, self.length, -1, self.dim).transpose(1, 2)
 
 
 def ours(case: Case, table: Tensor, mask: Tensor | None) -> Callable[..., None]:
-    offsets = torch.arange(0, case.tokens + 1, case.length, dtype=torch.int32, device=table.device)
+    offsets = case.offsets(table.device)
     lengths = offsets, offsets, case.length, case.length
 
     def dense(*tensors: Tensor) -> None:
@@ -66,11 +70,20 @@ def ours(case: Case, table: Tensor, mask: Tensor | None) -> Callable[..., None]:
 def peer(backend: SDPBackend, case: Case, mask: Tensor | None) -> Callable[..., Tensor]:
     def call(*tensors: Tensor) -> Tensor:
         q, k, v = map(case.by_head, tensors[:3])
-        causal = case.causal and mask is None
+        causal, grouped = case.causal and mask is None, case.kv_heads < case.heads
         with sdpa_kernel(backend):
-            return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True)
+            return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
 
     return call
+
+
+def packed_peer(case: Case, device: str) -> Callable[..., object]:
+    offsets = case.offsets(device)
+    lengths = {"max_seqlen_q": case.length, "max_seqlen_k": case.length}
+    call = flash_attention_3.packed(
+        cu_seqlens_q=offsets, cu_seqlens_k=offsets, causal=case.causal, **lengths
+    )
+    return lambda q, k, v, out: call(q, k, v, out=out)
 
 
 def check_last_head(case: Case, table: Tensor, *tensors: Tensor) -> None:
@@ -105,17 +118,24 @@ def compare(bench: Bench, case: Case) -> None:
     on_hopper_path = bench.device == "cuda" and case.level is None
     if case.layout in ("ragged", "paged"):
         contenders["own dense"] = ours(dataclasses.replace(case, layout="dense"), table, mask)
+    elif bench.device == "cuda" and case.dtype == torch.float32:
+        contenders["torch"] = peer(SDPBackend.EFFICIENT_ATTENTION, case, mask)
     else:
         if on_hopper_path:
             contenders["cudnn"] = peer(SDPBackend.CUDNN_ATTENTION, case, mask)
+        if on_hopper_path and mask is None and bench.has_vllm:
+            contenders["fa3"] = packed_peer(case, bench.device)
         if mask is None and not (on_hopper_path and bench.quick):
             contenders["flash"] = peer(SDPBackend.FLASH_ATTENTION, case, mask)
-    ends = torch.arange(0, case.tokens + 1, case.length)
+    ends = case.offsets("cpu")
     options = {"cu_seqlens_q": ends, "cu_seqlens_k": ends, "causal": case.causal}
     cost = cost_of("flash_attn_varlen_func", "q", "k", "v", "out", **options)
     _core.force_level(bench.device, case.level)
     try:
-        bench.compare("prefill_attention", str(case), make_inputs, contenders, check, cost)
+        heats = bench.device == "cuda" and case in HEADLINE and not bench.quick
+        bench.compare(
+            "prefill_attention", str(case), make_inputs, contenders, check, cost, heats=heats
+        )
     finally:
         _core.force_level(bench.device, None)
 
@@ -146,6 +166,12 @@ GPU_CASES = [
     Case(3008, heads=28, kv_heads=4, tokens=3 * 3008, dtype=torch.float16),
     Case(3008, 96, kv_heads=32, tokens=3 * 3008),
     Case(2048, tokens=4096, layout="masked"),
+    Case(512, 64, False, 12, 12, tokens=4096, dtype=torch.float32),
+    Case(512, 64, True, 12, 12, tokens=4096, dtype=torch.float32, layout="masked"),
+    Case(1504, 64, False, 20, 20, tokens=1504, dtype=torch.float32),
+    Case(128, 32, False, 12, 12, tokens=8192, dtype=torch.float32),
+    Case(2048, kv_heads=32, tokens=2048, dtype=torch.float32),
+    Case(1024, 256, heads=8, tokens=2048, dtype=torch.float32),
 ]
 CPU_CASES = [Case(1024, tokens=1024, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
 
