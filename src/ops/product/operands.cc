@@ -7,13 +7,6 @@ namespace {
 
 constexpr std::int64_t kScaleBlock = FactorScales::kBlock;
 
-// A stride that is never used becomes 0, which repeats the one element.
-std::int64_t UsedStride(const Tensor& tensor, Tensor::Index dim) {
-  return tensor.size(dim) > 1 ? tensor.stride(dim) : 0;
-}
-
-bool IsOneOr(std::int64_t size, std::int64_t other) { return size == 1 || size == other; }
-
 }  // namespace
 
 MatrixView ViewOf(const Tensor& matrices) {
@@ -86,24 +79,25 @@ FactorScales ScalesOfB(const Tensor& scale_b, const Tensor& b) {
   return scales;
 }
 
-PackedMatrices PackedMatricesOf(const Tensor& packed, std::string_view format, std::int64_t k) {
-  RequireDataType("packed", packed, {DataType::kUInt8});
-  Require(packed.ndim() == 2 || packed.ndim() == 3,
-          "packed must have shape [N, row_size] or [E, N, row_size], got ", packed.shape());
+PackedMatrices PackedMatricesOf(const Tensor& packed, std::string_view format, std::int64_t k,
+                                std::string_view name) {
+  RequireDataType(name, packed, {DataType::kUInt8});
+  Require(packed.ndim() == 2 || packed.ndim() == 3, name,
+          " must have shape [N, row_size] or [E, N, row_size], got ", packed.shape());
   const std::int64_t n = Dim(packed, -2);
   const PackedMatrices matrices{.data = packed.data(),
                                 .count = packed.ndim() == 3 ? Dim(packed, 0) : 1,
                                 .stride_bytes = ViewOf(packed).group_stride,
                                 .format = FormatNamed(format, n, k, packed.device().type())};
   const std::int64_t row_size = RowSizeOf(matrices.format);
-  Require(Dim(packed, -1) == row_size, "packed must have rows of ", row_size, " bytes for a [", n,
+  Require(Dim(packed, -1) == row_size, name, " must have rows of ", row_size, " bytes for a [", n,
           ", ", k, "] weight in format \"", format, "\", got ", packed.shape());
   if (matrices.count == 0) return matrices;
-  Require(packed.stride(-1) == 1 && (n == 1 || packed.stride(-2) == row_size),
-          "packed must be contiguous in its last two dimensions, got strides ", packed.strides());
+  Require(packed.stride(-1) == 1 && (n == 1 || packed.stride(-2) == row_size), name,
+          " must be contiguous in its last two dimensions, got strides ", packed.strides());
   const auto address = reinterpret_cast<std::uintptr_t>(packed.data());
   Require((address | static_cast<std::uintptr_t>(matrices.stride_bytes)) % kPackedAlignment == 0,
-          "packed must have each matrix at a multiple of ", kPackedAlignment,
+          name, " must have each matrix at a multiple of ", kPackedAlignment,
           " bytes, got address ", address, " and strides ", packed.strides());
   return matrices;
 }

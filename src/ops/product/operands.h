@@ -11,6 +11,13 @@
 
 namespace infini::ops {
 
+// A stride that is never used becomes 0, which repeats the one element.
+inline std::int64_t UsedStride(const Tensor& tensor, Tensor::Index dim) {
+  return tensor.size(dim) > 1 ? tensor.stride(dim) : 0;
+}
+
+inline bool IsOneOr(std::int64_t size, std::int64_t other) { return size == 1 || size == other; }
+
 // Of a tensor `[rows, columns]` or `[groups, rows, columns]`.
 MatrixView ViewOf(const Tensor& matrices);
 ProductFactor FactorOf(const Tensor& matrices);
@@ -25,7 +32,8 @@ Groups RaggedGroups(const Tensor& offs, std::int64_t count);
 FactorScales ScalesOfA(const Tensor& scale_a, const Tensor& a);
 FactorScales ScalesOfB(const Tensor& scale_b, const Tensor& b);
 
-// Checks `packed` as weights of depth `k` in `format`.
-PackedMatrices PackedMatricesOf(const Tensor& packed, std::string_view format, std::int64_t k);
+// Checks `packed`, the argument `name`, as weights of depth `k` in `format`.
+PackedMatrices PackedMatricesOf(const Tensor& packed, std::string_view format, std::int64_t k,
+                                std::string_view name = "packed");
 
 }  // namespace infini::ops

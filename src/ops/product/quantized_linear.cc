@@ -43,12 +43,12 @@ void QuantizedLinear::Check(const Args& args) {
                packed);
 }
 
-// No kernel takes up the offer of `quantize_input`.
 void QuantizedLinear::Lower(const Context& context, const Args& args) {
   const PackedMatrices weights = PackedMatricesOf(args.packed, args.format, Dim(args.input, -1));
   Product::Args product;
   product.n = weights.format.n;
   product.b = {{weights.data, weights.stride_bytes, 0, 0}, DataType::kUInt8, {}, weights.format};
+  product.may_quantize_input = args.quantize_input;
   product.epilogue = BiasEpilogue(args.bias);
   if (const std::optional<Gate> gate = GateOf(args)) {
     product.epilogue.is_gated = true;

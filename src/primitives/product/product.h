@@ -18,6 +18,7 @@ struct Epilogue {
   float alpha = 1;
   float beta = 0;
   MatrixView addend;  // [m, n]. Null exactly when `beta` is 0. A bias has `row_stride` 0.
+  bool has_float32_addend = false;  // Though the product's `dtype` is not fp32.
   bool is_gated = false;
   Gate gate;
 };
@@ -46,6 +47,7 @@ struct Product {
     kInterleavedGate,
     kFloat32Output,
     kPermutedColumns,  // Of packed weights: see `PackedFormat::is_permuted`.
+    kFloat32Addend,
   };
 
   struct Args {
@@ -59,9 +61,14 @@ struct Product {
     Groups groups;
     ProductFactor a;  // [m, k]
     ProductFactor b;  // [k, n]. A weight `[n, k]` has `row_stride` 1 and `column_stride` k.
+    // With packed weights, `a` may be rounded to int8, with a scale for at most 256 values.
+    bool may_quantize_input = false;
 
     INFINI_OPS_HOST_DEVICE int64_t OutColumns() const { return epilogue.is_gated ? n / 2 : n; }
     DataType OutDataType() const { return has_float32_output ? DataType::kFloat32 : dtype; }
+    INFINI_OPS_HOST_DEVICE DataType AddendDataType() const {
+      return epilogue.has_float32_addend ? DataType::kFloat32 : dtype;
+    }
 
     // Column `j` of a gated `out` is made of columns `j * GateStep()` and that plus `UpOffset()`.
     int64_t GateStep() const { return epilogue.gate.is_interleaved ? 2 : 1; }
@@ -80,6 +87,7 @@ inline Features FeaturesOf(const Product::Args& args) {
   using Feature = Product::Feature;
   const Epilogue& epilogue = args.epilogue;
   return Features(args.a.dtype)
+      .AddIf(args.dtype == DataType::kFloat32, args.dtype)
       .AddIf(static_cast<bool>(args.b.format), args.b.format.layout)
       .AddIf(args.b.format.is_permuted, Feature::kPermutedColumns)
       .AddIf(!args.groups.is_ragged && args.groups.count > 1, Feature::kBatch)
@@ -87,6 +95,7 @@ inline Features FeaturesOf(const Product::Args& args) {
       .AddIf((args.a.scales.depth_stride | args.b.scales.depth_stride) != 0, Feature::kDepthScales)
       .AddIf(epilogue.is_gated, epilogue.gate.activation)
       .AddIf(epilogue.gate.is_interleaved, Feature::kInterleavedGate)
+      .AddIf(epilogue.has_float32_addend, Feature::kFloat32Addend)
       .AddIf(args.has_float32_output, Feature::kFloat32Output);
 }
 

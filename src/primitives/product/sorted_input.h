@@ -14,6 +14,7 @@ inline constexpr Features kSortedInputFeatures(kFloats, PackedLayout::kInt4, Pac
                                                kTiledGroups, kGateActivations,
                                                Product::Feature::kInterleavedGate,
                                                Product::Feature::kFloat32Output,
+                                               Product::Feature::kFloat32Addend,
                                                Product::Feature::kPermutedColumns);
 
 class SortedInput {

@@ -1,6 +1,7 @@
-"""Routing tokens to experts."""
+"""Routing tokens to experts, and the experts' layer."""
 
 import math
+from collections.abc import Sequence
 
 from infini.ops._frameworks import Array, DType
 from infini.ops.errors import ArgumentError
@@ -62,6 +63,37 @@ def grouped_topk(
         *(routed_scaling_factor, scoring_func),
     )
     return weights, ids
+
+
+def fused_experts(
+    hidden_states: Array,
+    w1: Array,
+    w2: Array,
+    topk_weights: Array,
+    topk_ids: Array,
+    expert_map: Array | None = None,
+    w1_bias: Array | None = None,
+    w2_bias: Array | None = None,
+    w1_scale: Array | None = None,
+    w2_scale: Array | None = None,
+    activation: str = "silu",
+    activation_params: Sequence[float] = (),
+    w1_format: str = "",
+    w2_format: str = "",
+    quantize_input: bool = False,
+) -> Array:
+    """Each token `[D]` through its experts, `w1` `[E, 2 * I, D]` and `w2` `[E, D, I]`, as in vLLM.
+
+    Returns the sum of their outputs, weighted by `topk_weights`.
+    """
+    return compute(
+        "fused_experts",
+        hidden_states,
+        shape_of(hidden_states),
+        *(hidden_states, w1, w2, topk_weights, topk_ids, expert_map),
+        *(w1_bias, w2_bias, w1_scale, w2_scale),
+        *(activation, list(activation_params), w1_format, w2_format, quantize_input),
+    )
 
 
 def moe_sum(input: Array, topk_ids: Array | None = None, expert_map: Array | None = None) -> Array:

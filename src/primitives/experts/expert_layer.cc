@@ -1,0 +1,60 @@
+#include "primitives/experts/expert_layer.h"
+
+#include <algorithm>
+
+#include "core/bad_index.h"
+
+namespace infini::ops {
+namespace {
+
+int64_t SizeOf(DataType dtype) { return static_cast<int64_t>(kDataTypeToSize.at(dtype)); }
+
+void Advance(void*& data, DataType dtype, int64_t elements) {
+  data = static_cast<char*>(data) + elements * SizeOf(dtype);
+}
+
+void RequireOwnTag(std::string_view name, const ProductFactor& weights, int expert) {
+  if (weights.format && !weights.format.IsTagOf(weights.At<const char>(expert, 0, 0))) {
+    Fail(Error::Kind::kBadIndex, DescribeForeignTag(name, expert));
+  }
+}
+
+}  // namespace
+
+int64_t ExpertLayer::Args::MaxSlotBytes() const {
+  constexpr int64_t kIndexBytes = 64;
+  return 3 * (down.n + down.k) * SizeOf(dtype()) + kIndexBytes;
+}
+
+int64_t ExpertLayer::Args::ChunkTokens() const {
+  const int64_t most_slots = std::min(kMaxChunkSlots, kMaxChunkBytes / MaxSlotBytes());
+  const int64_t most_tokens = std::max<int64_t>(1, most_slots / choices.top_k);
+  return CeilDiv(num_tokens, CeilDiv(num_tokens, most_tokens));
+}
+
+ExpertLayer::Args ExpertLayer::Args::Chunk(int64_t first, int64_t count) const {
+  Args chunk = *this;
+  chunk.num_tokens = std::min(count, num_tokens - first);
+  for (MatrixView* rows : {&chunk.input, &chunk.out}) {
+    Advance(rows->data, dtype(), first * rows->row_stride);
+  }
+  for (experts::Table* table : {&chunk.choices.ids, &chunk.choices.weights}) {
+    Advance(table->data, table->dtype, table->Offset(first));
+  }
+  return chunk;
+}
+
+void RequireValidIndices(const ExpertLayer::Args& args) {
+  const auto bad_id = [](int64_t id, int64_t limit) { RequireIndex("topk_ids", id, limit); };
+  const auto bad_mapped = [](int64_t id, int64_t limit) { RequireIndex("expert_map", id, limit); };
+  for (int64_t token = 0; token < args.num_tokens; ++token) {
+    for (int place = 0; place < args.choices.top_k; ++place) {
+      const int expert = args.choices.ExpertAt(token, place, bad_id, bad_mapped);
+      if (expert == experts::Choices::kNoExpert) continue;
+      RequireOwnTag("w1", args.gate_up.b, expert);
+      RequireOwnTag("w2", args.down.b, expert);
+    }
+  }
+}
+
+}  // namespace infini::ops
