@@ -24,6 +24,13 @@ struct Groups {
   DataType end_dtype = DataType::kInt32;
   const void* ends = nullptr;  // On the device.
   int64_t end_stride = 0;
+  // Two hints, which a kernel may ignore. With the first, the ends were written well before the
+  // previous kernel, so a prefetch may go by them. With the second, nobody reads the padding.
+  bool has_early_ends = false;
+  bool may_skip_padding = false;
+  // If given, row `i` of ragged groups is row `sources[i]` of `a` and of its scales. They are on the
+  // device, and all `m` are valid.
+  const int32_t* sources = nullptr;
 
   // Clamped, so that a bad end leads no kernel out of its tensors. Group `count` is the padding.
   INFINI_OPS_HOST_DEVICE int64_t End(int64_t group, int64_t m) const {

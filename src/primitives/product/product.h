@@ -43,6 +43,7 @@ struct Product {
   enum class Feature : std::int8_t {
     kBatch,
     kRaggedGroups,
+    kGatheredRows,  // Through `Groups::sources`.
     kDepthScales,  // A factor's scale changes along the sum, so it cannot wait for the epilogue.
     kInterleavedGate,
     kFloat32Output,
@@ -92,6 +93,7 @@ inline Features FeaturesOf(const Product::Args& args) {
       .AddIf(args.b.format.is_permuted, Feature::kPermutedColumns)
       .AddIf(!args.groups.is_ragged && args.groups.count > 1, Feature::kBatch)
       .AddIf(args.groups.is_ragged, Feature::kRaggedGroups)
+      .AddIf(args.groups.sources != nullptr, Feature::kGatheredRows)
       .AddIf((args.a.scales.depth_stride | args.b.scales.depth_stride) != 0, Feature::kDepthScales)
       .AddIf(epilogue.is_gated, epilogue.gate.activation)
       .AddIf(epilogue.gate.is_interleaved, Feature::kInterleavedGate)
