@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from infini.ops._records.attention.reference import attend
+from infini.ops._records.attention.reference import Scoring
 from tests.support.cases import case_id
 
 
@@ -30,6 +30,8 @@ class Problem:
     layout: str = "contiguous"
     indices: torch.dtype = torch.int32
     sink_dtype: torch.dtype | None = None
+    q_scale: str | None = None  # "tensor" or "head". The queries are then fp8 too.
+    latent: bool = False  # The values are the start of the keys, and share their scale.
 
     def __str__(self):
         lengths = "+".join(map(case_id, self.lengths[:4])) + "..." * (len(self.lengths) > 4)
@@ -57,11 +59,11 @@ class Problem:
             return list(values.to(dtype).split(counts))
 
         # Large queries make a few keys stand out, so that a wrong one shows.
-        return (
-            draw(0, self.heads[0], self.dim, 2, self.dtype),
-            draw(1, self.heads[1], self.dim, 1, self.fp8 or self.dtype),
-            draw(1, self.heads[1], self.out_dim, 1, self.fp8 or self.dtype),
-        )
+        q = draw(0, self.heads[0], self.dim, 2, self.fp8 if self.q_scale else self.dtype)
+        k = draw(1, self.heads[1], self.dim, 1, self.fp8 or self.dtype)
+        if self.latent:
+            return q, k, [keys[..., : self.out_dim] for keys in k]
+        return q, k, draw(1, self.heads[1], self.out_dim, 1, self.fp8 or self.dtype)
 
     @property
     def slopes(self):
@@ -86,18 +88,32 @@ class Problem:
         """One for each KV head for the keys, and one in all for the values."""
         if self.fp8 is None:
             return None, None
+        if self.latent:
+            return (torch.tensor([0.75]),) * 2
         return torch.linspace(0.5, 1.25, self.heads[1]), torch.tensor([1.5])
+
+    @property
+    def scoring(self):
+        k_scale, v_scale = self.fp8_scales
+        count = {None: 0, "tensor": 1, "head": self.heads[1]}[self.q_scale]
+        return Scoring(
+            softmax_scale=self.scale,
+            causal=self.causal,
+            window_size=self.window,
+            softcap=self.softcap,
+            alibi_slopes=self.slopes,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            sinks=self.sinks,
+            q_scale=torch.linspace(0.75, 0.4, count) if count else None,
+        )
 
     def options(self, target):
         """The keywords that both flash operators take."""
-        tensors = {"alibi_slopes": self.slopes, "sinks": self.sinks}
-        tensors["k_scale"], tensors["v_scale"] = self.fp8_scales
-        return {
-            "softmax_scale": self.scale,
-            "causal": self.causal,
-            "window_size": self.window,
-            "softcap": self.softcap,
-            **{name: target.input(x, "strided") for name, x in tensors.items() if x is not None},
+        given = {name: x for name, x in vars(self.scoring).items() if x is not None}
+        return {"softmax_scale": None} | {
+            name: target.input(x, "strided") if torch.is_tensor(x) else x
+            for name, x in given.items()
         }
 
     def offsets(self, which):
@@ -110,21 +126,7 @@ class Problem:
 
     def attend(self, index, q, k, v):
         """The result, `[token, head, dim]`, for these tensors as sequence `index`."""
-        k, v = k.double(), v.double()
-        if self.fp8:
-            k, v = (x * scale[:, None] for x, scale in zip((k, v), self.fp8_scales, strict=True))
-        ahead = torch.arange(len(k)) - (torch.arange(len(q))[:, None] + len(k) - len(q))
-        left, right = (math.inf if size < 0 else size for size in self.window)
-        visible = (ahead >= -left) & (ahead <= (0 if self.causal else right))
-        bias = torch.where(visible, 0.0, -math.inf).double()
-        if self.alibi:
-            slopes = self.slopes.expand(len(self.lengths), -1)[index].double()
-            bias = bias - slopes[:, None, None] * ahead.abs()
-        by_head = (x.transpose(0, 1) for x in (q, k, v))
-        result = attend(
-            *by_head, scale=self.scale, bias=bias, softcap=self.softcap, sinks=self.sinks
-        )
-        return result.map(lambda x: x.transpose(0, 1))
+        return self.scoring.attend(index, q, k, v)
 
     @functools.cached_property
     def expected(self):

@@ -7,7 +7,7 @@ namespace infini::ops {
 /// Attention over sequences of different lengths, as `flash_attn.flash_attn_varlen_func`.
 ///
 /// `q` is `[Tq, H, D]`, `k` `[Tk, G, D]`, `v` `[Tk, G, Dv]` and `out` `[Tq, H, Dv]`, in fp16, bf16
-/// or fp32, with head sizes up to 512. Query head `h` uses KV head `h / (H / G)`. `cu_seqlens_q`
+/// or fp32, with head sizes up to 576. Query head `h` uses KV head `h / (H / G)`. `cu_seqlens_q`
 /// and `cu_seqlens_k` are `[B + 1]` running totals. A sequence with more than `max_seqlen_q`
 /// queries is out of range; `max_seqlen_k` is a hint. With `block_table` `[B, pages]`, `k` and `v`
 /// are `[N, P, G, D]`, and key `j` of sequence `b` is in page `block_table[b, j / P]`.
@@ -21,6 +21,8 @@ namespace infini::ops {
 ///   `[B, H]`, adds `-slope * abs(c - j)`.
 /// - `k` and `v` may be `float8_e4m3fn` or `float8_e5m2`. They are then multiplied by fp32
 ///   `k_scale` and `v_scale`, of 1 or `G` elements, which are otherwise ignored.
+/// - `q` may then have that dtype too, and is multiplied by `q_scale` likewise, which must
+///   otherwise be `None`. `out` is fp16 or bf16, and the softmax weights may be rounded to fp8.
 /// - `sinks`, `[H]` in any float dtype, is one more score for each query of a head, whose value is
 ///   zero. It is not scaled, capped or masked, and -inf means none.
 /// - `seqused_k`, `[B]`, is each sequence's `Lk`. `cu_seqlens_k` then gives only the starts, and a
@@ -29,7 +31,7 @@ namespace infini::ops {
 /// - `softmax_lse`, fp32 `[H, Tq]`, is given exactly when `return_attn_probs` is set. It receives
 ///   the log-sum-exp of the scores, the sink included, or +inf where there are none.
 ///
-/// `dropout_p` must be 0, `s_dmask` empty and `q_scale` `None`. The result is always deterministic.
+/// `dropout_p` must be 0 and `s_dmask` empty. The result is always deterministic.
 struct FlashAttnVarlenFunc : Operator<FlashAttnVarlenFunc> {
   static constexpr std::string_view kSchemas[] = {
       "flash_attn_varlen_func(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, "

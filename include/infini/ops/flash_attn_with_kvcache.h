@@ -18,7 +18,7 @@ namespace infini::ops {
 ///   are left out.
 /// - `k` and `v`, `[B, new, G, D]`, are first written at `cache_seqlens` and count as keys. An fp8
 ///   cache stores them divided by `k_scale` and `v_scale`, saturated. Without them the caches are
-///   only read, so they may be read-only, expanded, or views of each other.
+///   only read, so they may be read-only, expanded, or views of each other. fp8 queries take none.
 /// - `rotary_cos` and `rotary_sin`, `[max_position, R / 2]`, turn the first `R` elements of new key
 ///   `i` at position `cache_seqlens + i`. Query `i` is turned likewise when causal or windowed,
 ///   else at `cache_seqlens`. Pairs are `(2i, 2i + 1)` if `rotary_interleaved`, else

@@ -10,7 +10,7 @@ namespace infini::ops {
 ///
 /// `query` is `[..., H, L, D]`, `key` `[..., G, S, D]`, `value` `[..., G, S, Dv]` and `out`
 /// `[..., H, L, Dv]`, all fp16, bf16 or fp32, at rank 2 and up. The leading dimensions broadcast.
-/// `D` and `Dv` are at most 512, and `scale` defaults to `1 / sqrt(D)`. With `enable_gqa`, query
+/// `D` and `Dv` are at most 576, and `scale` defaults to `1 / sqrt(D)`. With `enable_gqa`, query
 /// head `h` uses KV head `h / (H / G)`.
 ///
 /// `attn_mask` broadcasts to `[..., H, L, S]`. It is bool (true is visible) or a float that is

@@ -27,7 +27,7 @@ class FloatUnit {
   int sum_lines() const { return RoundUp(args_.value_dim, kLanes); }
 
   void PackQuery(const void* row, float* words) const {
-    WidenRow(row, args_.dtype, args_.q.dim_stride, args_.head_dim, words);
+    WidenRow(row, args_.q_dtype, args_.q.dim_stride, args_.head_dim, words);
   }
 
   void LoadTile(const char* const* keys, const char* const* values, int count) const {
@@ -101,7 +101,8 @@ bool AttendInFloats(const Context& /*context*/, const Attention::Args& args) {
 
 INFINI_OPS_CPU_KERNEL(Attention, AttendInFloats,
                       Features(kFloats, kFloat8s, attention::kAddressing, attention::kScoring,
-                               attention::kMasks, attention::kFinishing));
+                               attention::kMasks, attention::kFinishing,
+                               Attention::Feature::kFloat8Queries));
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

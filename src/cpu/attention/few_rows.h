@@ -84,8 +84,8 @@ INFINI_OPS_SIMD_INLINE void FromPairOrder(Vector* pair,
 // Widens a query to the order in which `MultiplyKeys` loads keys.
 inline void LoadQuery(const TaskView& view, int row, bool in_pairs, float* query) {
   const Attention::Args& args = view.args;
-  const char* source = view.RowOf(args.q, args.dtype, row);
-  WidenRow(source, args.dtype, args.q.dim_stride, args.head_dim, query);
+  const char* source = view.RowOf(args.q, args.q_dtype, row);
+  WidenRow(source, args.q_dtype, args.q.dim_stride, args.head_dim, query);
   for (int i = 0; in_pairs && i + 2 * kLanes <= args.head_dim; i += 2 * kLanes) {
     BFloat16 narrow[2 * kLanes];
     Store(narrow, Load(query + i));

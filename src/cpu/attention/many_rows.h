@@ -89,7 +89,7 @@ class ManyRows {
     std::fill_n(block.weight, kVectors, Vector{});
     for (int i = 0; i < kBlockRows; ++i) {
       const int row = RowAt(block, i);
-      unit_.PackQuery(view_.RowOf(view_.args.q, view_.args.dtype, row),
+      unit_.PackQuery(view_.RowOf(view_.args.q, view_.args.q_dtype, row),
                       &staging_[int64_t{i} * words]);
       block.position[i / kLanes][i % kLanes] = view_.Query(row) + view_.sequence.diagonal;
       block.slope[i / kLanes][i % kLanes] = is_plain_ ? 0 : view_.Slope(row);

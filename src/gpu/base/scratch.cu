@@ -1,5 +1,6 @@
 #include "gpu/base/scratch.h"
 
+#include <algorithm>
 #include <cstdint>
 
 #include "core/strided.h"
@@ -13,9 +14,13 @@ constexpr std::size_t kAlignment = 256;
 // Scratch objects nest, so each starts where this thread's live ones end.
 thread_local std::size_t bytes_in_use = 0;
 
-void* FromWorkspace(const Handle& handle, std::size_t bytes) {
+std::size_t FirstFreeByte(const Handle& handle) {
   const auto address = reinterpret_cast<std::uintptr_t>(handle.workspace());
-  const std::size_t offset = RoundUp<std::size_t>(address, kAlignment) - address + bytes_in_use;
+  return RoundUp<std::size_t>(address, kAlignment) - address + bytes_in_use;
+}
+
+void* FromWorkspace(const Handle& handle, std::size_t bytes) {
+  const std::size_t offset = FirstFreeByte(handle);
   Require(offset + bytes <= handle.workspace_size_in_bytes(), "workspace must have at least ",
           offset + bytes, " bytes, got ", handle.workspace_size_in_bytes());
   return static_cast<char*>(handle.workspace()) + offset;
@@ -40,6 +45,12 @@ Scratch::Scratch(const Context& context, std::size_t bytes)
 Scratch::~Scratch() {
   bytes_in_use -= bytes_;
   if (is_pooled_) FreeInStreamOrder(data_, stream_);
+}
+
+std::size_t AvailableScratch(const Context& context) {
+  if (context.handle.workspace() == nullptr) return SIZE_MAX;
+  const std::size_t size = context.handle.workspace_size_in_bytes();
+  return size - std::min(FirstFreeByte(context.handle), size);
 }
 
 ZeroedCounters::ZeroedCounters(const Context& context, std::size_t bytes)

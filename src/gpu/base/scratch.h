@@ -30,6 +30,26 @@ class Scratch {
   bool is_pooled_ = false;
 };
 
+// The most that one more `Scratch` can take: what is left of the workspace, or without one
+// `SIZE_MAX`.
+std::size_t AvailableScratch(const Context& context);
+
+// The largest count up to `wanted` whose `bytes_for(count)` is available, or else 1. The bytes must
+// not fall as the count rises. So a short workspace means fewer splits, and not an error.
+template <typename BytesFor>
+int MostThatFitScratch(const Context& context, int wanted, const BytesFor& bytes_for) {
+  const std::size_t available = AvailableScratch(context);
+  int fits = 1;
+  for (int count = wanted; fits < wanted; count = wanted - (wanted - fits) / 2) {
+    if (static_cast<std::size_t>(bytes_for(count)) <= available) {
+      fits = count;
+    } else {
+      wanted = count - 1;
+    }
+  }
+  return fits;
+}
+
 // Counters that are zero when a call's kernels start, and that they must set back to zero: a
 // captured graph then needs no node to clear them, which would break launch overlap. A call takes
 // all of its counters in one object.

@@ -46,11 +46,8 @@ Attention::Args Describe(const FlashAttnVarlenFunc::Args& args) {
   attention::SetAlibi(lowered, args.alibi_slopes);
   attention::SetSinks(lowered, args.sinks);
   attention::SetFp8Scales(lowered, args.q_scale, args.k_scale, args.v_scale);
-  attention::RequireLse(lowered, args.softmax_lse, "return_attn_probs", args.return_attn_probs,
-                        {args.q.size(1), args.q.size(0)});
-  if (const std::optional<Tensor>& lse = args.softmax_lse) {
-    lowered.lse = {lse->data(), 0, lse->stride(1), lse->stride(0), 0};
-  }
+  attention::RequireLseFlag(args.softmax_lse, "return_attn_probs", args.return_attn_probs);
+  attention::SetLse(lowered, args.softmax_lse, args.q);
   return lowered;
 }
 
@@ -82,6 +79,7 @@ void FlashAttention::Forward(const Context& context, const Arguments& arguments)
   const double scale = arguments["scale"];
   const Tensor output = arguments["output"];
 
+  RequireFloat("query", query);
   Attention::Args lowered =
       attention::Describe({"query", query}, {"key", key}, {"value", value}, {"output", output},
                           kRagged, block_table ? kTokensThenHeads : kRagged, scale);

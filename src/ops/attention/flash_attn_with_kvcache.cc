@@ -29,6 +29,7 @@ void SetNewTokens(CacheAppend::Args& lowered, const Args& args) {
   Require(args.k.has_value() == args.v.has_value(), "k and v must be given together, got only ",
           args.k ? "k" : "v");
   if (!args.k || !args.v) return;
+  Require(!lowered.attention.HasFloat8Queries(), "k must be None with fp8 queries, got ", *args.k);
   RequireRank("k", *args.k, 4);
   RequireSameDataType("k", *args.k, "q", args.q);
   RequireSameDataType("v", *args.v, "q", args.q);
@@ -104,11 +105,8 @@ CacheAppend::Args Describe(const Args& args) {
   SetNewTokens(lowered, args);
   SetRotary(lowered, args);
   SetLengths(attention, args);
-  attention::RequireLse(attention, args.softmax_lse, "return_softmax_lse", args.return_softmax_lse,
-                        {args.q.size(0), args.q.size(2), args.q.size(1)});
-  if (const std::optional<Tensor>& lse = args.softmax_lse) {
-    attention.lse = {lse->data(), lse->stride(0), lse->stride(2), lse->stride(1), 0};
-  }
+  attention::RequireLseFlag(args.softmax_lse, "return_softmax_lse", args.return_softmax_lse);
+  attention::SetLse(attention, args.softmax_lse, args.q);
   return lowered;
 }
 

@@ -31,14 +31,21 @@ bool IsFp8(DataType dtype) {
 }
 
 void CheckDataTypes(Named q, Named k, Named v, Named out) {
-  RequireFloat(q.name, q.tensor);
+  const bool has_fp8_queries = IsFp8(q.tensor.dtype());
+  if (!has_fp8_queries) RequireFloat(q.name, q.tensor);
   if (k.tensor.dtype() == DataType::kUInt8) {
     Fail(Error::Kind::kArgumentType, k.name,
          " is uint8, which does not tell its format; view it as float8_e4m3fn or float8_e5m2");
   }
-  if (!IsFp8(k.tensor.dtype())) RequireSameDataType(k.name, k.tensor, q.name, q.tensor);
+  if (has_fp8_queries || !IsFp8(k.tensor.dtype())) {
+    RequireSameDataType(k.name, k.tensor, q.name, q.tensor);
+  }
   RequireSameDataType(v.name, v.tensor, k.name, k.tensor);
-  RequireSameDataType(out.name, out.tensor, q.name, q.tensor);
+  if (has_fp8_queries) {
+    RequireDataType(out.name, out.tensor, {DataType::kFloat16, DataType::kBFloat16});
+  } else {
+    RequireSameDataType(out.name, out.tensor, q.name, q.tensor);
+  }
 }
 
 int RequireHeadDim(Named argument) {
@@ -88,7 +95,8 @@ Attention::Args Describe(Named q, Named k, Named v, Named out, Layout q_layout, 
   RequireShape(out.name, out.tensor, WithLast(q.tensor.shape(), value_dim), q.name, q.tensor);
 
   Attention::Args args;
-  args.dtype = q.tensor.dtype();
+  args.dtype = out.tensor.dtype();
+  args.q_dtype = q.tensor.dtype();
   args.kv_dtype = k.tensor.dtype();
   args.q = OperandOf(q.tensor, q_layout);
   args.k = OperandOf(k.tensor, kv_layout);
@@ -179,23 +187,31 @@ void SetSinks(Attention::Args& args, const std::optional<Tensor>& sinks) {
 void SetFp8Scales(Attention::Args& args, const std::optional<Tensor>& q_scale,
                   const std::optional<Tensor>& k_scale, const std::optional<Tensor>& v_scale) {
   if (q_scale) {
-    Fail(Error::Kind::kArgument, "q_scale must be None, since fp8 queries are not supported, got ",
-         *q_scale);
+    Require(args.HasFloat8Queries(), "q_scale must be None for queries of ", args.q_dtype, ", got ",
+            *q_scale);
   }
   if (!IsFp8(args.kv_dtype)) return;
+  args.q_scale = Fp8ScaleOf("q_scale", q_scale, args.num_kv_heads);
   args.k_scale = Fp8ScaleOf("k_scale", k_scale, args.num_kv_heads);
   args.v_scale = Fp8ScaleOf("v_scale", v_scale, args.num_kv_heads);
 }
 
-void RequireLse(const Attention::Args& args, const std::optional<Tensor>& softmax_lse,
-                const char* flag_name, bool flag, const Tensor::Shape& shape) {
+void RequireLseFlag(const std::optional<Tensor>& softmax_lse, const char* flag_name, bool flag) {
   Require(softmax_lse.has_value() == flag, "softmax_lse must be ", flag ? "given" : "None",
           " when ", flag_name, " is ", flag);
+}
+
+void SetLse(Attention::Args& args, const std::optional<Tensor>& softmax_lse, const Tensor& q) {
   if (!softmax_lse) return;
-  RequireDataType("softmax_lse", *softmax_lse, {DataType::kFloat32});
-  RequireShape("softmax_lse", *softmax_lse, shape);
-  Require(args.value_dim > 0 || softmax_lse->numel() == 0,
+  const Tensor& lse = *softmax_lse;
+  RequireDataType("softmax_lse", lse, {DataType::kFloat32});
+  const bool is_dense = q.ndim() == 4;
+  RequireShape("softmax_lse", lse,
+               is_dense ? Tensor::Shape{q.size(0), q.size(2), q.size(1)}
+                        : Tensor::Shape{q.size(1), q.size(0)});
+  Require(args.value_dim > 0 || lse.numel() == 0,
           "softmax_lse needs values with a head size of at least 1, got 0");
+  args.lse = {lse.data(), is_dense ? lse.stride(0) : 0, lse.stride(-1), lse.stride(-2), 0};
 }
 
 Indices IndicesOf(Named indices, int64_t size) {

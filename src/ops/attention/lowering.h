@@ -49,10 +49,11 @@ void SetAlibi(Attention::Args& args, const std::optional<Tensor>& alibi_slopes);
 void SetSinks(Attention::Args& args, const std::optional<Tensor>& sinks);
 void SetFp8Scales(Attention::Args& args, const std::optional<Tensor>& q_scale,
                   const std::optional<Tensor>& k_scale, const std::optional<Tensor>& v_scale);
+// `[B, H, Lq]` for a `q` of `[B, Lq, H, D]`, and `[H, T]` for one of `[T, H, D]`.
+void SetLse(Attention::Args& args, const std::optional<Tensor>& softmax_lse, const Tensor& q);
 
-// `softmax_lse` must be given exactly when the parameter `flag_name` is set, and have this shape.
-void RequireLse(const Attention::Args& args, const std::optional<Tensor>& softmax_lse,
-                const char* flag_name, bool flag, const Tensor::Shape& shape);
+// `softmax_lse` must be given exactly when the parameter `flag_name` is set.
+void RequireLseFlag(const std::optional<Tensor>& softmax_lse, const char* flag_name, bool flag);
 
 // Checks a vector of `size` indices.
 Indices IndicesOf(Named indices, int64_t size);

@@ -18,6 +18,7 @@ void AttendToPages(const Context& context, const Arguments& arguments,
   const double scale = arguments["scale"];
   const Tensor out = arguments["out"];
 
+  RequireFloat("q", q);
   Attention::Args lowered =
       attention::Describe({"q", q}, {"k_cache", k_cache}, {"v_cache", v_cache}, {"out", out},
                           query_offsets ? attention::kRagged : attention::kOneToken,

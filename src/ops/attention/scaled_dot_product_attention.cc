@@ -32,6 +32,7 @@ Tensor Broadcast(const char* name, const Tensor& tensor, Tensor::Shape shape, Te
 
 Operands BroadcastOperands(const Sdpa::Args& args) {
   const Tensor &query = args.query, &key = args.key, &value = args.value;
+  RequireFloat("query", query);
   RequireRankAtLeast("query", query, 2);
   RequireRankAtLeast("key", key, 2);
   RequireRankAtLeast("value", value, 2);

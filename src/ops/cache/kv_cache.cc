@@ -5,20 +5,11 @@
 #include "infini/ops/reshape_and_cache.h"
 #include "infini/ops/reshape_and_cache_flash.h"
 #include "infini/ops/rotary_embedding_and_cache.h"
+#include "ops/cache/cache_format.h"
 #include "primitives/cache/write_cache.h"
 
 namespace infini::ops {
 namespace {
-
-// Nothing for "auto".
-std::optional<DataType> Float8Format(std::string_view kv_cache_dtype) {
-  if (kv_cache_dtype == "auto") return std::nullopt;
-  if (kv_cache_dtype == "fp8" || kv_cache_dtype == "fp8_e4m3") return DataType::kFloat8E4M3;
-  Require(kv_cache_dtype == "fp8_e5m2",
-          "kv_cache_dtype must be 'auto', 'fp8', 'fp8_e4m3' or 'fp8_e5m2', got '", kv_cache_dtype,
-          "'");
-  return DataType::kFloat8E5M2;
-}
 
 void CheckTokens(std::string_view key_name, const Tensor& key, std::string_view value_name,
                  const Tensor& value, const Tensor& slot_mapping) {
@@ -31,16 +22,6 @@ void CheckTokens(std::string_view key_name, const Tensor& key, std::string_view 
           " slots to match ", key_name, " ", key.shape(), ", got ", slot_mapping.shape());
 }
 
-void CheckScale(std::string_view name, const std::optional<Tensor>& given, Tensor::Size heads) {
-  Require(given.has_value(), name, " must be given for an fp8 cache, got None");
-  const Tensor& scale = *given;
-  RequireDataType(name, scale, {DataType::kFloat32});
-  if (scale.numel() == 1) return;
-  Require(heads != 1, name, " must have one element, got ", scale.shape());
-  Require(scale.shape() == Tensor::Shape{heads}, name, " must have one element or shape [", heads,
-          "], got ", scale.shape());
-}
-
 // `scaled_heads` is how many elements a scale may have instead of one.
 template <typename Args>
 void CheckFormat(const Args& args, Tensor::Size scaled_heads) {
@@ -51,8 +32,8 @@ void CheckFormat(const Args& args, Tensor::Size scaled_heads) {
   }
   RequireDataType("key_cache", args.key_cache, {DataType::kUInt8, *format});
   RequireDataType("value_cache", args.value_cache, {DataType::kUInt8, *format});
-  CheckScale("k_scale", args.k_scale, scaled_heads);
-  CheckScale("v_scale", args.v_scale, scaled_heads);
+  RequireCacheScale("k_scale", args.k_scale, scaled_heads);
+  RequireCacheScale("v_scale", args.v_scale, scaled_heads);
 }
 
 // `[N, P, G, D]` as the primitive takes it.

@@ -15,7 +15,7 @@
 namespace infini::ops {
 namespace attention {
 
-inline constexpr int kMaxHeadDim = 512;
+inline constexpr int kMaxHeadDim = 576;
 // The most queries or keys in one sequence. A position plus a window then fits an `int`.
 inline constexpr int kMaxLength = 1 << 29;
 // A window that hides nothing.
@@ -143,7 +143,7 @@ INFINI_OPS_HOST_DEVICE constexpr T Max(T a, T b) {
 
 // For query `i` of head `h`, over the keys `j` that it sees, with `g = h / group_size()`:
 //
-//   s[j] = scale * k_scale[g] * dot(q[i], k[j])
+//   s[j] = scale * q_scale[g] * k_scale[g] * dot(q[i], k[j])
 //   s[j] = softcap * tanh(s[j] / softcap)                    if softcap > 0
 //   s[j] += mask[i, j] - alibi_slope * |i + diagonal - j|    a mask of false or -inf hides the key
 //   lse[i] = log(sum(exp(s)) + exp(sinks[h]))
@@ -160,7 +160,8 @@ struct Attention {
   using Feature = attention::Feature;
 
   struct Args {
-    DataType dtype = DataType::kFloat32;     // Of `q` and `out`: fp16, bf16 or fp32.
+    DataType dtype = DataType::kFloat32;     // Of `out`: fp16, bf16 or fp32.
+    DataType q_dtype = DataType::kFloat32;   // `dtype`; or `kv_dtype`, with a 16-bit `out`.
     DataType kv_dtype = DataType::kFloat32;  // `dtype`, or fp8.
     DataType mask_dtype = DataType::kBool;   // Or fp16, bf16 or fp32.
 
@@ -203,8 +204,8 @@ struct Attention {
     float scale = 1.0F;
     float softcap = 0.0F;
     float inverse_softcap = 0.0F;
-    attention::HeadValues alibi_slopes;      // By query head.
-    attention::HeadValues k_scale, v_scale;  // By KV head, for fp8.
+    attention::HeadValues alibi_slopes;               // By query head.
+    attention::HeadValues q_scale, k_scale, v_scale;  // By KV head, for fp8.
     attention::Sinks sinks;
 
     INFINI_OPS_HOST_DEVICE int group_size() const { return num_heads / num_kv_heads; }
@@ -215,6 +216,15 @@ struct Attention {
 
     bool HasWindow() const {
       return attention::Min(window_left, window_right) < attention::kUnbounded;
+    }
+
+    INFINI_OPS_HOST_DEVICE bool HasFloat8Queries() const { return q_dtype != dtype; }
+
+    // Whether each value is the start of its key, as in latent attention, so one load serves both.
+    bool ValuesArePrefixOfKeys() const {
+      return v.data == k.data && value_dim <= head_dim && v.entry_stride == k.entry_stride &&
+             v.token_stride == k.token_stride && v.head_stride == k.head_stride &&
+             v.dim_stride == k.dim_stride;
     }
 
     // The number of positions that one sequence can address.
@@ -343,6 +353,7 @@ inline Features FeaturesOf(const Attention::Args& args) {
       .AddIf(args.softcap > 0, Feature::kSoftcap)
       .AddIf(args.alibi_slopes.data != nullptr, Feature::kAlibi)
       .AddIf(args.mask.data != nullptr, attention::MaskFeature(args.mask_dtype, args.dtype))
+      .AddIf(args.HasFloat8Queries(), Feature::kFloat8Queries)
       .AddIf(args.sinks.data != nullptr, Feature::kSinks)
       .AddIf(args.lse.data != nullptr, Feature::kLogSumExp);
 }

@@ -24,10 +24,10 @@ enum class Feature : std::int8_t {
   kMixedMask,  // Of a 16-bit float that is not the dtype of the queries.
   kSinks,
   kLogSumExp,
+  kFloat8Queries,  // With their scale. The weights may then be rounded to fp8 too.
   kAppend,
   kRotary,
   // Only the public operators have these.
-  kQueryScale,
   kPaddedQueries,
   kDropout,
 };

@@ -15,14 +15,14 @@ template <typename Args>
 Features FeaturesOfFlash(const Args& args) {
   const bool has_window =
       args.causal || args.window_size[0].integer >= 0 || args.window_size[1].integer >= 0;
-  return Features(args.q.dtype())
+  return Features(args.out.dtype())
       .AddIf(args.block_table.has_value(), Feature::kPages)
       .AddIf(has_window, Feature::kWindow)
       .AddIf(args.softcap > 0, Feature::kSoftcap)
       .AddIf(args.alibi_slopes.has_value(), Feature::kAlibi)
       .AddIf(args.sinks.has_value(), Feature::kSinks)
       .AddIf(args.softmax_lse.has_value(), Feature::kLogSumExp)
-      .AddIf(args.q_scale.has_value(), Feature::kQueryScale);
+      .AddIf(args.q.dtype() != args.out.dtype(), Feature::kFloat8Queries);
 }
 
 }  // namespace attention

@@ -22,7 +22,7 @@ namespace infini::ops::attention {
 
 // The factor on the products with one KV head.
 INFINI_OPS_HOST_DEVICE float ScaleOf(const Attention::Args& args, int kv_head) {
-  return args.scale * args.k_scale.At(0, kv_head, 1.0F);
+  return args.scale * args.q_scale.At(0, kv_head, 1.0F) * args.k_scale.At(0, kv_head, 1.0F);
 }
 
 // Whether a score is the product times `ScaleOf`, and nothing more.

@@ -152,7 +152,7 @@ void Append(const HostProblem& problem, const Sequence& sequence, const at::Tens
 
 at::Tensor QueriesOf(const HostProblem& problem, const Sequence& sequence) {
   const Attention::Args& args = problem.args;
-  return Borrow(problem.QueryRows(args.q, args.dtype, sequence, args.head_dim));
+  return Borrow(problem.QueryRows(args.q, args.q_dtype, sequence, args.head_dim));
 }
 
 }  // namespace

@@ -259,9 +259,9 @@ def test_a_sequence_may_not_exceed_max_seqlen_q(target, limit):
         ({"out": nans((3, 4, 32), FP16)}, ValueError, r"out must have shape \[3, 4, 64\]"),
         (dict.fromkeys("kv", nans((5, 3, 64), FP16)), ValueError, "the 4 heads of q.*the 3 heads"),
         (
-            dict.fromkeys(["q", "k", "v", "out"], nans((3, 1, 513), FP16)),
+            dict.fromkeys(["q", "k", "v", "out"], nans((3, 1, 577), FP16)),
             ValueError,
-            "q must have a head size of at most 512.*513",
+            "q must have a head size of at most 576.*577",
         ),
         ({"cu_seqlens_k": torch.zeros(3).int()}, ValueError, r"cu_seqlens_k must have shape \[2\]"),
         ({"cu_seqlens_q": torch.zeros(0).int()}, ValueError, "cu_seqlens_q must hold one more"),

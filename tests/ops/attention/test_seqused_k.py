@@ -29,7 +29,7 @@ def with_lengths(target, problem, padding=0):
             arguments[name] = target.input(torch.cat([y for x in sequences for y in (x, spare)]))
         starts = problem.offsets(1) + SPARE_KEYS * torch.arange(len(problem.lengths) + 1)
         arguments["cu_seqlens_k"] = target.input(starts)
-    spare = nans((padding, problem.heads[0], problem.dim), problem.dtype)
+    spare = nans((padding, problem.heads[0], problem.dim), problem.tensors[0][0].dtype)
     q = torch.cat([*problem.tensors[0], spare])
     return arguments | {
         "q": target.input(q),

@@ -88,16 +88,24 @@ auto KernelFor(const Attention::Args& args) {
   return HasFewRows(args) ? AttentionKernel<1> : AttentionKernel<4>;
 }
 
+SplitResults SplitResultsFor(const Attention::Args& args, int num_splits) {
+  if (num_splits == 1) return {};
+  const auto batch = static_cast<int>(args.batch);
+  return {args, args.value_dim, batch, batch * num_splits};
+}
+
 // Splits the keys if that helps to make `room` items.
-Plan MakePlan(const Attention::Args& args, int64_t room) {
+Plan MakePlan(const Context& context, const Attention::Args& args, int64_t room) {
   const int tile_rows = HasFewRows(args) ? RowTile<1>::kRows : RowTile<4>::kRows;
   const int64_t group = args.group_size();
   Plan plan{};
   plan.num_row_tiles = args.batch * CeilDiv<int64_t>(args.max_queries * group, tile_rows);
   plan.num_slices = CeilDiv(args.value_dim, kSliceDims);
   const int64_t columns = int64_t{args.num_kv_heads} * plan.num_slices;
-  plan.num_splits = static_cast<int>(std::clamp<int64_t>(
+  const auto useful_splits = static_cast<int>(std::clamp<int64_t>(
       room / (plan.num_row_tiles * columns), 1, std::max(args.max_keys / (2 * kTileKeys), 1)));
+  plan.num_splits = MostThatFitScratch(
+      context, useful_splits, [&](int count) { return SplitResultsFor(args, count).size_bytes(); });
   if (args.query_offsets && plan.num_splits == 1) {
     plan.num_row_tiles = args.query_tokens * group / tile_rows + args.batch;
   }
@@ -107,12 +115,8 @@ Plan MakePlan(const Attention::Args& args, int64_t room) {
 
 bool GeneralAttention(const Context& context, const Attention::Args& args) {
   constexpr int64_t kBlocksToFillAnSm = 4;
-  const Plan plan = MakePlan(args, kBlocksToFillAnSm * FactsOf(context).multiprocessors);
-  SplitResults splits;
-  if (plan.num_splits > 1) {
-    const auto batch = static_cast<int>(args.batch);
-    splits = SplitResults(args, args.value_dim, batch, batch * plan.num_splits);
-  }
+  const Plan plan = MakePlan(context, args, kBlocksToFillAnSm * FactsOf(context).multiprocessors);
+  SplitResults splits = SplitResultsFor(args, plan.num_splits);
   const Scratch scratch(context, splits.size_bytes());
   splits.PlaceAt(scratch.data());
   Launch(context, KernelFor(args), {GridFor(plan.num_items), kThreads}, args, plan, splits,
@@ -123,13 +127,14 @@ bool GeneralAttention(const Context& context, const Attention::Args& args) {
 
 INFINI_OPS_GPU_KERNEL(Attention, GeneralAttention, Level::kPortable,
                       Features(kFloats, kFloat8s, attention::kAddressing, attention::kScoring,
-                               attention::kMasks, attention::kFinishing));
+                               attention::kMasks, attention::kFinishing,
+                               Attention::Feature::kFloat8Queries));
 
 }  // namespace
 }  // namespace general
 
 void RedoTilesWithNans(const Context& context, const Attention::Args& args, NanAlarm* alarm) {
-  general::Plan plan = general::MakePlan(args, /*room=*/0);
+  general::Plan plan = general::MakePlan(context, args, /*room=*/0);
   plan.redoes_nans = true;
   plan.alarm = alarm;
   // No more blocks than start at once, since they nearly always have nothing to do.

@@ -91,7 +91,7 @@ class RowTile {
   __device__ void MultiplyByKeys(float (&scores)[kThreadRows][kThreadKeys]) {
     auto& [q, k] = shared_.operands;
     for (int dim = 0; dim < args_.head_dim; dim += kStepDims) {
-      q.Fill(args_.q, args_.dtype, shared_.q_offsets, dim, args_.head_dim);
+      q.Fill(args_.q, args_.q_dtype, shared_.q_offsets, dim, args_.head_dim);
       k.Fill(args_.k, args_.kv_dtype, shared_.k_offsets, dim, args_.head_dim);
       __syncthreads();
 #pragma unroll 2

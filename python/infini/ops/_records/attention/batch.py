@@ -79,7 +79,11 @@ class Batch:
     def packed(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The queries one after another, and an output for them."""
         q = torch.cat(list(self.q))
-        return q, poisoned((*q.shape[:2], self.v[0].shape[-1]), q.dtype)
+        return q, self.output_for(q)
+
+    def output_for(self, q: torch.Tensor) -> torch.Tensor:
+        dtype = torch.bfloat16 if q.element_size() == 1 else q.dtype
+        return poisoned((*q.shape[:-1], self.v[0].shape[-1]), dtype)
 
     def caches(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Both caches and their block table. Without `page`, each sequence is its own page."""
@@ -133,6 +137,9 @@ def random_batch(draw: Draw, queries: int | None = None, *, is_plain: bool = Fal
     key_counts = [draw.size(256) for _ in range(count)]
     # Large queries make a few keys stand out, so that a wrong one shows.
     q = [2 * draw.values((tokens, heads, dim), dtype) for tokens in query_counts]
+    if kv_dtype != dtype and draw.flag():
+        q = [tokens.to(kv_dtype) for tokens in q]
+        scoring = dataclasses.replace(scoring, q_scale=draw.maybe(torch.linspace(1, 0.5, kv_heads)))
     k, v = (
         [draw.values((tokens, kv_heads, width), kv_dtype) for tokens in key_counts]
         for width in (dim, value_dim)

@@ -22,7 +22,7 @@ from infini.ops._records.attention.batch import (
 )
 from infini.ops._records.attention.reference import Scoring
 
-_FP8_NOTE = "keys and values may be fp8"
+_FP8_NOTE = "keys and values may be fp8, and then queries too"
 
 
 def _unpacked(
@@ -130,7 +130,7 @@ class FlashAttnWithKvcache(Record):
         q, (k_cache, v_cache, table) = torch.stack(list(batch.q)), batch.caches()
         lengths = batch.key_lengths() - (new or 0)
         arguments = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "cache_seqlens": lengths}
-        arguments["out"] = poisoned((*q.shape[:3], v_cache.shape[-1]), q.dtype)
+        arguments["out"] = batch.output_for(q)
         if new is not None:
             for name, sequences in (("k", batch.k), ("v", batch.v)):
                 arguments[name] = torch.stack([x[len(x) - new :] for x in sequences])

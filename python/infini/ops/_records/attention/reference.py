@@ -9,6 +9,8 @@ import torch
 # One unit in the last place for the narrow types. In fp32 the exponential magnifies the rounding
 # of a score, which is itself a long sum.
 _TOLERANCE = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-17}
+# With fp8 queries the weights may be rounded to e4m3, and tensor cores keep few bits of a score.
+_FP8_WEIGHT_TOLERANCE, _FP8_SCORE_TOLERANCE = 2**-4, 2**-10
 
 
 @dataclasses.dataclass
@@ -18,20 +20,28 @@ class Expected:
     # dtype, and those errors add up like this.
     spread: torch.Tensor
     lse: torch.Tensor
+    has_fp8_queries: bool = False
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Expected":
-        return Expected(change(self.out), change(self.spread), change(self.lse))
+        return Expected(
+            change(self.out), change(self.spread), change(self.lse), self.has_fp8_queries
+        )
 
     @staticmethod
     def join(parts: Sequence["Expected"], combine: Callable[..., torch.Tensor]) -> "Expected":
         fields = zip(*((part.out, part.spread, part.lse) for part in parts), strict=True)
-        return Expected(*map(combine, fields))
+        out, spread, lse = map(combine, fields)
+        return Expected(out, spread, lse, parts[0].has_fp8_queries)
 
     def check(self, out: torch.Tensor, lse: torch.Tensor | None = None) -> None:
         """`lse` is laid out like `out`, without the last dimension."""
         if out.shape != self.out.shape:
             raise AssertionError(f"got {out.shape}, expected {self.out.shape}")
         allowed = _TOLERANCE[out.dtype] * (self.out.abs() + 2 * self.spread) + 2**-20
+        lse_tolerance = 1e-5, 1e-4
+        if self.has_fp8_queries:
+            allowed += _FP8_WEIGHT_TOLERANCE * (self.out.abs() + 2 * self.spread)
+            lse_tolerance = _FP8_SCORE_TOLERANCE, 8 * _FP8_SCORE_TOLERANCE
         wrong = ~((out.cpu().double() - self.out).abs() <= allowed)
         if wrong.any():
             places = wrong.nonzero()
@@ -41,7 +51,8 @@ class Expected:
                 f"got {out[first].item()}, expected {self.out[first].item()}"
             )
         if lse is not None:
-            torch.testing.assert_close(lse.cpu().double(), self.lse[..., 0], rtol=1e-5, atol=1e-4)
+            rtol, atol = lse_tolerance
+            torch.testing.assert_close(lse.cpu().double(), self.lse[..., 0], rtol=rtol, atol=atol)
 
 
 def attend(
@@ -71,6 +82,13 @@ def attend(
     return Expected(weights @ v, spread, lse.masked_fill(lse == -math.inf, math.inf))
 
 
+def _dequantized(tokens: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+    """`scale` has one element, or one for each KV head."""
+    if scale is None:
+        return tokens.double()
+    return tokens.double() * scale.repeat_interleave(tokens.shape[1] // scale.numel())[:, None]
+
+
 @dataclasses.dataclass(frozen=True)
 class Scoring:
     """The options that the flash operators share, under their names."""
@@ -83,13 +101,12 @@ class Scoring:
     k_scale: torch.Tensor | None = None
     v_scale: torch.Tensor | None = None
     sinks: torch.Tensor | None = None
+    q_scale: torch.Tensor | None = None
 
     def attend(self, index: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Expected:
         """The result for these `[token, head, dim]` tensors as sequence `index` of a batch."""
-        k, v = (
-            x.double() if scale is None else x.double() * scale[:, None]
-            for x, scale in ((k, self.k_scale), (v, self.v_scale))
-        )
+        has_fp8_queries = q.element_size() == 1
+        q, k, v = map(_dequantized, (q, k, v), (self.q_scale, self.k_scale, self.v_scale))
         ahead = torch.arange(len(k)) - (torch.arange(len(q))[:, None] + len(k) - len(q))
         left, right = (math.inf if size < 0 else size for size in self.window_size)
         visible = (ahead >= -left) & (ahead <= (0 if self.causal else right))
@@ -101,4 +118,5 @@ class Scoring:
         result = attend(
             q, k, v, scale=self.softmax_scale, bias=bias, softcap=self.softcap, sinks=self.sinks
         )
+        result.has_fp8_queries = has_fp8_queries
         return result.map(lambda x: x.transpose(0, 1))

@@ -17,16 +17,23 @@ from infini.ops._records import (
 from infini.ops._records.cache import rotary
 from infini.ops._records.sample import HEAD_DIM, KV_HEADS, PAGE_SIZE, PAGES
 
-_FP8_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
+FP8_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 _FP8_NOTE = "the caches may be fp8"
 
 
 def _stored(tokens: torch.Tensor, scale: torch.Tensor, kv_cache_dtype: str) -> torch.Tensor:
     if kv_cache_dtype == "auto":
         return tokens
-    dtype = getattr(torch, _FP8_DTYPES[kv_cache_dtype])
+    dtype = getattr(torch, FP8_DTYPES[kv_cache_dtype])
     largest = torch.finfo(dtype).max
     return (tokens.float() / scale[:, None]).clamp(-largest, largest).to(dtype)
+
+
+def decoded(cache: torch.Tensor, scale: torch.Tensor, kv_cache_dtype: str) -> torch.Tensor:
+    """What a cache with one scale stands for, in float64."""
+    if kv_cache_dtype == "auto":
+        return cache.double()
+    return cache.view(getattr(torch, FP8_DTYPES[kv_cache_dtype])).double() * scale
 
 
 def _assert_written(
@@ -82,7 +89,7 @@ def _random_write(
     if format_ == "auto":
         caches = caches.to(dtype)
     else:
-        caches = caches.view(draw.dtype(["uint8", _FP8_DTYPES[format_]]))
+        caches = caches.view(draw.dtype(["uint8", FP8_DTYPES[format_]]))
     return {
         "key": key,
         "value": value,

@@ -34,8 +34,8 @@ class Heads(NamedTuple):
         if num_heads % num_kv_heads:
             raise config.error("num_key_value_heads", f"a divisor of the {num_heads} heads")
         head_dim = config.count("head_dim", config.count("hidden_size") // num_heads)
-        if head_dim % 2 or head_dim > 512:
-            raise config.error("head_dim", f"even and at most 512 (it comes to {head_dim})")
+        if head_dim % 2 or head_dim > 576:
+            raise config.error("head_dim", f"even and at most 576 (it comes to {head_dim})")
         return Heads(num_heads, num_kv_heads, head_dim)
 
 

@@ -1,0 +1,25 @@
+#pragma once
+
+// What `kv_cache_dtype` says about a cache and its scales.
+
+#include <optional>
+#include <string_view>
+
+#include "core/check.h"
+#include "infini/ops/tensor.h"
+
+namespace infini::ops {
+
+// Nothing for "auto".
+std::optional<DataType> Float8Format(std::string_view kv_cache_dtype);
+
+// The scale of an fp8 cache: one fp32, or one for each of `heads`.
+void RequireCacheScale(std::string_view name, const std::optional<Tensor>& given,
+                       Tensor::Size heads);
+
+// Checks a latent cache `[N, P, C + R]` for floats like `tokens`. Gives it with the dtype of its
+// format, even if it came as uint8.
+Tensor LatentCacheOf(const Tensor& kv_cache, std::string_view kv_cache_dtype,
+                     const std::optional<Tensor>& scale, Named tokens);
+
+}  // namespace infini::ops
