@@ -11,7 +11,18 @@ namespace infini::ops {
 
 // What a kernel needs from the hardware, ascending within the CPU's and within a GPU's levels.
 // `kBaseline` also marks a kernel that needs nothing special, on any platform.
-enum class Level : std::int8_t { kBaseline, kAvx2, kAvx512, kAmx, kPortable, kSm80, kSm90 };
+enum class Level : std::int8_t {
+  kBaseline,
+  kAvx2,
+  kAvxVnni,  // The only one that a CPU with a higher level of its architecture may lack.
+  kAvx512Vnni,
+  kAvx512,
+  kAmx,
+  kI8mm,  // Arm's.
+  kPortable,
+  kSm80,
+  kSm90,
+};
 
 inline constexpr std::size_t kNativeSlot = 0;
 

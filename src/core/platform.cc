@@ -16,8 +16,8 @@ using Type = Device::Type;
 
 constexpr std::string_view kPlatformNames[kPlatformCount] = {
     "cpu", "nvidia", "cambricon", "ascend", "metax", "moore", "iluvatar", "hygon"};
-constexpr std::string_view kLevelNames[] = {"baseline", "avx2", "avx512", "amx",
-                                            "portable", "sm80", "sm90"};
+constexpr std::string_view kLevelNames[] = {"baseline", "avx2", "avx_vnni", "avx512_vnni", "avx512",
+                                            "amx",      "i8mm", "portable", "sm80",        "sm90"};
 
 const Platform* platforms[kPlatformCount];
 // An atomic `optional` would need libatomic with Clang.

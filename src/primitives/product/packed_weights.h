@@ -74,7 +74,7 @@ struct RepackWeights {
           Tile& tile = *reinterpret_cast<Tile*>(matrix + place.TileOffset());
           RunCodes codes;
           reader.Read(place, tile, codes);
-          tile.codes.Write(place.TileRow(), place.TileColumn() & -kPackedRun, codes);
+          place.WriteRun(tile.codes, codes);
         }
         if constexpr (kHasRowScales<Tile>) {
           auto* const row_scales = reinterpret_cast<float*>(matrix + format.TrailerOffset());
@@ -112,7 +112,9 @@ inline Features FeaturesOf(const DecodeRows::Args& args) {
   return Features(args.packed.format.layout, args.out.dtype());
 }
 
-// Throws on the first matrix whose tag is not its format's. They must be in host memory.
+// Throws unless `matrix`, which is in host memory and belongs to `name`, has the tag of `format`.
+void RequireOwnTag(std::string_view name, const PackedFormat& format, const void* matrix,
+                   int64_t expert);
 void RequireOwnTags(const PackedMatrices& packed);
 
 }  // namespace infini::ops

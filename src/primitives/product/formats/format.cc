@@ -150,6 +150,7 @@ PackedFormat FormatNamed(std::string_view name, std::int64_t n, std::int64_t k,
           "\" needs a k that is a multiple of ", parsed->k_multiple, ", above 0 and at most ",
           kMaxSide, ", got k = ", k);
   PackedFormat format = parsed->format;
+  format.is_for_cpu = platform == Device::Type::kCpu;
   format.n = static_cast<int>(n);
   format.k = static_cast<int>(k);
   if (format.group_size == kWholeRows) format.group_size = format.k;

@@ -48,8 +48,9 @@ struct PackedFormat {
   // The tiles hold the columns sorted by group, and the trailer says which is which.
   bool is_permuted = false;
   bool is_gguf = false;  // Only GGUF has this format. So `q4_0` is not `int4_g32_f16`.
-  int group_size = 0;    // The adjacent weights of a row that share a scale.
-  int scale_slots = 0;   // The groups that an integer tile has room for: 1, 2 or 4.
+  bool is_for_cpu = false;
+  int group_size = 0;   // The adjacent weights of a row that share a scale.
+  int scale_slots = 0;  // The groups that an integer tile has room for: 1, 2 or 4.
   int tile_bytes = 0;
   int n = 0;
   int k = 0;
@@ -57,6 +58,15 @@ struct PackedFormat {
   std::uint64_t tag = 0;
 
   INFINI_OPS_HOST_DEVICE explicit operator bool() const { return tag != 0; }
+
+  // Which of the two orders of `tile.h` the tiles have. Device code is compiled for its own alone.
+  INFINI_OPS_HOST_DEVICE bool HasQuads() const {
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
+    return false;
+#else
+    return is_for_cpu;
+#endif
+  }
 
   INFINI_OPS_HOST_DEVICE bool IsTagOf(const void* matrix) const {
     return *static_cast<const std::uint64_t*>(matrix) == tag;
@@ -103,12 +113,35 @@ struct TilePlace {
 
   // Its own among a tile's values, which are one for each row or for each equal share of a row.
   template <typename Values>
-  INFINI_OPS_HOST_DEVICE auto& Of(Values& values) const {
-    return values[TileRow()];
+  INFINI_OPS_HOST_DEVICE auto& Of(Values& of_rows) const {
+    return of_rows.values[format.HasQuads() ? TileRow() : TileRow() % 8 * 2 + TileRow() / 8];
   }
   template <typename Values, int kShares>
   INFINI_OPS_HOST_DEVICE auto& OfShare(Values (&values)[kShares]) const {
     return Of(values[TileColumn() / (kTileColumns / kShares)]);
+  }
+
+  // The codes of the run that begins here, at a multiple of its length: 4, 8 or 16. `codes` must
+  // be zeros.
+  template <int kBits, int kCount>
+  INFINI_OPS_HOST_DEVICE void ReadRun(const TileCodes<kBits>& tile, int (&codes)[kCount]) const {
+    const int first = TileColumn() & -kCount;
+    if (!format.HasQuads()) return tile.Read(TileRow(), first, codes);
+    for (int i = 0; i < kCount; i += kQuadColumns) {
+      const std::uint32_t quad = tile.ReadQuad(TileRow(), (first + i) / kQuadColumns);
+      for (int j = 0; j < kQuadColumns; ++j) codes[i + j] = static_cast<int>(quad >> 8 * j & 255);
+    }
+  }
+
+  template <int kBits, int kCount>
+  INFINI_OPS_HOST_DEVICE void WriteRun(TileCodes<kBits>& tile, const int (&codes)[kCount]) const {
+    const int first = TileColumn() & -kCount;
+    if (!format.HasQuads()) return tile.Write(TileRow(), first, codes);
+    for (int i = 0; i < kCount; i += kQuadColumns) {
+      std::uint32_t quad = 0;
+      for (int j = 0; j < kQuadColumns; ++j) quad |= (codes[i + j] & 255U) << 8 * j;
+      tile.WriteQuad(TileRow(), (first + i) / kQuadColumns, quad);
+    }
   }
 };
 

@@ -23,23 +23,34 @@ struct Block {
     return (*this)[offset] >> first & ((1 << count) - 1);
   }
 
+  // `Bits` of four adjacent bytes, each in a byte of the result.
+  INFINI_OPS_HOST_DEVICE std::uint32_t Quad(unsigned offset, unsigned first, unsigned count) const {
+    const auto byte = [&](unsigned i) { return std::uint32_t{bytes[(offset + i) * stride]}; };
+    const std::uint32_t word = byte(0) | byte(1) << 8 | byte(2) << 16 | byte(3) << 24;
+    return word >> first & EachByte((1U << count) - 1);
+  }
+
   // From `offset` on, each `width` bytes hold `width` elements in their low nibbles, and then as
   // many in their high ones.
-  INFINI_OPS_HOST_DEVICE int Nibble(unsigned offset, unsigned element, unsigned width) const {
-    return Bits(offset + element / (2 * width) * width + element % width, element / width % 2 * 4,
+  INFINI_OPS_HOST_DEVICE std::uint32_t Nibbles(unsigned offset, unsigned element,
+                                               unsigned width) const {
+    return Quad(offset + element / (2 * width) * width + element % width, element / width % 2 * 4,
                 4);
   }
 
-  // The 32 codes at `offset`. Their fifth bits, if they have any, come first.
+  // Of the 32 codes at `offset`. Their fifth bits, if they have any, come first.
   template <int kBits>
-  INFINI_OPS_HOST_DEVICE int SmallCode(unsigned offset, unsigned element) const {
-    if (kBits == 4) return Nibble(offset, element, 16);
-    return Nibble(offset + 4, element, 16) | Bits(offset + element / 8, element % 8, 1) << 4;
+  INFINI_OPS_HOST_DEVICE std::uint32_t SmallCodes(unsigned offset, unsigned element) const {
+    if (kBits == 4) return Nibbles(offset, element, 16);
+    constexpr std::uint32_t kSpread = 0x00204081;  // Times four bits, it puts one in each byte.
+    const std::uint32_t fifths = Bits(offset + element / 8, element % 8, 4) * kSpread & EachByte(1);
+    return Nibbles(offset + 4, element, 16) | fifths << 4;
   }
 };
 
-// The type whose weights a tile holds. A block has `kWeights` weights in `kBytes` bytes. `Code`
-// gives the code of an element, and `CopyScales` stores its scales. Other tiles have no bytes.
+// The type whose weights a tile holds. A block has `kWeights` weights in `kBytes` bytes. `Codes`
+// gives the quad that begins at an element, and `CopyScales` stores that element's scales. Other
+// tiles have no bytes.
 template <typename Tile>
 struct Type {
   static constexpr int kWeights = 1;
@@ -52,9 +63,10 @@ struct Type<IntegerTile<kBits>> {
   static constexpr int kWeights = 32;
   static constexpr int kBytes = 2 + 4 * kBits;
 
-  INFINI_OPS_HOST_DEVICE static int Code(const Block& block, unsigned element) {
+  INFINI_OPS_HOST_DEVICE static std::uint32_t Codes(const Block& block, unsigned element) {
     // Those of `q8_0` are signed.
-    return kBits == 8 ? block[2 + element] ^ 128 : block.SmallCode<kBits>(2, element);
+    return kBits == 8 ? block.Quad(2 + element, 0, 8) ^ EachByte(128)
+                      : block.SmallCodes<kBits>(2, element);
   }
 
   INFINI_OPS_HOST_DEVICE static void CopyScales(const Block& block, unsigned /*element*/,
@@ -69,8 +81,8 @@ struct Type<AffineTile<kBits>> {
   static constexpr int kWeights = 32;
   static constexpr int kBytes = 4 + 4 * kBits;
 
-  INFINI_OPS_HOST_DEVICE static int Code(const Block& block, unsigned element) {
-    return block.SmallCode<kBits>(4, element);
+  INFINI_OPS_HOST_DEVICE static std::uint32_t Codes(const Block& block, unsigned element) {
+    return block.SmallCodes<kBits>(4, element);
   }
 
   INFINI_OPS_HOST_DEVICE static void CopyScales(const Block& block, unsigned /*element*/,
@@ -86,9 +98,9 @@ struct Type<KQuantTile<kBits>> {
   static constexpr int kWeights = 256;
   static constexpr int kBytes = 16 + 32 * kBits;
 
-  INFINI_OPS_HOST_DEVICE static int Code(const Block& block, unsigned element) {
-    if (kBits == 4) return block.Nibble(16, element, 32);
-    return block.Nibble(48, element, 32) | block.Bits(16 + element % 32, element / 32, 1) << 4;
+  INFINI_OPS_HOST_DEVICE static std::uint32_t Codes(const Block& block, unsigned element) {
+    if (kBits == 4) return block.Nibbles(16, element, 32);
+    return block.Nibbles(48, element, 32) | block.Quad(16 + element % 32, element / 32, 1) << 4;
   }
 
   // Multipliers and mins have 6 bits. The last four of each keep their top two in the bytes of the
@@ -110,9 +122,10 @@ struct Type<Q6KTile> {
   static constexpr int kWeights = 256;
   static constexpr int kBytes = 210;
 
-  INFINI_OPS_HOST_DEVICE static int Code(const Block& block, unsigned element) {
-    const int high = block.Bits(128 + element / 128 * 32 + element % 32, element / 32 % 4 * 2, 2);
-    return block.Nibble(0, element, 64) | high << 4;
+  INFINI_OPS_HOST_DEVICE static std::uint32_t Codes(const Block& block, unsigned element) {
+    const std::uint32_t high =
+        block.Quad(128 + element / 128 * 32 + element % 32, element / 32 % 4 * 2, 2);
+    return block.Nibbles(0, element, 64) | high << 4;
   }
 
   INFINI_OPS_HOST_DEVICE static void CopyScales(const Block& block, unsigned element,
@@ -127,8 +140,8 @@ struct Type<Iq4NlTile> {
   static constexpr int kWeights = 32;
   static constexpr int kBytes = 18;
 
-  INFINI_OPS_HOST_DEVICE static int Code(const Block& block, unsigned element) {
-    return block.Nibble(2, element, 16);
+  INFINI_OPS_HOST_DEVICE static std::uint32_t Codes(const Block& block, unsigned element) {
+    return block.Nibbles(2, element, 16);
   }
 
   INFINI_OPS_HOST_DEVICE static void CopyScales(const Block& block, unsigned /*element*/,
@@ -142,14 +155,15 @@ struct Type<Iq4XsTile> {
   static constexpr int kWeights = 256;
   static constexpr int kBytes = 136;
 
-  INFINI_OPS_HOST_DEVICE static int Code(const Block& block, unsigned element) {
-    return block.Nibble(8, element, 16);
+  INFINI_OPS_HOST_DEVICE static std::uint32_t Codes(const Block& block, unsigned element) {
+    return block.Nibbles(8, element, 16);
   }
 
   INFINI_OPS_HOST_DEVICE static void CopyScales(const Block& block, unsigned element,
                                                 const TilePlace& place, Iq4XsTile& tile) {
     const unsigned j = element / 32;
-    const int biased = block.Nibble(4, j, 1) | block.Bits(2 + j / 4, j % 4 * 2, 2) << 4;
+    const int biased = block.Bits(4 + j / 2, j % 2 * 4, 4) | block.Bits(2 + j / 4, j % 4 * 2, 2)
+                                                                 << 4;
     place.Of(tile.scale) = block.HalfAt(0);
     place.OfShare(tile.multipliers) = static_cast<std::int8_t>(biased - 32);
   }
@@ -160,8 +174,8 @@ struct Type<MxFp4Tile> {
   static constexpr int kWeights = 32;
   static constexpr int kBytes = 17;
 
-  INFINI_OPS_HOST_DEVICE static int Code(const Block& block, unsigned element) {
-    return block.Nibble(1, element, 16);
+  INFINI_OPS_HOST_DEVICE static std::uint32_t Codes(const Block& block, unsigned element) {
+    return block.Nibbles(1, element, 16);
   }
 
   INFINI_OPS_HOST_DEVICE static void CopyScales(const Block& block, unsigned /*element*/,
@@ -181,7 +195,10 @@ struct Reader : StoredMatrix {
                       stored.weight.column_stride};
     const unsigned first = place.column & (Stored::kWeights - kPackedRun);
     Stored::CopyScales(block, first, place, tile);
-    for (unsigned i = 0; i < kPackedRun; ++i) codes[i] = Stored::Code(block, first | i);
+    for (unsigned i = 0; i < kPackedRun; i += kQuadColumns) {
+      const std::uint32_t quad = Stored::Codes(block, first | i);
+      for (int j = 0; j < kQuadColumns; ++j) codes[i + j] = static_cast<int>(quad >> 8 * j & 255);
+    }
   }
 };
 

@@ -153,7 +153,7 @@ INFINI_OPS_HOST_DEVICE void DecodeRun(const void* matrix, const TilePlace& place
   const auto* const bytes = static_cast<const std::uint8_t*>(matrix);
   const Tile& tile = *reinterpret_cast<const Tile*>(bytes + place.TileOffset());
   int codes[kCount] = {};
-  tile.codes.Read(place.TileRow(), place.TileColumn() & -kCount, codes);
+  place.ReadRun(tile.codes, codes);
   const auto decode = DecoderOf(tile, place);
   float row_scale = 1;
   if constexpr (kHasRowScales<Tile>) {

@@ -5,6 +5,10 @@
 // strips, and a trailer that only some formats have. What lies past the matrix's edges is zeros.
 //
 // So a kernel reads a strip as one run of bytes, and finds everything that a tile needs inside it.
+//
+// Within a tile, a GPU has the codes in the order in which tensor cores take them. The CPU has them
+// in quads, the codes of four adjacent columns in the bytes of a word, with the words of the 16
+// rows side by side. So a lane of a vector is a row, as byte dot products and AMX want it.
 
 #include <algorithm>
 #include <cstdint>
@@ -15,9 +19,15 @@ namespace infini::ops {
 
 inline constexpr int kTileRows = 16;
 inline constexpr int kTileColumns = 128;
+inline constexpr int kQuadColumns = 4;
 
-// `kBits` (1, 2, 4 or 8) of each code of a tile, in the order in which tensor cores take them: a
-// lane's share of each 64 columns is `kBits` words, and two neighbouring codes lie 16 bits apart.
+// A word with `byte` in each of its bytes.
+INFINI_OPS_HOST_DEVICE constexpr std::uint32_t EachByte(std::uint32_t byte) {
+  return byte * 0x01010101;
+}
+
+// `kBits` (1, 2, 4 or 8) of each code of a tile. For tensor cores, a lane's share of each 64
+// columns is `kBits` words, and two neighbouring codes lie 16 bits apart.
 template <int kBits>
 struct CodePlane {
   // A lane's words are adjacent in vectors of this many, so that it loads up to 16 bytes at once.
@@ -62,6 +72,23 @@ struct CodePlane {
     }
   }
 
+  // In the CPU's order, a word holds `8 / kBits` successive quads of a row, the first lowest.
+  INFINI_OPS_HOST_DEVICE static constexpr int WordOfQuad(int row, unsigned quad) {
+    return quad / (8 / kBits) * kTileRows + row;
+  }
+  INFINI_OPS_HOST_DEVICE static constexpr int ShiftOfQuad(unsigned quad) {
+    return quad % (8 / kBits) * kBits;
+  }
+
+  INFINI_OPS_HOST_DEVICE std::uint32_t ReadQuad(int row, int quad) const {
+    return words[WordOfQuad(row, quad)] >> ShiftOfQuad(quad) & EachByte(kMask);
+  }
+
+  // Into a word that began as zeros.
+  INFINI_OPS_HOST_DEVICE void WriteQuad(int row, int quad, std::uint32_t codes) {
+    words[WordOfQuad(row, quad)] |= (codes & EachByte(kMask)) << ShiftOfQuad(quad);
+  }
+
   std::uint32_t words[kTileRows * kTileColumns * kBits / 32];
 };
 
@@ -80,6 +107,15 @@ struct TileCodes {
     high.template Write<4>(row, column, codes);
   }
 
+  INFINI_OPS_HOST_DEVICE std::uint32_t ReadQuad(int row, int quad) const {
+    return low.ReadQuad(row, quad) | high.ReadQuad(row, quad) << 4;
+  }
+
+  INFINI_OPS_HOST_DEVICE void WriteQuad(int row, int quad, std::uint32_t codes) {
+    low.WriteQuad(row, quad, codes);
+    high.WriteQuad(row, quad, codes >> 4);
+  }
+
   CodePlane<4> low;
   CodePlane<kBits - 4> high;
 };
@@ -89,13 +125,11 @@ struct TileCodes<4> : CodePlane<4> {};
 template <>
 struct TileCodes<8> : CodePlane<8> {};
 
-// A value for each row of a tile. A lane has rows `r` and `r + 8`, and loads both at once.
+// A value for each row of a tile, in the order of the rows on the CPU. A lane of a GPU has rows `r`
+// and `r + 8`, which lie side by side there.
 template <typename T>
 struct RowValues {
-  INFINI_OPS_HOST_DEVICE T& operator[](int row) { return pairs[row % 8][row / 8]; }
-  INFINI_OPS_HOST_DEVICE const T& operator[](int row) const { return pairs[row % 8][row / 8]; }
-
-  T pairs[kTileRows / 2][2];
+  T values[kTileRows];
 };
 
 }  // namespace infini::ops

@@ -15,7 +15,7 @@ namespace infini::ops::gpu::packed {
 // The values of this lane's two rows, in one word.
 template <typename Value>
 __device__ __forceinline__ auto OwnPair(const RowValues<Value>& values) {
-  return *reinterpret_cast<const Word<2 * sizeof(Value)>*>(values.pairs[Lane() / 4]);
+  return *reinterpret_cast<const Word<2 * sizeof(Value)>*>(&values.values[Lane() / 4 * 2]);
 }
 
 // The same for bytes, with each in the low byte of a half.
