@@ -18,7 +18,7 @@ _PREFIX = f"{suites.__name__}."
 SUITES = sorted(
     module.name.removeprefix(_PREFIX)
     for module in pkgutil.walk_packages(suites.__path__, _PREFIX)
-    if not module.ispkg
+    if not module.ispkg and "._" not in module.name
 )
 _OTHER_NAMES = {
     "decode_attention": "attention.decode",

@@ -116,6 +116,7 @@ class Bench:
         *,
         ceiling: str = "copy",
         heats: bool = False,
+        most_input_sets: int = _MOST_INPUT_SETS,
     ) -> None:
         """Times `contender(*inputs)` for each, after `check(*inputs)` has verified ours.
 
@@ -132,7 +133,7 @@ class Bench:
         else:
             flops = 0
         size = sum(x.nbytes for x in inputs[0] if isinstance(x, torch.Tensor))
-        while len(inputs) * size < _ROTATED_BYTES and len(inputs) < _MOST_INPUT_SETS:
+        while len(inputs) * size < _ROTATED_BYTES and len(inputs) < most_input_sets:
             inputs.append(make_inputs())
         timer = timing.time_on_host if self.device == "cpu" else timing.time_on_gpu
         seconds = 0.02 if self.quick else 0.1
