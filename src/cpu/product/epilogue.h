@@ -4,14 +4,16 @@
 
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
+#include "cpu/base/parallel.h"
 #include "cpu/base/simd.h"
 #include "cpu/elementwise/activation.h"
 #include "primitives/product/product.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
-// The finished sums of `count` adjacent outputs.
+// The finished sums of `count` adjacent columns of `b`.
 struct RowOfSums {
   int64_t group;
   int64_t row;
@@ -30,25 +32,33 @@ using RowWriter = void (*)(const Product::Args& args, const RowOfSums& row);
 template <typename T>
 class ScaleAndAdd {
  public:
-  // Sum `j` belongs to column `first + j * step`.
-  ScaleAndAdd(const Epilogue& epilogue, const RowOfSums& row, int64_t first, int64_t step = 1)
+  // Sum `j` belongs to column `first + j`.
+  ScaleAndAdd(const Epilogue& epilogue, const RowOfSums& row, int64_t first)
       : alpha_(epilogue.alpha),
         beta_(epilogue.beta),
-        addend_(epilogue.addend.data == nullptr
-                    ? nullptr
-                    : epilogue.addend.At<const T>(row.group, row.row, first)),
-        stride_(epilogue.addend.column_stride * step) {}
+        addend_(epilogue.addend.data),
+        is_float32_(!std::is_same_v<T, float> && epilogue.has_float32_addend),
+        offset_(epilogue.addend.Offset(row.group, row.row, first)),
+        stride_(epilogue.addend.column_stride) {}
 
   INFINI_OPS_SIMD_INLINE Vector operator()(Vector sums, int64_t j, int count) const {
     const Vector scaled = sums * alpha_;
     if (addend_ == nullptr) return scaled;
-    return Fma(LoadStrided(addend_ + j * stride_, stride_, count), Broadcast(beta_), scaled);
+    const Vector addend = is_float32_ ? LoadAddend<float>(j, count) : LoadAddend<T>(j, count);
+    return Fma(addend, Broadcast(beta_), scaled);
   }
 
  private:
+  template <typename Addend>
+  INFINI_OPS_SIMD_INLINE Vector LoadAddend(int64_t j, int count) const {
+    return LoadStrided(static_cast<const Addend*>(addend_) + offset_ + j * stride_, stride_, count);
+  }
+
   float alpha_;
   float beta_;
-  const T* addend_;
+  const void* addend_;
+  bool is_float32_;
+  int64_t offset_;
   int64_t stride_;
 };
 
@@ -74,14 +84,41 @@ void WritePlainRow(const Product::Args& args, const RowOfSums& row) {
 
 template <typename T>
 void WriteGatedRow(const Product::Args& args, const RowOfSums& row) {
-  const int64_t step = args.GateStep(), first = row.column * step;
-  const ScaleAndAdd<T> finish_gate(args.epilogue, row, first, step);
-  const ScaleAndAdd<T> finish_up(args.epilogue, row, first + args.UpOffset(), step);
+  const ScaleAndAdd<T> finish_gate(args.epilogue, row, row.column);
+  const ScaleAndAdd<T> finish_up(args.epilogue, row, row.column + args.UpOffset());
   const float *const gates = row.sums, *const ups = row.sums + row.part_stride;
   const Gate gate = args.epilogue.gate;
   StoreRow<T>(args.out, row, [&](int64_t j, int count) INFINI_OPS_INLINE_LAMBDA {
     return ApplyGate(gate, RoundTo<T>(finish_gate(LoadPartial(gates + j, count), j, count)),
                      RoundTo<T>(finish_up(LoadPartial(ups + j, count), j, count)));
+  });
+}
+
+// Every second lane of `low` and then `high`, from lane `kFirst` on.
+template <int kFirst, int... kLane>
+INFINI_OPS_SIMD_INLINE Vector EverySecond(Vector low, Vector high,
+                                          std::integer_sequence<int, kLane...> /*lanes*/) {
+  return Shuffle<(2 * kLane + kFirst)...>(low, high);
+}
+
+template <typename T>
+void WriteInterleavedRow(const Product::Args& args, const RowOfSums& row) {
+  const ScaleAndAdd<T> finish(args.epilogue, row, row.column);
+  const float* const sums = row.sums;
+  const auto rounded = [&](int64_t j, int count) INFINI_OPS_INLINE_LAMBDA {
+    return RoundTo<T>(finish(LoadPartial(sums + j, count), j, count));
+  };
+  RowOfSums outputs = row;
+  outputs.column /= 2;
+  outputs.count /= 2;
+  const Gate gate = args.epilogue.gate;
+  StoreRow<T>(args.out, outputs, [&](int64_t j, int count) INFINI_OPS_INLINE_LAMBDA {
+    const int beyond = 2 * count - kLanes;
+    const Vector low = rounded(2 * j, beyond > 0 ? kLanes : 2 * count);
+    const Vector high = beyond > 0 ? rounded(2 * j + kLanes, beyond) : Vector{};
+    constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
+    return ApplyGate(gate, EverySecond<0>(low, high, kEachLane),
+                     EverySecond<1>(low, high, kEachLane));
   });
 }
 
@@ -109,19 +146,22 @@ inline RowWriter RowWriterFor(const Product::Args& args) {
   }
   return DispatchFloat(args.dtype, [&](auto zero) -> RowWriter {
     using T = decltype(zero);
-    if (args.epilogue.is_gated) return WriteGatedRow<T>;
+    if (args.epilogue.is_gated) {
+      return args.epilogue.gate.is_interleaved ? WriteInterleavedRow<T> : WriteGatedRow<T>;
+    }
     return args.has_float32_output ? WritePlainRow<T, float> : WritePlainRow<T>;
   });
 }
 
-inline void WriteZeros(const Product::Args& args, const RowTile& tile, int64_t first_column,
-                       int64_t columns) {
+// The rows from `first` on, which belong to no ragged group.
+inline void WriteZeros(const Product::Args& args, int64_t first) {
   DispatchFloat(args.OutDataType(), [&](auto zero) {
-    for (int64_t row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
-      for (int64_t column = first_column; column < first_column + columns; ++column) {
-        *args.out.At<decltype(zero)>(0, row, column) = zero;
+    const int64_t columns = args.OutColumns();
+    ParallelFor(args.m - first, GrainFor(columns), [&](int64_t begin, int64_t end) {
+      for (int64_t row = first + begin; row < first + end; ++row) {
+        for (int64_t j = 0; j < columns; ++j) *args.out.At<decltype(zero)>(0, row, j) = zero;
       }
-    }
+    });
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include "cpu/base/kernel.h"
 #include "cpu/product/driver.h"
+#include "cpu/product/streaming.h"
 #include "cpu/product/tile_unit.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
@@ -10,19 +11,26 @@ namespace {
 // Below this, dot products are as fast, and have nothing to pack.
 constexpr int64_t kMinRows = 5;
 
-template <typename Words>
-bool RunOnTiles(const Product::Args& args) {
+// Only a ragged group comes here with fewer rows.
+Method ChooseMethod(const Product::Args& args) {
+  if (args.m < kMinRows && SuitsDotProducts<BFloat16Pairs>(args)) {
+    return DotProducts<BFloat16Pairs>::Get(args.k);
+  }
+  return BlockedFor<TileUnit<BFloat16Pairs>>(args);
+}
+
+bool RunOnTiles(Method (*choose)(const Product::Args&), const Product::Args& args) {
   if (args.m < kMinRows) return false;
-  RunProduct(BlockedFor<TileUnit<Words>>(args), args);
+  RunProduct(choose, args);
   return true;
 }
 
 bool MultiplyWithTiles(const Context& /*context*/, const Product::Args& args) {
-  return RunOnTiles<BFloat16Pairs>(args);
+  return RunOnTiles(ChooseMethod, args);
 }
 
 bool MultiplyInt8WithTiles(const Context& /*context*/, const Product::Args& args) {
-  return RunOnTiles<Int8Quads>(args);
+  return RunOnTiles(BlockedFor<TileUnit<Int8Quads>>, args);
 }
 
 INFINI_OPS_CPU_KERNEL(Product, MultiplyWithTiles, Features(DataType::kBFloat16, kDrivenFeatures),

@@ -13,17 +13,11 @@ namespace {
 template <typename T>
 using StreamedWords = std::conditional_t<std::is_same_v<T, BFloat16>, BFloat16Pairs, FloatWords<T>>;
 
-template <typename Words>
-bool SuitsDotProducts(const Product::Args& args) {
-  return args.m <= DotProducts<Words>::kMaxRows && args.a.column_stride == 1 &&
-         args.b.row_stride == 1;
-}
-
 template <typename T>
 Method ChooseMethod(const Product::Args& args) {
   if (args.b.IsEncoded()) return BlockedFor<VectorUnit<FloatWords<T>>>(args);
   if (SuitsDotProducts<StreamedWords<T>>(args)) return DotProducts<StreamedWords<T>>::Get(args.k);
-  if (args.m <= ScaledRows<T>::kMaxRows && args.b.column_stride == 1 && args.GateStep() == 1) {
+  if (args.m <= ScaledRows<T>::kMaxRows && args.b.column_stride == 1) {
     return ScaledRows<T>::Get();
   }
 #if defined(__AVX512BF16__)
@@ -37,15 +31,18 @@ Method ChooseMethod(const Product::Args& args) {
 }
 
 bool MultiplyWithVectors(const Context& /*context*/, const Product::Args& args) {
-  DispatchFloat(args.dtype,
-                [&](auto zero) { RunProduct(ChooseMethod<decltype(zero)>(args), args); });
+  RunProduct(DispatchFloat(args.dtype, [](auto zero) { return ChooseMethod<decltype(zero)>; }),
+             args);
   return true;
 }
 
+Method ChooseInt8Method(const Product::Args& args) {
+  return SuitsDotProducts<Int8Pairs>(args) ? DotProducts<Int8Pairs>::Get(args.k)
+                                           : BlockedFor<VectorUnit<Int8Pairs>>(args);
+}
+
 bool MultiplyInt8WithVectors(const Context& /*context*/, const Product::Args& args) {
-  RunProduct(SuitsDotProducts<Int8Pairs>(args) ? DotProducts<Int8Pairs>::Get(args.k)
-                                               : BlockedFor<VectorUnit<Int8Pairs>>(args),
-             args);
+  RunProduct(&ChooseInt8Method, args);
   return true;
 }
 

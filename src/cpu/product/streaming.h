@@ -6,6 +6,7 @@
 
 #include "cpu/product/method.h"
 #include "cpu/product/words.h"
+#include "primitives/product/product.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
@@ -91,6 +92,12 @@ class DotProducts {
     }
   }
 };
+
+template <typename Words>
+bool SuitsDotProducts(const Product::Args& args) {
+  return args.m <= DotProducts<Words>::kMaxRows && args.a.column_stride == 1 &&
+         args.b.row_stride == 1;
+}
 
 // Sums of scaled rows, for a row-major `b`.
 template <typename T>

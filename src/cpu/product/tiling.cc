@@ -15,10 +15,10 @@ int64_t TileCost(int64_t m, int64_t n, int64_t k, const TileLimits& limits) {
 
 }  // namespace
 
-Tiling ChooseTiling(const ProductShape& shape, const TileLimits& limits) {
+Tiling ChooseTiling(const ProductShape& shape, const TileLimits& limits, int64_t max_threads) {
   const auto [batch, m, n, k] = shape;
   const int64_t threads =
-      std::clamp<int64_t>(batch * TileCost(m, n, k, limits) / GrainFor(1), 1, MaxThreads());
+      std::clamp<int64_t>(batch * TileCost(m, n, k, limits) / GrainFor(1), 1, max_threads);
 
   Tiling best{};
   int64_t best_time = std::numeric_limits<int64_t>::max();
@@ -41,6 +41,25 @@ Tiling ChooseTiling(const ProductShape& shape, const TileLimits& limits) {
     if (tile_m == limits.m_step) break;
   }
   return best;
+}
+
+int64_t ListGroups(const Groups& groups, int64_t m, RowTile* list) {
+  int64_t count = 0;
+  for (int64_t group = 0; group < groups.count; ++group) {
+    const int64_t first = groups.End(group - 1, m), rows = groups.End(group, m) - first;
+    if (rows > 0) list[count++] = {.group = group, .first_row = first, .rows = rows};
+  }
+  std::sort(list, list + count, [](const RowTile& x, const RowTile& y) {
+    return x.rows != y.rows ? x.rows > y.rows : x.group < y.group;
+  });
+  return count;
+}
+
+int64_t PartsOfGroup(int64_t rows, int64_t all_rows) {
+  constexpr int64_t kTilesPerThread = 4;
+  const int64_t threads = MaxThreads();
+  return threads == 1 || rows == all_rows ? threads
+                                          : CeilDiv(kTilesPerThread * threads * rows, all_rows);
 }
 
 }  // namespace infini::ops::cpu

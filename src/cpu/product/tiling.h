@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/strided.h"
+#include "primitives/product/groups.h"
 
 namespace infini::ops::cpu {
 
@@ -18,7 +19,7 @@ struct ProductShape {
 // What a multiplication method asks of its tiles.
 struct TileLimits {
   int64_t m_step;  // A tile's sides are multiples of the steps.
-  int64_t n_step;
+  int64_t n_step;  // Even, so that no tile parts the two columns of an interleaved gate.
   int64_t max_m;
   int64_t max_n;
   int64_t max_area;
@@ -33,7 +34,14 @@ struct Tiling {
   int64_t tiles_per_task;  // More than one where a tile is too little work to hand to a thread.
 };
 
-// The tiling with which the busiest thread finishes soonest.
-Tiling ChooseTiling(const ProductShape& shape, const TileLimits& limits);
+// The tiling with which the busiest of up to `max_threads` finishes soonest.
+Tiling ChooseTiling(const ProductShape& shape, const TileLimits& limits, int64_t max_threads);
+
+// Lists the ragged groups that have rows, and counts them. The largest come first, so that the
+// threads finish on small tiles.
+int64_t ListGroups(const Groups& groups, int64_t m, RowTile* list);
+
+// The `max_threads` to tile one ragged group for: its share of a few tiles for each thread.
+int64_t PartsOfGroup(int64_t rows, int64_t all_rows);
 
 }  // namespace infini::ops::cpu

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/define.h"
+#include "core/dispatch.h"
 #include "ops/product/operands.h"
 #include "primitives/experts/expert_layer.h"
 
@@ -14,6 +15,7 @@ using Args = FusedExperts::Args;
 // The arguments that describe `w1` or `w2`, which is `[E, rows, columns]` once unpacked.
 struct Weights {
   std::string_view name;
+  const char* format_name;
   const Tensor& values;
   const std::optional<Tensor>& bias;
   const std::optional<Tensor>& scale;
@@ -24,6 +26,7 @@ struct Weights {
 
 Weights GateUpWeights(const Args& args) {
   return {.name = "w1",
+          .format_name = "w1_format",
           .values = args.w1,
           .bias = args.w1_bias,
           .scale = args.w1_scale,
@@ -34,6 +37,7 @@ Weights GateUpWeights(const Args& args) {
 
 Weights DownWeights(const Args& args) {
   return {.name = "w2",
+          .format_name = "w2_format",
           .values = args.w2,
           .bias = args.w2_bias,
           .scale = args.w2_scale,
@@ -92,7 +96,7 @@ void CheckWeights(const Weights& weights, const Args& args) {
   if (!is_packed && !is_fp8 && values.dtype() != dtype) {
     Fail(Error::Kind::kArgumentType, weights.name, " must have dtype ", dtype,
          " to match hidden_states, or ", DataType::kFloat8E4M3, ", or be packed in a ",
-         weights.name, "_format, got ", values.dtype());
+         weights.format_name, ", got ", values.dtype());
   }
   const std::int64_t count = Dim(args.w1, 0);
   Require(Dim(values, 0) == count && Dim(values, 1) == weights.rows &&
@@ -101,7 +105,10 @@ void CheckWeights(const Weights& weights, const Args& args) {
           is_packed ? Piece("row_size") : Piece(weights.columns), "] to match hidden_states ",
           args.hidden_states.shape(), " and ", count, " experts of inner size ",
           Dim(args.w1, 1) / 2, ", got ", values.shape());
-  if (is_packed) PackedMatricesOf(values, weights.format, weights.columns, weights.name);
+  if (is_packed) {
+    NameErrors(weights.format_name,
+               [&] { PackedMatricesOf(values, weights.format, weights.columns, weights.name); });
+  }
   Require(weights.scale.has_value() == is_fp8, weights.name, "_scale must be ",
           is_fp8 ? "given" : "None", " to match ", weights.name, " ", values);
   if (weights.scale) CheckScale(weights);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/bad_index.h"
+#include "primitives/product/packed_weights.h"
 
 namespace infini::ops {
 namespace {
@@ -13,10 +13,8 @@ void Advance(void*& data, DataType dtype, int64_t elements) {
   data = static_cast<char*>(data) + elements * SizeOf(dtype);
 }
 
-void RequireOwnTag(std::string_view name, const ProductFactor& weights, int expert) {
-  if (weights.format && !weights.format.IsTagOf(weights.At<const char>(expert, 0, 0))) {
-    Fail(Error::Kind::kBadIndex, DescribeForeignTag(name, expert));
-  }
+void RequireTagIfPacked(std::string_view name, const ProductFactor& weights, int expert) {
+  if (weights.format) RequireOwnTag(name, weights.format, weights.At<char>(expert, 0, 0), expert);
 }
 
 }  // namespace
@@ -51,8 +49,8 @@ void RequireValidIndices(const ExpertLayer::Args& args) {
     for (int place = 0; place < args.choices.top_k; ++place) {
       const int expert = args.choices.ExpertAt(token, place, bad_id, bad_mapped);
       if (expert == experts::Choices::kNoExpert) continue;
-      RequireOwnTag("w1", args.gate_up.b, expert);
-      RequireOwnTag("w2", args.down.b, expert);
+      RequireTagIfPacked("w1", args.gate_up.b, expert);
+      RequireTagIfPacked("w2", args.down.b, expert);
     }
   }
 }

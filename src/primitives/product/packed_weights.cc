@@ -13,11 +13,14 @@ int RepackWeights::Args::SpanColumns() const {
   return static_cast<int>(std::min<int64_t>(whole_groups, packed.format.k));
 }
 
+void RequireOwnTag(std::string_view name, const PackedFormat& format, const void* matrix,
+                   int64_t expert) {
+  if (!format.IsTagOf(matrix)) Fail(Error::Kind::kBadIndex, DescribeForeignTag(name, expert));
+}
+
 void RequireOwnTags(const PackedMatrices& packed) {
   for (int64_t expert = 0; expert < packed.count; ++expert) {
-    if (!packed.format.IsTagOf(packed[expert])) {
-      Fail(Error::Kind::kBadIndex, DescribeForeignTag("packed", expert));
-    }
+    RequireOwnTag("packed", packed.format, packed[expert], expert);
   }
 }
 

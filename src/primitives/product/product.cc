@@ -11,8 +11,11 @@ void RequireValidIndices(const Product::Args& args) {
     groups.CheckEnd(group, args.m,
                     [](int64_t end, int64_t limit) { RequireIndex("offs", end, limit); });
   }
-  if (args.b.format)
-    RequireOwnTags({args.b.data, groups.count, args.b.group_stride, args.b.format});
+  for (int64_t group = 0; args.b.format && group < groups.count; ++group) {
+    const bool is_empty =
+        groups.is_ragged && groups.End(group, args.m) == groups.End(group - 1, args.m);
+    if (!is_empty) RequireOwnTag("packed", args.b.format, args.b.At<char>(group, 0, 0), group);
+  }
 }
 
 }  // namespace infini::ops

@@ -13,16 +13,12 @@ from infini.ops._records import (
     assert_close,
     poisoned,
 )
+from infini.ops._records.experts.layer_reference import mapped_ids
 
 
 def _ids_and_map(draw: Draw, shape: tuple[int, int], experts: int) -> Arguments:
     expert_map = draw.maybe(draw.indices([experts], experts, -1))
     return {"topk_ids": draw.indices(shape, experts, -1), "expert_map": expert_map}
-
-
-def _mapped_ids(a: Values) -> torch.Tensor:
-    ids: torch.Tensor = a.topk_ids.long()
-    return ids if a.expert_map is None else ids.where(ids < 0, a.expert_map.long()[ids])
 
 
 class MoeSum(Record):
@@ -38,7 +34,7 @@ class MoeSum(Record):
     def verify(self, a: Values, r: Values) -> None:
         terms = a.input.double()
         if a.topk_ids is not None:
-            terms = terms.masked_fill(_mapped_ids(a)[..., None] < 0, 0)
+            terms = terms.masked_fill(mapped_ids(a)[..., None] < 0, 0)
         assert_close(r.output, terms.sum(1), scale=1, terms=terms.shape[1])
 
 
@@ -84,7 +80,7 @@ class MoeAlignBlockSize(Record):
     def verify(self, a: Values, r: Values) -> None:
         outputs = [r.sorted_token_ids, r.experts_ids, r.num_tokens_post_pad]
         if a.expert_map is None or a.ignore_invalid_experts:
-            assert_aligned(outputs, _mapped_ids(a).flatten().tolist(), a.block_size)
+            assert_aligned(outputs, mapped_ids(a).flatten().tolist(), a.block_size)
         else:
             ids = a.topk_ids.flatten().tolist()
             assert_aligned(outputs, ids, a.block_size, a.expert_map.tolist())

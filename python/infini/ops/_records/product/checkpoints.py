@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import functools
 import re
 from typing import Literal
 
@@ -49,7 +50,7 @@ class Weight:
     def format(self) -> str:
         return str(self.stored["format"])
 
-    @property
+    @functools.cached_property
     def magnitudes(self) -> Tensor:
         """What the error of rounding a weight and its scales is relative to."""
         return (self.values - self.offsets).abs() + torch.as_tensor(self.offsets).abs()

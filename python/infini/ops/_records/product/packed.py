@@ -10,6 +10,7 @@ from infini.ops._records import (
     Draw,
     Make,
     Record,
+    TorchDevice,
     Values,
     assert_close,
     extremes,
@@ -65,8 +66,13 @@ def _packing(weight: Weight, device: str) -> Arguments:
     return weight.stored | {"packed": _room_for(weight.values, weight.format, device)}
 
 
+def packed_on(device: TorchDevice, weight: Weight) -> torch.Tensor:
+    packed: torch.Tensor = device.run("pack_weight", **_packing(weight, device.name)).packed
+    return packed
+
+
 def _packed(weight: Weight, maker: Make | Draw) -> Arguments:
-    packed = maker.device.run("pack_weight", **_packing(weight, maker.device.name)).packed
+    packed = packed_on(maker.device, weight)
     return {"packed": packed, "format": weight.format, "meaning": weight.values}
 
 
