@@ -45,7 +45,13 @@ def test_work_is_ordered_on_the_stream(way):
 
 
 def test_an_empty_workspace_tells_the_size_that_is_needed():
-    step, out = decode_step(8192)
+    q = torch.randn(1, 1, 2, 64, device="cuda")
+    caches, angles = torch.randn(2, 1, 8, 2, 64).cuda(), torch.randn(2, 8, 32).cuda()
+    out = torch.empty_like(q)
+
+    def step(**options):  # The turned queries go to scratch memory.
+        ops.flash_attn_with_kvcache(q, *caches, q, q, *angles, cache_seqlens=3, out=out, **options)
+
     step()
     expected, size = out.clone(), 0
     out.zero_()

@@ -1,4 +1,4 @@
-"""Rotary embedding and the KV cache writes, on slices of one QKV buffer as an engine has them."""
+"""Rotary embedding, the writes and reads of a cache, and merging attention over its chunks."""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from infini import ops
 
 PAGE_SIZE = 16
 MAX_POSITION = 8192
+LATENT, ROTATED = 512, 64
 
 
 @dataclasses.dataclass
@@ -114,7 +115,82 @@ class Layer:
         self.compare("rotary_embedding_and_cache", self.our_fused, self.our_pair)
 
 
+def compare_latent(bench: Bench, tokens: int, kv_cache_dtype: str) -> None:
+    """Writes bf16 tokens to shuffled pages, and reads them back."""
+    pages, is_fp8 = -(-tokens // PAGE_SIZE), kv_cache_dtype == "fp8"
+    stored = torch.float8_e4m3fn if is_fp8 else torch.bfloat16
+    scale = torch.full((1,), 0.5, device=bench.device)
+
+    def make_inputs() -> tuple[Tensor, ...]:
+        slots = torch.randperm(pages)[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)
+        cache = bench.randn(pages, PAGE_SIZE, LATENT + ROTATED).to(stored)
+        parts = (bench.randn(tokens, width) for width in (LATENT, ROTATED, LATENT + ROTATED))
+        return slots.flatten()[:tokens].to(bench.device), cache, *parts
+
+    def torch_write(slots: Tensor, cache: Tensor, kv_c: Tensor, k_pe: Tensor, _: Tensor) -> None:
+        rows = torch.cat([kv_c, k_pe], 1)
+        if is_fp8:
+            rows = (rows.float() / scale).clamp(-448, 448).to(stored).view(torch.uint8)
+        cache.view(rows.dtype).flatten(0, 1).index_copy_(0, slots, rows)
+
+    def our_write(slots: Tensor, cache: Tensor, kv_c: Tensor, k_pe: Tensor, _: Tensor) -> None:
+        ops.concat_and_cache_mla(kv_c, k_pe, slots, scale, kv_cache_dtype, cache)
+
+    def torch_read(slots: Tensor, cache: Tensor, _: Tensor, __: Tensor, out: Tensor) -> None:
+        if is_fp8:
+            out.copy_(cache.view(torch.uint8).flatten(0, 1)[slots].view(stored).float() * scale)
+        else:
+            torch.index_select(cache.flatten(0, 1), 0, slots, out=out)
+
+    def our_read(slots: Tensor, cache: Tensor, _: Tensor, __: Tensor, out: Tensor) -> None:
+        ops.gather_mla_cache(cache, slots, scale, kv_cache_dtype, out)
+
+    def compare(name: str, ours: Callable[..., None], peer: Callable[..., None]) -> None:
+        def check(*inputs: Tensor) -> None:
+            expected = [x.clone() for x in inputs]
+            peer(*expected)
+            ours(*inputs)
+            assert all(
+                torch.equal(x.float(), y.float()) for x, y in zip(inputs, expected, strict=True)
+            )
+
+        case = f"{tokens}x({LATENT}+{ROTATED}) {'fp8' if is_fp8 else 'bfloat16'}"
+        cost = cost_of(name, "", "kv_cache", "kv_c", "k_pe", "out")
+        bench.compare(name, case, make_inputs, {OURS: ours, "eager": peer}, check, cost)
+
+    compare("concat_and_cache_mla", our_write, torch_write)
+    compare("gather_mla_cache", our_read, torch_read)
+
+
+def compare_merge(bench: Bench, tokens: int, heads: int, dim: int) -> None:
+    def make_inputs() -> tuple[Tensor, ...]:
+        shapes = [((tokens, heads, dim), torch.bfloat16), ((heads, tokens), torch.float32)]
+        return tuple(bench.randn(*shape, dtype=dtype) for shape, dtype in 3 * shapes)
+
+    def formula(*tensors: Tensor) -> None:
+        prefix, prefix_lse, suffix, suffix_lse, out, out_lse = tensors
+        out_lse.copy_(prefix_lse.logaddexp(suffix_lse))
+        weight = (suffix_lse - out_lse).exp().T[..., None]
+        out.copy_(prefix.float().lerp(suffix.float(), weight))
+
+    def check(*inputs: Tensor) -> None:
+        expected = [x.clone() for x in inputs]
+        formula(*expected)
+        ops.merge_attn_states(*inputs)
+        torch.testing.assert_close(list(inputs), expected)
+
+    names = "prefix_output", "prefix_lse", "suffix_output", "suffix_lse", "out", "out_lse"
+    contenders = {OURS: ops.merge_attn_states, "eager": formula, **bench.compiled(formula)}
+    case, cost = f"{tokens}x{heads}x{dim} bfloat16", cost_of("merge_attn_states", *names)
+    bench.compare("merge_attn_states", case, make_inputs, contenders, check, cost)
+
+
 def run(bench: Bench) -> None:
+    for tokens in (1, 8192) if bench.device == "cpu" else (64, 8192, 65536):
+        for kv_cache_dtype in ("auto", "fp8"):
+            compare_latent(bench, tokens, kv_cache_dtype)
+    for tokens in (1, 1024) if bench.device == "cpu" else (64, 8192):
+        compare_merge(bench, tokens, 32, 128)
     if bench.device == "cpu":
         for dtype in (torch.float32, torch.bfloat16):
             for tokens in (1, 2048):

@@ -88,7 +88,8 @@ class Target:
 
     def _call(self, operator, args, kwargs):
         kwargs = {"implementation_index": self.slot, **kwargs}
-        run = self._run_in_least_workspace if self._lends_workspace else _core.kernels_run_by
+        lends = self._lends_workspace and "workspace" not in kwargs
+        run = self._run_in_least_workspace if lends else _core.kernels_run_by
         kernels = run(lambda **options: operator(*args, **kwargs, **options))
         ops.check_errors(self.device)
         return kernels

@@ -3,34 +3,26 @@
 // The tensors of one KV head of a task, as both methods see them.
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 
 #include "cpu/attention/schedule.h"
+#include "cpu/attention/softmax_state.h"
 #include "cpu/base/kernel.h"
-#include "cpu/base/simd.h"
-#include "primitives/attention/finish.h"
+#include "cpu/base/simd/float8.h"
 #include "primitives/attention/score.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
 // Widens `size` elements, and pads them with zeros to whole vectors.
 inline void WidenRow(const void* source, DataType dtype, int64_t stride, int size, float* target) {
-  if (dtype == DataType::kFloat8E4M3 || dtype == DataType::kFloat8E5M2) {
-    const auto* bytes = static_cast<const uint8_t*>(source);
-    ForEachVector(size, [&](int64_t i, int count) {
-      // Both formats are a half with the fields moved, but for e4m3's one NaN and its bias.
-      Half halves[kLanes] = {};
-      for (int lane = 0; lane < count; ++lane) {
-        const unsigned bits = bytes[(i + lane) * stride];
-        const unsigned e4m3 =
-            (bits & 0x7f) == 0x7f ? 0x7e00 : (bits & 0x80) << 8 | (bits & 0x7f) << 7;
-        halves[lane].bits = dtype == DataType::kFloat8E5M2 ? bits << 8 : e4m3;
-      }
-      Store(target + i, Load(halves) * (dtype == DataType::kFloat8E5M2 ? 1.0F : 256.0F));
+  const auto widen_float8 = [&](auto zero) {
+    const auto* elements = static_cast<const decltype(zero)*>(source);
+    ForEachVector(size, [=](int64_t i, int count) {
+      Store(target + i, LoadFloat8(elements + i * stride, stride, count));
     });
-    return;
-  }
+  };
+  if (dtype == DataType::kFloat8E4M3) return widen_float8(Float8E4M3{});
+  if (dtype == DataType::kFloat8E5M2) return widen_float8(Float8E5M2{});
   DispatchFloat(dtype, [&](auto zero) {
     const auto* elements = static_cast<const decltype(zero)*>(source);
     ForEachVector(size, [&](int64_t i, int count) {
@@ -38,17 +30,6 @@ inline void WidenRow(const void* source, DataType dtype, int64_t stride, int siz
     });
   });
 }
-
-// For the shared score and finish.
-struct AttentionMath {
-  static float Exp(float x) { return INFINI_OPS_CPU_LEVEL::Exp(Broadcast(x))[0]; }
-  static float Log(float x) { return std::log(x); }
-  static float Divide(float a, float b) { return a / b; }
-  INFINI_OPS_SIMD_INLINE static Vector Tanh(Vector x) { return INFINI_OPS_CPU_LEVEL::Tanh(x); }
-  INFINI_OPS_SIMD_INLINE static Vector Abs(Vector x) { return INFINI_OPS_CPU_LEVEL::Abs(x); }
-};
-
-using SoftmaxState = attention::SoftmaxState<AttentionMath>;
 
 inline constexpr int kMostTileKeys = 128;
 

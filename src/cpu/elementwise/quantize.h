@@ -43,19 +43,24 @@ INFINI_OPS_SIMD_INLINE BitVector QuantizedBytes(Vector x) {
   }
 }
 
+// Stores the low byte of each of the first `count` lanes.
+INFINI_OPS_SIMD_INLINE void StoreBytes(uint8_t* out, int64_t stride, BitVector lanes, int count) {
+  using ByteVector [[gnu::vector_size(kLanes)]] = uint8_t;
+  const auto bytes = __builtin_convertvector(lanes, ByteVector);
+  if (stride == 1 && count == kLanes) {
+    __builtin_memcpy(out, &bytes, sizeof(bytes));
+    return;
+  }
+  for (int lane = 0; lane < count; ++lane) out[lane * stride] = bytes[lane];
+}
+
 template <bool kIsInt8, typename T>
 void QuantizeRun(const T* values, int64_t stride, int64_t size, float scale, uint8_t* out,
                  int64_t out_stride) {
-  using ByteVector [[gnu::vector_size(kLanes)]] = uint8_t;
   const float inverse = 1 / scale;
   ForEachVector(size, [&](int64_t i, int count) {
     const Vector x = LoadStrided(values + i * stride, stride, count) * inverse;
-    const auto bytes = __builtin_convertvector(QuantizedBytes<kIsInt8>(x), ByteVector);
-    if (out_stride == 1 && count == kLanes) {
-      __builtin_memcpy(out + i, &bytes, sizeof(bytes));
-      return;
-    }
-    for (int lane = 0; lane < count; ++lane) out[(i + lane) * out_stride] = bytes[lane];
+    StoreBytes(out + i * out_stride, out_stride, QuantizedBytes<kIsInt8>(x), count);
   });
 }
 

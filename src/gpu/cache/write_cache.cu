@@ -1,4 +1,5 @@
-// A thread moves one vector or element of a token's key, and the same of its value.
+// A thread moves one vector or element of a token's key, and the same of its value, where each is
+// that wide.
 
 #include "gpu/cache/write_cache.cuh"
 
@@ -10,7 +11,7 @@ struct Problem {
   CachePlaces places;
   CacheSide<T, kSize> key, value;
   Divisor vectors, heads, steps;  // An item's coordinates, innermost first.
-  std::int64_t items;
+  std::int64_t key_width, value_width, items;
 };
 
 template <typename T, int kSize, bool kQuantizes>
@@ -22,16 +23,18 @@ __global__ void __launch_bounds__(kItemThreads) WriteCacheKernel(const Problem<T
     const T* const key_source = problem.key.Source(entry, step, head, column);
     const T* const value_source = problem.value.Source(entry, step, head, column);
     Prefetch(problem.places.IndexAddress(entry));
-    Prefetch(key_source);
-    Prefetch(value_source);
+    const bool has_key = column < problem.key_width, has_value = column < problem.value_width;
+    if (has_key) Prefetch(key_source);
+    if (has_value) Prefetch(value_source);
     return [=, &problem] {
       const std::int64_t index = problem.places.Index(entry);
-      const auto key = Vector<T, kSize>::Load(key_source);
-      const auto value = Vector<T, kSize>::Load(value_source);
+      Vector<T, kSize> key{}, value{};
+      if (has_key) key = Vector<T, kSize>::Load(key_source);
+      if (has_value) value = Vector<T, kSize>::Load(value_source);
       const CachePlace place = problem.places.Locate(index, entry, step);
       if (place.page < 0) return;
-      problem.key.template Store<kQuantizes>(place, head, column, key);
-      problem.value.template Store<kQuantizes>(place, head, column, value);
+      if (has_key) problem.key.template Store<kQuantizes>(place, head, column, key);
+      if (has_value) problem.value.template Store<kQuantizes>(place, head, column, value);
     };
   });
 }
@@ -40,10 +43,17 @@ template <typename T, int kSize>
 void LaunchWrite(const Context& context, const WriteCache::Args& args) {
   const Tensor& source = args.key.source;
   const std::int64_t tokens = Dim(source, 0) * Dim(source, 1);
-  const std::int64_t vectors = Dim(source, 3) / kSize, heads = Dim(source, 2);
-  const Problem<T, kSize> problem{
-      {context, args}, {args.key, args.format}, {args.value, args.format}, Divisor(vectors),
-      Divisor(heads),  Divisor(Dim(source, 1)), tokens * heads * vectors};
+  const std::int64_t key_width = Dim(source, 3), value_width = Dim(args.value.source, 3);
+  const std::int64_t vectors = std::max(key_width, value_width) / kSize, heads = Dim(source, 2);
+  const Problem<T, kSize> problem{{context, args},
+                                  {args.key, args.format},
+                                  {args.value, args.format},
+                                  Divisor(vectors),
+                                  Divisor(heads),
+                                  Divisor(Dim(source, 1)),
+                                  key_width,
+                                  value_width,
+                                  tokens * heads * vectors};
   Launch(context,
          args.quantizes() ? WriteCacheKernel<T, kSize, true> : WriteCacheKernel<T, kSize, false>,
          ShapeForItems(problem.items), problem);

@@ -99,6 +99,7 @@ bool WriteCacheByTile(const Context& context, const WriteCache::Args& args) {
   const bool is_small =
       tokens * width <= std::int64_t{kItemThreads} * FactsOf(context).multiprocessors;
   if (!IsTokenMinor(args) || !HasVectors(args) || is_small) return false;
+  if (Dim(args.value.source, 3) != Dim(source, 3)) return false;
   return DispatchFloat(source.dtype(), [&](auto zero) {
     using T = decltype(zero);
     const auto tiles_across = CeilDiv<std::int64_t>(width, kTileSide * kVectorSize<T>);

@@ -2,7 +2,7 @@
 
 #include "core/define.h"
 #include "ops/attention/lowering.h"
-#include "ops/cache/cache_format.h"
+#include "ops/cache/cache_checks.h"
 
 namespace infini::ops {
 namespace {

@@ -5,21 +5,18 @@
 #include "infini/ops/reshape_and_cache.h"
 #include "infini/ops/reshape_and_cache_flash.h"
 #include "infini/ops/rotary_embedding_and_cache.h"
-#include "ops/cache/cache_format.h"
+#include "ops/cache/cache_checks.h"
 #include "primitives/cache/write_cache.h"
 
 namespace infini::ops {
 namespace {
 
-void CheckTokens(std::string_view key_name, const Tensor& key, std::string_view value_name,
+void CheckTokens(const char* key_name, const Tensor& key, std::string_view value_name,
                  const Tensor& value, const Tensor& slot_mapping) {
   RequireFloat(key_name, key);
   RequireRank(key_name, key, 3);
   RequireAlike(value_name, value, key_name, key);
-  RequireIndices("slot_mapping", slot_mapping);
-  RequireRank("slot_mapping", slot_mapping, 1);
-  Require(slot_mapping.size(0) <= key.size(0), "slot_mapping must have at most ", key.size(0),
-          " slots to match ", key_name, " ", key.shape(), ", got ", slot_mapping.shape());
+  RequireSlotMapping(slot_mapping, {key_name, key});
 }
 
 // `scaled_heads` is how many elements a scale may have instead of one.
@@ -43,14 +40,6 @@ WriteCache::Side SideOf(const Tensor& tokens, const Tensor& slots, const Tensor&
   return {Unsqueeze(Narrow(tokens, 0, 0, Dim(slots, 0)), 1), cache, std::nullopt};
 }
 
-Tensor PerHead(const Tensor& scale, Tensor::Size heads) {
-  return {scale.address(),
-          {heads},
-          scale.dtype(),
-          scale.device(),
-          {scale.numel() == 1 ? 0 : scale.stride(0)}};
-}
-
 template <typename Args>
 WriteCache::Args SlotWrite(const Args& args, const Tensor& key_cache, const Tensor& value_cache) {
   const std::optional<DataType> format = Float8Format(args.kv_cache_dtype);
@@ -61,8 +50,8 @@ WriteCache::Args SlotWrite(const Args& args, const Tensor& key_cache, const Tens
                          SideOf(args.value, args.slot_mapping, value_cache),
                          format.value_or(args.key.dtype())};
   if (format) {
-    write.key.scale = PerHead(*args.k_scale, args.key.size(1));
-    write.value.scale = PerHead(*args.v_scale, args.key.size(1));
+    write.key.scale = ScalePerHead(*args.k_scale, args.key.size(1));
+    write.value.scale = ScalePerHead(*args.v_scale, args.key.size(1));
   }
   return write;
 }

@@ -27,7 +27,7 @@ struct WriteCache {
 
   static constexpr std::int64_t kPaddingSlot = -1;
 
-  // Keys or values.
+  // Keys or values. `D` may differ between the two, and may be 0.
   struct Side {
     Tensor source;                // [B, S, G, D]
     Tensor cache;                 // [N, P, G, D / x, x]

@@ -165,3 +165,16 @@ def flash_mla_with_kvcache(
         *(head_dim_v, softmax_scale, causal, kv_cache_dtype),
     )
     return out, lse
+
+
+def merge_attn_states(
+    prefix_output: Array, prefix_lse: Array, suffix_output: Array, suffix_lse: Array
+) -> tuple[Array, Array]:
+    """Joins attention over two parts of the keys, as in vLLM. Returns `out` and its log-sum-exp."""
+    out, lse = compute_many(
+        "merge_attn_states",
+        prefix_output,
+        [(shape_of(prefix_output), None), (shape_of(prefix_lse), "float32")],
+        *(prefix_output, prefix_lse, suffix_output, suffix_lse),
+    )
+    return out, lse

@@ -1,7 +1,7 @@
-"""Rotary embeddings and cache writes."""
+"""Rotary embeddings, and the writes and reads of a cache."""
 
-from infini.ops._frameworks import Array
-from infini.ops.functional._outputs import change
+from infini.ops._frameworks import Array, DType
+from infini.ops.functional._outputs import change, compute, shape_of
 
 
 def rotary_embedding(
@@ -84,3 +84,32 @@ def rotary_embedding_and_cache(
         *(slot_mapping, k_scale, v_scale, kv_cache_dtype, key_cache, value_cache),
     )
     return query, key
+
+
+def concat_and_cache_mla(
+    kv_c: Array,
+    k_pe: Array | None,
+    kv_cache: Array,
+    slot_mapping: Array,
+    kv_cache_dtype: str = "auto",
+    scale: Array | None = None,
+) -> None:
+    """Writes `[T, C]` and `[T, R]` side by side to a `[N, P, C + R]` cache, as in vLLM."""
+    arguments = kv_c, k_pe, slot_mapping, scale, kv_cache_dtype, kv_cache
+    change("concat_and_cache_mla", [kv_cache], *arguments)
+
+
+def gather_mla_cache(
+    kv_cache: Array,
+    slots: Array,
+    kv_cache_dtype: str = "auto",
+    scale: Array | None = None,
+    *,
+    out_dtype: DType = None,
+) -> Array:
+    """The `[T, C + R]` tokens in these slots. An fp8 cache gives bf16, or else `out_dtype`."""
+    if out_dtype is None and kv_cache_dtype != "auto":
+        out_dtype = "bfloat16"
+    shape = shape_of(slots) + shape_of(kv_cache)[-1:]
+    arguments = kv_cache, slots, scale, kv_cache_dtype
+    return compute("gather_mla_cache", kv_cache, shape, *arguments, dtype=out_dtype)

@@ -10,8 +10,10 @@ from infini.ops._records import (
     Make,
     Record,
     Values,
+    assert_close,
     assert_same_bits,
     extremes,
+    poisoned,
     size_bytes,
 )
 from infini.ops._records.cache import rotary
@@ -138,6 +140,65 @@ class ReshapeAndCache(ReshapeAndCacheFlash):
 
     def verify(self, a: Values, r: Values) -> None:
         _verify_write(a, r, a.key, lambda cache: cache.movedim(3, 1).flatten(3))
+
+
+def _latent_write(write: Arguments, latent: int, *, has_k_pe: bool = True) -> Arguments:
+    """The first head of the keys, as `latent` values and the rest."""
+    tokens = write["key"][:, 0]
+    return {
+        "kv_c": tokens[:, :latent] if has_k_pe else tokens,
+        "k_pe": tokens[:, latent:] if has_k_pe else None,
+        "slot_mapping": write["slot_mapping"],
+        "scale": write["k_scale"],
+        "kv_cache_dtype": write["kv_cache_dtype"],
+        "kv_cache": write["key_cache"][:, :, 0].contiguous(),
+    }
+
+
+class ConcatAndCacheMla(Record):
+    dtype_note = "the cache may be fp8"
+
+    def sample(self, make: Make) -> Arguments:
+        return _latent_write(_sample_write(make), HEAD_DIM - 16)
+
+    def random(self, draw: Draw) -> Arguments:
+        latent, rotated = draw.size(520), draw.size(64)
+        return _latent_write(_random_write(draw, latent + rotated), latent, has_k_pe=draw.flag())
+
+    def verify(self, a: Values, r: Values) -> None:
+        tokens = a.kv_c if a.k_pe is None else torch.cat([a.kv_c, a.k_pe], 1)
+        stored = _stored(tokens[:, None], a.scale, a.kv_cache_dtype)
+        _assert_written(r.kv_cache[:, :, None], a.kv_cache[:, :, None], stored, a.slot_mapping)
+
+    def cost(self, a: Values) -> Cost:
+        written = len(a.kv_c) * a.kv_cache.shape[-1] * a.kv_cache.element_size()
+        return Cost(size_bytes(a.kv_c, a.k_pe) + written)
+
+
+class GatherMlaCache(Record):
+    dtype_note = "the cache may be fp8"
+
+    def sample(self, make: Make) -> Arguments:
+        return self._arguments(_sample_write(make))
+
+    def random(self, draw: Draw) -> Arguments:
+        return self._arguments(_random_write(draw, draw.size(520)))
+
+    def _arguments(self, write: Arguments) -> Arguments:
+        latent = _latent_write(write, 0, has_k_pe=False)
+        out = poisoned(latent["kv_c"].shape, latent["kv_c"].dtype)
+        shared = {name: latent[name] for name in ("kv_cache", "scale", "kv_cache_dtype")}
+        return shared | {"slots": latent["slot_mapping"], "out": out}
+
+    def verify(self, a: Values, r: Values) -> None:
+        tokens = decoded(a.kv_cache, a.scale, a.kv_cache_dtype).flatten(0, 1)[a.slots.long()]
+        assert_close(r.out, tokens.masked_fill(a.slots[:, None] < 0, 0))
+
+    def cost(self, a: Values) -> Cost:
+        return Cost(a.out.numel() * (a.out.element_size() + a.kv_cache.element_size()))
+
+    def functional_keywords(self, a: Values) -> Arguments:
+        return {"out_dtype": a.out.dtype}
 
 
 class RotaryEmbeddingAndCache(Record):

@@ -6,8 +6,9 @@
 #include "cpu/base/kernel.h"
 #include "cpu/base/parallel.h"
 #include "cpu/base/streaming_stores.h"
+#include "cpu/elementwise/quantize.h"
 
-namespace infini::ops::cpu::baseline {
+namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 namespace {
 
 template <typename T, typename Stored>
@@ -50,6 +51,12 @@ class SideWriter {
       } else {
         CopyElements(target, target_stride, source, source_stride, chunk_size_, sizeof(T));
       }
+    } else if constexpr (std::is_same_v<Stored, Float8E4M3>) {
+      ForEachVector(chunk_size_, [=, scale = *scales_.At(head)](std::int64_t i, int count) {
+        const Vector scaled = LoadStrided(source + i * source_stride, source_stride, count) / scale;
+        StoreBytes(&target[i * target_stride].bits, target_stride, QuantizedBytes<false>(scaled),
+                   count);
+      });
     } else {
       const float scale = *scales_.At(head);
       for (std::int64_t i = 0; i < chunk_size_; ++i) {
@@ -78,7 +85,8 @@ void WriteTokens(const WriteCache::Args& args) {
   const Tensor& source = args.key.source;
   const std::int64_t steps = Dim(source, 1), page_size = Dim(args.key.cache, 1);
   const std::int64_t cost = args.quantizes() ? kCostlyElement : kCheapElement;
-  const std::int64_t grain = GrainFor(2 * Dim(source, 2) * Dim(source, 3) * cost);
+  const std::int64_t grain =
+      GrainFor(Dim(source, 2) * (Dim(source, 3) + Dim(args.value.source, 3)) * cost);
   const bool appends = args.addressing == WriteCache::Addressing::kAppend;
   ParallelForBalanced(Dim(source, 0) * steps, grain, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t token = begin; token < end; ++token) {
@@ -110,4 +118,4 @@ INFINI_OPS_CPU_KERNEL(WriteCache, WriteCacheByToken,
                       Features(kSlotWrites, WriteCache::Feature::kAppend));
 
 }  // namespace
-}  // namespace infini::ops::cpu::baseline
+}  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

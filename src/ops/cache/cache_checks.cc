@@ -1,4 +1,4 @@
-#include "ops/cache/cache_format.h"
+#include "ops/cache/cache_checks.h"
 
 #include "core/check.h"
 
@@ -22,6 +22,22 @@ void RequireCacheScale(std::string_view name, const std::optional<Tensor>& given
   Require(heads != 1, name, " must have one element, got ", scale.shape());
   Require(scale.shape() == Tensor::Shape{heads}, name, " must have one element or shape [", heads,
           "], got ", scale.shape());
+}
+
+Tensor ScalePerHead(const Tensor& scale, Tensor::Size heads) {
+  return {scale.address(),
+          {heads},
+          scale.dtype(),
+          scale.device(),
+          {scale.numel() == 1 ? 0 : scale.stride(0)}};
+}
+
+void RequireSlotMapping(const Tensor& slot_mapping, Named tokens) {
+  RequireIndices("slot_mapping", slot_mapping);
+  RequireRank("slot_mapping", slot_mapping, 1);
+  Require(slot_mapping.size(0) <= tokens.tensor.size(0), "slot_mapping must have at most ",
+          tokens.tensor.size(0), " slots to match ", tokens.name, " ", tokens.tensor.shape(),
+          ", got ", slot_mapping.shape());
 }
 
 Tensor LatentCacheOf(const Tensor& kv_cache, std::string_view kv_cache_dtype,
