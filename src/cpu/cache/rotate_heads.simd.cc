@@ -10,7 +10,7 @@
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 namespace {
 
-// One position's cosines and sines as floats. Interleaved pairs get a factor for each element:
+// One token's cosines and sines as floats. Interleaved pairs get a factor for each element:
 // (cos, cos) and (-sin, sin).
 class Angles {
  public:
@@ -26,9 +26,19 @@ class Angles {
   float* cos() const { return floats_.data(); }
   float* sin() const { return floats_.data() + capacity_; }
 
-  void MoveTo(int64_t position) const {
-    Widen(args_.cos, position, 1, cos());
-    Widen(args_.sin, position, args_.inverse ? -1 : 1, sin());
+  void MoveTo(const IndexView<2>& positions, int64_t entry, int64_t step) const {
+    const float sign = args_.inverse ? -1 : 1;
+    if (args_.axes) {
+      const RankedView<const void, 2> cosines(args_.cos), sines(args_.sin);
+      for (int64_t i = 0; i < pairs_; ++i) {
+        const int64_t position = positions(args_.axes->AxisOf(i), step);
+        cos()[i] = LoadFloat(cosines.data, args_.cos.dtype(), cosines.Offset(position, i));
+        sin()[i] = sign * LoadFloat(sines.data, args_.sin.dtype(), sines.Offset(position, i));
+      }
+    } else {
+      Widen(args_.cos, positions(entry, step), 1, cos());
+      Widen(args_.sin, positions(entry, step), sign, sin());
+    }
     if (args_.is_neox) return;
     for (int64_t i = pairs_; i-- > 0;) {
       const float cosine = cos()[i], sine = sin()[i];
@@ -100,7 +110,7 @@ void RotateTokens(const RotateHeads::Args& args, int64_t begin, int64_t end) {
   const Angles angles(args);
   for (int64_t token = begin; token < end; ++token) {
     const int64_t entry = token / steps, step = token % steps;
-    angles.MoveTo(positions(entry, step));
+    angles.MoveTo(positions, entry, step);
     for (const auto& [source, target, count] : sides) {
       for (int64_t head = 0; head < count; ++head) {
         RotateHead(source.At(entry, step, head), source.strides[3], target.At(entry, step, head),
@@ -110,14 +120,15 @@ void RotateTokens(const RotateHeads::Args& args, int64_t begin, int64_t end) {
   }
 }
 
-bool RotateHeadsByToken(const Context& /*context*/, const RotateHeads::Args& args) {
+bool RotateHeadsByToken(const Context& context, const RotateHeads::Args& args) {
   const IndexView<2> positions(args.positions);
-  const int64_t entries = Dim(args.positions, 0), steps = Dim(args.positions, 1);
-  for (int64_t entry = 0; entry < entries; ++entry) {
+  const int64_t entries = Dim(args.query, 0), steps = Dim(args.query, 1);
+  for (int64_t row = 0; row < Dim(args.positions, 0); ++row) {
     for (int64_t step = 0; step < steps; ++step) {
-      RequireIndex(args.positions_name, positions(entry, step), Dim(args.cos, 0));
+      RequireIndex(args.positions_name, positions(row, step), Dim(args.cos, 0));
     }
   }
+  if (args.norms) NormalizeHeads(context, *args.norms);
   const int64_t token_size = (Dim(args.query, 2) + Dim(args.key, 2)) * Dim(args.query, 3);
   if (token_size == 0) return true;
   ParallelFor(entries * steps, GrainFor(token_size), [&](int64_t begin, int64_t end) {
@@ -127,7 +138,7 @@ bool RotateHeadsByToken(const Context& /*context*/, const RotateHeads::Args& arg
   return true;
 }
 
-INFINI_OPS_CPU_KERNEL(RotateHeads, RotateHeadsByToken, kPlainRotations);
+INFINI_OPS_CPU_KERNEL(RotateHeads, RotateHeadsByToken, kAllRotations);
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

@@ -7,9 +7,10 @@
 namespace infini::ops::gpu {
 namespace {
 
-template <typename T>
+template <typename T, bool kExtended>
 struct Problem {
-  using Share = typename Rotation<T, kVectorSize<T>>::Share;
+  using Turning = Rotation<T, kVectorSize<T>, kExtended>;
+  using Share = typename Turning::Share;
 
   __device__ __forceinline__ std::int64_t SlotOf(std::int64_t token) const {
     return token < slots ? places.Index(token) : WriteCache::kPaddingSlot;
@@ -43,7 +44,7 @@ struct Problem {
     }
   }
 
-  Rotation<T, kVectorSize<T>> rotation;
+  Turning rotation;
   CachePlaces places;
   CacheSide<T, kVectorSize<T>> key, value;
   Divisor turning_items, value_items;  // Of one token.
@@ -51,21 +52,23 @@ struct Problem {
   std::int64_t kv_heads, value_splits;
   std::int64_t turning_width;
   std::int64_t slots;
-  std::int64_t all_turning_items, items;
+  std::int64_t all_turning_items, turning_threads, threads;
 };
 
-template <typename T, bool kQuantizes>
-__global__ void __launch_bounds__(kItemThreads) RotateAndCacheKernel(const Problem<T> problem) {
-  ForEachPlannedItem(problem.items, [&](std::int64_t token) {
-    const bool turns = token < problem.all_turning_items;
-    if (!turns) token -= problem.all_turning_items;
+template <typename T, bool kExtended, bool kQuantizes>
+__global__ void __launch_bounds__(kItemThreads)
+    RotateAndCacheKernel(const Problem<T, kExtended> problem) {
+  ForEachPlannedItem(problem.threads, [&](std::int64_t thread) {
+    const bool turns = thread < problem.turning_threads;
+    std::int64_t token = turns ? problem.rotation.ItemOf(thread, problem.all_turning_items)
+                               : thread - problem.turning_threads;
     const std::int64_t in_token =
         (turns ? problem.turning_items : problem.value_items).Split(token);
     const bool has_slot = token < problem.slots;
     if (has_slot) Prefetch(problem.places.IndexAddress(token));
-    typename Problem<T>::Share share{};
+    typename Problem<T, kExtended>::Share share{};
     if (turns) {
-      share = problem.rotation.Plan(0, token, in_token);
+      share = problem.rotation.Plan(0, token, in_token, thread >= problem.all_turning_items);
     } else if (has_slot) {
       share.head = in_token;
       share.columns[0] = problem.vectors.Split(share.head) * kVectorSize<T>;
@@ -84,44 +87,51 @@ __global__ void __launch_bounds__(kItemThreads) RotateAndCacheKernel(const Probl
   });
 }
 
-template <typename T>
+template <typename T, bool kExtended>
 void LaunchFused(const Context& context, const RotateHeads::Args& turn,
                  const WriteCache::Args& write) {
-  const Rotation<T, kVectorSize<T>> rotation(context, turn);
+  const Rotation<T, kVectorSize<T>, kExtended> rotation(context, turn);
   const std::int64_t vectors = Dim(write.value.source, 3) / kVectorSize<T>;
   const std::int64_t kv_heads = Dim(turn.key, 2);
   const std::int64_t value_splits =
       HeadSplitsFor(kv_heads, turn.query.numel() / (2 * kVectorSize<T>));
   const std::int64_t tokens = Dim(turn.query, 1), turning_items = rotation.items_per_token();
-  const Problem<T> problem{rotation,
-                           {context, write},
-                           {write.key, write.format},
-                           {write.value, write.format},
-                           Divisor(turning_items),
-                           Divisor(value_splits * vectors),
-                           Divisor(vectors),
-                           kv_heads,
-                           value_splits,
-                           Dim(turn.key, 3),
-                           Dim(write.indices, 0),
-                           tokens * turning_items,
-                           tokens * (turning_items + value_splits * vectors)};
+  const std::int64_t turning_threads = rotation.Padded(tokens * turning_items);
+  const Problem<T, kExtended> problem{rotation,
+                                      {context, write},
+                                      {write.key, write.format},
+                                      {write.value, write.format},
+                                      Divisor(turning_items),
+                                      Divisor(value_splits * vectors),
+                                      Divisor(vectors),
+                                      kv_heads,
+                                      value_splits,
+                                      Dim(turn.key, 3),
+                                      Dim(write.indices, 0),
+                                      tokens * turning_items,
+                                      turning_threads,
+                                      turning_threads + tokens * value_splits * vectors};
   Launch(context,
-         write.quantizes() ? RotateAndCacheKernel<T, true> : RotateAndCacheKernel<T, false>,
-         ShapeForItems(problem.items), problem);
+         write.quantizes() ? RotateAndCacheKernel<T, kExtended, true>
+                           : RotateAndCacheKernel<T, kExtended, false>,
+         ShapeForItems(problem.threads), problem);
 }
 
 bool RotateAndCacheByGroup(const Context& context, const RotaryEmbeddingAndCache::Args& args) {
   const RotateHeads::Args turn = RotationOf(args);
   const WriteCache::Args write = CacheWriteOf(args);
-  if (!HasVectors(turn) || !HasVectors(write)) return false;
-  DispatchFloat(args.query.dtype(),
-                [&](auto zero) { LaunchFused<decltype(zero)>(context, turn, write); });
+  if (!HasVectors(turn) || !HasVectors(write) || (turn.norms && !FusesNorms(turn))) return false;
+  DispatchFloat(args.query.dtype(), [&](auto zero) {
+    using T = decltype(zero);
+    if (turn.norms || turn.axes) return LaunchFused<T, true>(context, turn, write);
+    LaunchFused<T, false>(context, turn, write);
+  });
   return true;
 }
 
 INFINI_OPS_GPU_KERNEL(RotaryEmbeddingAndCache, RotateAndCacheByGroup, Level::kPortable,
-                      Features(kSlotWrites, RotateHeads::Feature::kInterleaved));
+                      Features(kSlotWrites, RotateHeads::Feature::kInterleaved,
+                               RotateHeads::Feature::kNorms, RotateHeads::Feature::kAxes));
 
 }  // namespace
 }  // namespace infini::ops::gpu

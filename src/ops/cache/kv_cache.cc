@@ -61,13 +61,26 @@ WriteCache::Args FlashWrite(const ReshapeAndCacheFlash::Args& args) {
 }
 
 RotaryEmbedding::Args FirstStep(const RotaryEmbeddingAndCache::Args& args) {
-  return {args.positions,     args.query,   args.key, args.head_size,
-          args.cos_sin_cache, args.is_neox, 0,        false};
+  return {.positions = args.positions,
+          .query = args.query,
+          .key = args.key,
+          .head_size = args.head_size,
+          .cos_sin_cache = args.cos_sin_cache,
+          .is_neox = args.is_neox,
+          .rope_dim_offset = 0,
+          .inverse = false,
+          .q_weight = args.q_weight,
+          .k_weight = args.k_weight,
+          .eps = args.eps,
+          .weight_bias = args.weight_bias,
+          .mrope_section = args.mrope_section,
+          .mrope_interleaved = args.mrope_interleaved};
 }
 
 ReshapeAndCacheFlash::Args SecondStep(const RotaryEmbeddingAndCache::Args& args) {
-  return {SplitHeads(args.key, args.positions, args.head_size),
-          SplitHeads(args.value, args.positions, args.head_size),
+  const Tensor tokens = TokensOf(args.positions, args.mrope_section);
+  return {SplitHeads(args.key, tokens, args.head_size),
+          SplitHeads(args.value, tokens, args.head_size),
           args.slot_mapping,
           args.k_scale,
           args.v_scale,
@@ -184,9 +197,9 @@ WriteCache::Args CacheWriteOf(const RotaryEmbeddingAndCache::Args& args) {
 }
 
 void RotaryEmbeddingAndCache::Check(const Args& args) {
-  RequireRank("positions", args.positions, 1);
+  if (args.mrope_section.empty()) RequireRank("positions", args.positions, 1);
   RotaryEmbedding::Check(FirstStep(args));
-  RequireHeads("value", args.value, args.positions, args.head_size);
+  RequireHeads("value", args.value, TokensOf(args.positions, args.mrope_section), args.head_size);
   Require(!Float8Format(args.kv_cache_dtype) || (args.k_scale && args.v_scale),
           "k_scale and v_scale must be given when kv_cache_dtype is '", args.kv_cache_dtype, "'");
   ReshapeAndCacheFlash::Check(SecondStep(args));

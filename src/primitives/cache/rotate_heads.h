@@ -1,7 +1,10 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string_view>
 
+#include "core/float_formats.h"
 #include "infini/ops/rotary_embedding.h"
 #include "primitives/indices.h"
 
@@ -12,29 +15,61 @@ namespace infini::ops {
 struct RotateHeads {
   static constexpr std::string_view kName = "rotate_heads";
 
-  enum class Feature { kInterleaved, kInverse, kDoubleAngles };
+  enum class Feature { kInterleaved, kInverse, kDoubleAngles, kNorms, kAxes };
+
+  // RMS norms of the whole heads, in place and before they turn. One weight at least is given.
+  struct Norms {
+    Tensor query, key;                               // [B, S, H or G, D]
+    std::optional<Tensor> query_weight, key_weight;  // [D]
+    float eps;
+    float weight_bias;
+  };
+
+  // A token has a position on each of three axes, and each pair turns by one of them.
+  struct Axes {
+    static constexpr int kCount = 3;
+
+    INFINI_OPS_HOST_DEVICE int AxisOf(std::int64_t pair) const {
+      if (!are_interleaved)
+        return pair < sections[0] ? 0 : pair < sections[0] + sections[1] ? 1 : 2;
+      const auto axis = static_cast<int>(pair % kCount);
+      return pair < kCount * sections[axis] ? axis : 0;
+    }
+
+    std::int64_t sections[kCount];
+    bool are_interleaved;
+  };
 
   struct Args {
     const char* positions_name;  // For errors; a string literal.
-    Tensor positions;            // [B, S]
+    Tensor positions;            // [B, S]. With axes, B is 1 and this is [3, S].
     Tensor query, query_out;     // [B, S, H, R]
     Tensor key, key_out;         // [B, S, G, R], where G may be 0.
     Tensor cos, sin;             // [max_position, R / 2], of one dtype.
     bool is_neox;
     bool inverse;
+    std::optional<Norms> norms = std::nullopt;
+    std::optional<Axes> axes = std::nullopt;
   };
 };
 
 Features FeaturesOf(const RotateHeads::Args& args);
 Features FeaturesOf(const RotaryEmbedding::Args& args);
 
-// Pairs of either style, turned either way, by angles of any float dtype.
-inline constexpr Features kPlainRotations(kFloats, kIndexTypes, RotateHeads::Feature::kInterleaved,
-                                          RotateHeads::Feature::kInverse,
-                                          RotateHeads::Feature::kDoubleAngles);
+// Pairs of either style, turned either way, by angles of any float dtype, with norms and axes.
+inline constexpr Features kAllRotations(kFloats, kIndexTypes, RotateHeads::Feature::kInterleaved,
+                                        RotateHeads::Feature::kInverse,
+                                        RotateHeads::Feature::kDoubleAngles,
+                                        RotateHeads::Feature::kNorms, RotateHeads::Feature::kAxes);
 
 // `args` must have passed their check.
 RotateHeads::Args RotationOf(const RotaryEmbedding::Args& args);
+
+// For a kernel that does not normalize as it turns.
+void NormalizeHeads(const Context& context, const RotateHeads::Norms& norms);
+
+// `positions`, or its first axis: a tensor with one element for each token.
+Tensor TokensOf(const Tensor& positions, Span<Scalar> mrope_section);
 
 // Checks a query, key or value that continues the shape of `positions`, and gives its head count.
 std::int64_t RequireHeads(std::string_view name, const Tensor& tensor, const Tensor& positions,

@@ -12,7 +12,7 @@ bool TorchRotaryEmbedding(const Context& context, const RotaryEmbedding::Args& a
 
 [[maybe_unused]] const bool kRotaryEmbeddingAdded =
     AddKernel<RotaryEmbedding, TorchRotaryEmbedding>(kHandWrittenSlot, "TorchRotaryEmbedding",
-                                                     kPlainRotations);
+                                                     kAllRotations);
 
 }  // namespace
 }  // namespace infini::ops::torch_backend

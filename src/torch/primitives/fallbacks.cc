@@ -51,7 +51,7 @@ bool AddFallback(std::string_view name, Features supported) noexcept {
 }
 
 [[maybe_unused]] const bool kFallbacksAdded[] = {
-    AddFallback<RotateHeads, TorchRotateHeads>("TorchRotateHeads", kPlainRotations),
+    AddFallback<RotateHeads, TorchRotateHeads>("TorchRotateHeads", kAllRotations),
     AddFallback<WriteCache, TorchWriteCache>("TorchWriteCache",
                                              Features(kSlotWrites, WriteCache::Feature::kAppend)),
     AddFallback<Attention, TorchAttend>("TorchAttend", kAttends),
@@ -63,7 +63,7 @@ bool AddFallback(std::string_view name, Features supported) noexcept {
     AddFallback<ReshapeAndCacheFlash, LowerInSlot<ReshapeAndCacheFlash>, WriteCache>("Lowered",
                                                                                      kSlotWrites),
     AddFallback<RotaryEmbeddingAndCache, LowerInSlot<RotaryEmbeddingAndCache>, WriteCache>(
-        "Lowered", Features(kPlainRotations, kSlotWrites)),
+        "Lowered", Features(kAllRotations, kSlotWrites)),
 };
 
 }  // namespace

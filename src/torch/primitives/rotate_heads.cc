@@ -1,4 +1,5 @@
 #include <cstdint>
+#include <optional>
 
 #include "core/views.h"
 #include "torch/indices.h"
@@ -6,6 +7,35 @@
 #include "torch/tensors.h"
 
 namespace infini::ops::torch_backend {
+namespace {
+
+void Normalize(const Tensor& heads, const std::optional<Tensor>& weight,
+               const RotateHeads::Norms& norms) {
+  if (!weight || heads.numel() == 0) return;
+  const at::Tensor values = Borrow(heads).to(c10::kFloat);
+  const at::Tensor factors = Borrow(*weight).to(c10::kFloat).add(norms.weight_bias);
+  Store(values.mul(values.square().mean(-1, /*keepdim=*/true).add(norms.eps).rsqrt()).mul(factors),
+        heads);
+}
+
+// From `[3, S, 1, pairs]` to `[1, S, 1, pairs]`.
+at::Tensor FromTheirAxes(const at::Tensor& angles, const RotateHeads::Axes& axes) {
+  constexpr int kAxes = RotateHeads::Axes::kCount;
+  const at::Tensor pair = angles.new_ones({angles.size(-1)}, c10::kLong).cumsum(0).sub(1);
+  at::Tensor chosen = angles.narrow(0, 0, 1);
+  std::int64_t start = 0;
+  for (int axis = 1; axis < kAxes; ++axis) {
+    start += axes.sections[axis - 1];
+    const at::Tensor is_on_axis =
+        axes.are_interleaved
+            ? pair.remainder(kAxes).eq(axis).logical_and(pair.lt(kAxes * axes.sections[axis]))
+            : pair.ge(start);
+    chosen = angles.narrow(0, axis, 1).where(is_on_axis, chosen);
+  }
+  return chosen;
+}
+
+}  // namespace
 
 at::Tensor Turned(const at::Tensor& heads, const at::Tensor& cos, const at::Tensor& sin,
                   bool is_neox) {
@@ -28,16 +58,25 @@ bool TorchRotateHeads(const Context& context, const RotateHeads::Args& args) {
   const std::int64_t limit = Dim(args.cos, 0);
   const at::Tensor positions = Borrow(args.positions).to(c10::kLong);
   const at::Tensor in_range = InRange(context, args.positions_name, positions.flatten(), limit);
+  if (args.norms) {
+    Normalize(args.norms->query, args.norms->query_weight, *args.norms);
+    Normalize(args.norms->key, args.norms->key_weight, *args.norms);
+  }
   if (limit == 0) return true;
 
   const auto per_token = [&](const at::Tensor& rows) {
     return rows.unflatten(0, positions.sizes()).unsqueeze(-2);
   };
   const at::Tensor rows = positions.flatten().clamp(0, limit - 1);
-  const at::Tensor cos = per_token(Borrow(args.cos).index_select(0, rows).to(c10::kFloat));
+  at::Tensor cos = per_token(Borrow(args.cos).index_select(0, rows).to(c10::kFloat));
   at::Tensor sin = per_token(Borrow(args.sin).index_select(0, rows).to(c10::kFloat));
   if (args.inverse) sin.neg_();
-  const at::Tensor is_turned = per_token(in_range.unsqueeze(1));
+  at::Tensor is_turned = per_token(in_range.unsqueeze(1));
+  if (args.axes) {
+    cos = FromTheirAxes(cos, *args.axes);
+    sin = FromTheirAxes(sin, *args.axes);
+    is_turned = is_turned.all(0, /*keepdim=*/true);
+  }
 
   const auto turn = [&](const Tensor& input, const Tensor& out) {
     if (out.numel() == 0) return;

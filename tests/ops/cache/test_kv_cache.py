@@ -265,13 +265,22 @@ def test_offsets_beyond_32_bits(target):
         ),
         (torch.float16, {"layout": "strided"}),
         (torch.float16, {"head_size": 46}),
+        smoke(torch.bfloat16, {"head_size": 128, "norms": True}),
+        (torch.float32, {"tokens": 3, "heads": 1, "norms": True, "sections": [2, 8, 6]}),
+        (torch.float16, {"format": "fp8", "slots": 5, "norms": True}),
+        (torch.float16, {"width": 16, "sections": [3, 0, 5]}),
+        (torch.float16, {"width": 16, "norms": True}),
     ],
 )
 def test_the_fused_operator_gives_the_bits_of_the_pair(target, dtype, options, is_neox):
     write = Write(dtype, **options)
     _, tokens, heads, head_size = write.tokens.shape
     values = torch.cat([torch.randn(tokens, 3 * heads, head_size).to(dtype), *write.tokens], 1)
-    positions = target.input(torch.randint(20, (tokens,)))
+    variation = {"mrope_section": options.get("sections", [])}
+    if options.get("norms"):
+        weights = [target.input(torch.randn(head_size).to(dtype)) for _ in "qk"]
+        variation |= dict(zip(["q_weight", "k_weight"], weights, strict=True))
+    positions = target.input(torch.randint(20, (3, tokens) if "sections" in options else (tokens,)))
     table = target.input(torch.randn(20, options.get("width", head_size)))
     slots, *scales = write.inputs(target)[2:]
     results = []
@@ -282,10 +291,13 @@ def test_the_fused_operator_gives_the_bits_of_the_pair(target, dtype, options, i
         if is_fused:
             given_scales = (None, None) if write.format == "auto" else scales
             arguments = query, key.flatten(1), value.flatten(1), *rotation, slots, *given_scales
-            kernels = target.run(ops.rotary_embedding_and_cache, positions, *arguments, *rest)
-            assert len(kernels) == (1 if target.device != "cpu" and head_size != 46 else 2)
+            kernels = target.run(
+                ops.rotary_embedding_and_cache, positions, *arguments, *rest, **variation
+            )
+            is_general = head_size == 46 or options.keys() >= {"norms", "width"}
+            assert ("WriteCache" in "".join(kernels)) == (target.device == "cpu" or is_general)
         else:
-            target.run(ops.rotary_embedding, positions, query, key, *rotation)
+            target.run(ops.rotary_embedding, positions, query, key, *rotation, **variation)
             target.run(ops.reshape_and_cache_flash, key, value, slots, *scales, *rest)
         results.append([qkv, *caches])
     for fused, unfused in zip(*results, strict=True):

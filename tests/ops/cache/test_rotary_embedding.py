@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from infini import ops
+from infini.ops._records.norm.rms_norm import rms_norm
 from tests.support import FLOATS, LAYOUTS, assert_close, assert_same_bits, cases, smoke
 
 MAX_POSITION = 37
+AXES = {"positions": torch.zeros(3, 2, dtype=torch.int64)}
 
 
 def angle_table(width, dtype):
@@ -82,6 +84,99 @@ def test_other_tables_and_sizes(target, options):
 
 
 @pytest.mark.slots(1)
+@cases("is_neox", [True, False])
+@cases("dtype", FLOATS)
+@cases(
+    "options",
+    [
+        smoke({"head_size": 128}),
+        *({"head_size": size} for size in (16, 46, 96, 256, 512, 1024)),
+        {"layout": "strided"},
+        {"tokens": 1, "heads": (1, 1), "head_size": 32},
+        {"tokens": 0},
+        {"width": 32, "offset": 16, "weight_bias": 1.0},
+        {"weights": "q", "weight_bias": 1.0},
+        {"weights": "k"},
+        {"weight_dtype": torch.float64},
+    ],
+)
+def test_norms(target, options, dtype, is_neox):
+    head_size, layout = options.get("head_size", 64), options.get("layout", "contiguous")
+    tokens, offset = options.get("tokens", 5), options.get("offset", 0)
+    bias, table = (
+        options.get("weight_bias", 0.0),
+        angle_table(options.get("width", head_size), dtype),
+    )
+    positions = torch.randint(MAX_POSITION, (tokens,))
+    values = [
+        (3 * torch.randn(tokens, n, head_size)).to(dtype) for n in options.get("heads", (3, 2))
+    ]
+    weights = {
+        name: torch.randn(head_size).to(options.get("weight_dtype", dtype))
+        for name in options.get("weights", "qk")
+    }
+    tensors = [target.inout(x, layout) for x in values]
+    arguments = target.input(positions), *tensors, head_size, target.input(table), is_neox, offset
+    given = {f"{name}_weight": target.input(weight, layout) for name, weight in weights.items()}
+    target.run(ops.rotary_embedding, *arguments, **given, eps=0.5, weight_bias=bias)
+    for name, tensor, heads in zip("qk", tensors, values, strict=True):
+        if name not in weights:
+            assert_rotated(tensor, reference(heads, positions, table, is_neox, offset))
+        elif tokens:
+            heads = rms_norm(heads, weights[name], 0.5, bias)
+            expected = reference(heads, positions, table, is_neox, offset)
+            assert_close(tensor, expected, scale=float(heads.abs().max()), terms=head_size)
+
+
+@pytest.mark.slots(1)
+def test_a_normalized_head_is_rounded_before_it_turns(target):
+    # The first side becomes 1 + 2^-9, which is 1 in bf16, and the second side 1.
+    query = target.inout(torch.ones(1, 1, 16, dtype=torch.bfloat16))
+    weight = target.input(torch.tensor([2**-9] * 8 + [0] * 8, dtype=torch.bfloat16))
+    arguments = target.input([0]), query, None, 16, target.input(torch.ones(1, 16)), True
+    target.run(ops.rotary_embedding, *arguments, q_weight=weight, eps=0.0, weight_bias=1.0)
+    assert query.flatten().tolist() == [0] * 8 + [2] * 8
+
+
+@pytest.mark.slots(1)
+@cases("is_neox", [True, False])
+@cases("dtype", [torch.bfloat16, torch.float32])
+@cases(
+    "sections, interleaved, axes",
+    [
+        smoke([3, 8, 5], False, "0001111111122222"),
+        ([6, 5, 5], True, "0120120120120120"),
+        ([10, 2, 4], True, "0120120020020000"),
+        ([1, 1, 6], True, "01200200"),
+        ([0, 3, 0], False, "111"),
+        ([2, 2, 1], True, "01201"),
+    ],
+)
+def test_three_axes(target, sections, interleaved, axes, dtype, is_neox):
+    table, positions = angle_table(2 * len(axes), dtype), torch.randint(MAX_POSITION, (3, 5))
+    values = [torch.randn(5, count, 32).to(dtype) for count in (3, 2)]
+    tensors = [target.inout(x) for x in values]
+    arguments = target.input(positions, "padded"), *tensors, 32, target.input(table), is_neox
+    options = {"mrope_section": sections, "mrope_interleaved": interleaved, "inverse": True}
+    target.run(ops.rotary_embedding, *arguments, **options)
+    by_token = torch.stack([table[positions[int(a)], i] for i, a in enumerate(2 * axes)], 1)
+    for tensor, before in zip(tensors, values, strict=True):
+        assert_rotated(tensor, reference(before, torch.arange(5), by_token, is_neox, inverse=True))
+
+
+@pytest.mark.slots(1)
+@cases("axis", range(3))
+def test_a_position_out_of_range_on_one_axis(target, axis):
+    values, positions = torch.randn(2, 1, 16), torch.ones(3, 2, dtype=torch.int32)
+    positions[axis, 1] = MAX_POSITION
+    query, table = target.inout(values), target.input(angle_table(16, torch.float32))
+    arguments = target.input(positions), query, None, 16, table, True, 0, False, None, None
+    pattern = f"positions holds {MAX_POSITION},"
+    target.reports_bad_index(pattern, ops.rotary_embedding, *arguments, 0.0, 0.0, [2, 3, 3])
+    assert_same_bits(query[1], values[1])
+
+
+@pytest.mark.slots(1)
 def test_slices_of_one_buffer_with_the_cache_before_head_size(target):
     qkv = target.inout([[1.0, 2, 3, 4] * 3] * 2)
     query, key, _ = qkv.chunk(3, -1)
@@ -146,6 +241,13 @@ def test_rotary_embedding_infinilm(target, tokens, ids, layout, flag):
         ({"cos_sin_cache": torch.ones(4, 3)}, ValueError, r"cos_sin_cache .*even.*got \[4, 3\]"),
         ({"rope_dim_offset": 5}, ValueError, r"rope_dim_offset must be in \[0, 4\].*got 5"),
         ({"rope_dim_offset": -1}, ValueError, r"rope_dim_offset must be in \[0, 4\].*got -1"),
+        ({"q_weight": torch.ones(16)}, ValueError, r"q_weight must have shape \[8\].*got \[16\]"),
+        ({"k_weight": torch.ones(8).int()}, TypeError, "k_weight must have dtype.*got int32"),
+        ({"k_weight": torch.ones(8), "key": None}, ValueError, "k_weight must be None when key is"),
+        ({"mrope_section": [1, 1, 0]}, ValueError, r"positions must be \[3, T\].*got \[2\]"),
+        (AXES | {"mrope_section": [1, 1]}, ValueError, "mrope_section must have 3 sizes.*got 2"),
+        (AXES | {"mrope_section": [1, 1, 1]}, ValueError, r"mrope_section .*2 pairs.*\[1, 1, 1\]"),
+        (AXES | {"mrope_section": [3, 0, -1]}, ValueError, r"mrope_section .*got \[3, 0, -1\]"),
     ],
 )
 def test_errors(target, change, error, pattern):

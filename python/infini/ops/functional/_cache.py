@@ -1,5 +1,7 @@
 """Rotary embeddings, and the writes and reads of a cache."""
 
+from collections.abc import Sequence
+
 from infini.ops._frameworks import Array, DType
 from infini.ops.functional._outputs import change, compute, shape_of
 
@@ -13,12 +15,23 @@ def rotary_embedding(
     is_neox: bool,
     rope_dim_offset: int = 0,
     inverse: bool = False,
+    *,
+    q_weight: Array | None = None,
+    k_weight: Array | None = None,
+    eps: float = 1e-6,
+    weight_bias: float = 0.0,
+    mrope_section: Sequence[int] = (),
+    mrope_interleaved: bool = False,
 ) -> tuple[Array, Array | None]:
-    """Rotates `query` and `key` in place, as in vLLM, and returns them."""
+    """Rotates `query` and `key` in place, as in vLLM, and returns them.
+
+    With their weights, heads are RMS-normalized first. `mrope_section` takes `[3, T]` positions.
+    """
     change(
         "rotary_embedding",
         [query, key],
         *(positions, query, key, head_size, cos_sin_cache, is_neox, rope_dim_offset, inverse),
+        *(q_weight, k_weight, eps, weight_bias, mrope_section, mrope_interleaved),
     )
     return query, key
 
@@ -75,6 +88,13 @@ def rotary_embedding_and_cache(
     kv_cache_dtype: str = "auto",
     k_scale: Array | None = None,
     v_scale: Array | None = None,
+    *,
+    q_weight: Array | None = None,
+    k_weight: Array | None = None,
+    eps: float = 1e-6,
+    weight_bias: float = 0.0,
+    mrope_section: Sequence[int] = (),
+    mrope_interleaved: bool = False,
 ) -> tuple[Array, Array]:
     """`rotary_embedding`, then `reshape_and_cache_flash`. Returns `query` and `key`."""
     change(
@@ -82,6 +102,7 @@ def rotary_embedding_and_cache(
         [query, key, key_cache, value_cache],
         *(positions, query, key, value, head_size, cos_sin_cache, is_neox),
         *(slot_mapping, k_scale, v_scale, kv_cache_dtype, key_cache, value_cache),
+        *(q_weight, k_weight, eps, weight_bias, mrope_section, mrope_interleaved),
     )
     return query, key
 

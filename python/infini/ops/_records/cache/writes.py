@@ -212,7 +212,7 @@ class RotaryEmbeddingAndCache(Record):
         head_size = 2 * draw.size(64, 1)
         write = _random_write(draw, head_size, quantizes=False)
         key = write["key"] / 30
-        return write | {
+        call = write | {
             "positions": draw.indices([len(key)], rotary.MAX_POSITION),
             "query": draw.values((len(key), draw.size(5), head_size), key.dtype),
             "key": key,
@@ -220,6 +220,7 @@ class RotaryEmbeddingAndCache(Record):
             "cos_sin_cache": rotary.angle_table(draw.one_of(head_size, 2), key.dtype),
             "is_neox": draw.flag(),
         }
+        return rotary.random_variation(draw, call)
 
     def verify(self, a: Values, r: Values) -> None:
         rotary.verify_rotation(a, r)
