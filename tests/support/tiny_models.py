@@ -30,6 +30,14 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.5,
+}
+# Two ranks share five experts unevenly.
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 96}
 FAMILIES = {
     "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "head_dim": 64}),
     "llama-tied-linear-rope": (
@@ -40,7 +48,12 @@ FAMILIES = {
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 128}),
     "mistral": ("mistral", {"sliding_window": 20}),
+    "granite": ("granite", _MULTIPLIERS | {"attention_bias": True, "mlp_bias": True}),
+    "granitemoe": ("granitemoe", _MULTIPLIERS | _EXPERTS | {"num_experts_per_tok": 3}),
+    "mixtral": ("mixtral", _EXPERTS | {"sliding_window": 20}),
+    "qwen3_moe": ("qwen3_moe", _EXPERTS | {"moe_intermediate_size": 64, "norm_topk_prob": True}),
 }
+EXPERT_FAMILIES = ["granitemoe", "mixtral", "qwen3_moe"]
 # What each value of `quantize` makes of an fp32 model.
 ROUNDED_FORMATS = {
     "int4": "int4_g128_bf16_zp",
@@ -71,10 +84,11 @@ def tiny_model(family, **overrides):
 
 def rounded(model, format):
     """Rounds every projection that `format` can hold, and leaves it in floats."""
-    for name, module in model.named_modules():
-        if name.endswith("_proj") and (format == "fp8" or module.in_features % 32 == 0):
-            packed = functional.quantize_weight(module.weight.data, format=format)
-            module.weight.data = functional.dequantize(packed, format=format, k=module.in_features)
+    for name, weight in model.named_parameters():
+        k = weight.shape[-1]
+        if name.endswith(("_proj", "_proj.weight")) and (format == "fp8" or k % 32 == 0):
+            packed = functional.quantize_weight(weight.data, format=format)
+            weight.data = functional.dequantize(packed, format=format, k=k)
     return model
 
 

@@ -5,7 +5,7 @@
 
 It replaces the `forward` of single modules, as `transformers` does for kernels from its hub. No
 class or config is changed, and no weight unless `quantize` asks for it. Importing this also
-registers the attention name "infini".
+registers "infini" as an implementation of attention, and of experts.
 """
 
 from __future__ import annotations
@@ -33,9 +33,9 @@ class Acceleration:
     """Why a module was left alone, by its name."""
     _changed: list[nn.Module] = field(repr=False)
     quantized: dict[str, str] = field(default_factory=dict)
-    """The format of each quantized linear, by its name."""
+    """The format of each quantized linear or module of experts, by its name."""
     unquantized: dict[str, str] = field(default_factory=dict)
-    """Why `quantize` left a linear of a decoder layer in floats, by its name."""
+    """Why `quantize` left such a module of a decoder layer in floats, by its name."""
 
     def undo(self) -> None:
         """Gives the model its own code back. Quantized weights become floats, but stay rounded."""
@@ -83,8 +83,9 @@ def _check(model: PreTrainedModel, quantize: str | None) -> None:
 
 
 def accelerate(model: PreTrainedModel, *, quantize: str | None = None) -> Acceleration:
-    """Runs a Llama, Qwen2, Qwen3 or Mistral model's norms, rotary embedding, gated MLPs, products
-    and attention on our kernels, for inference: a backward pass through them raises.
+    """Runs a model's norms, rotary embedding, gated MLPs, experts, products and attention on our
+    kernels, for inference: a backward pass through them raises. It takes Llama, Mistral, Mixtral,
+    Qwen2, Qwen3, Qwen3-MoE, Granite and Granite MoE.
 
     `quantize` is "int4", "int8", "fp8" or a format of `quantize_weight`. It rounds the matrices of
     the decoder layers and frees their floats, which nothing brings back.

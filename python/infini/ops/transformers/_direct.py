@@ -10,7 +10,7 @@ from torch import Tensor
 
 import infini.ops
 from infini.ops._frameworks.torch import is_watched
-from infini.ops.transformers import _attention, _cache, _rope, _stock
+from infini.ops.transformers import _attention, _cache, _experts, _rope, _stock
 
 
 def _operators() -> Any:
@@ -31,14 +31,16 @@ def _project(ops: Any, module: Any, input: Tensor, out: Tensor) -> None:
         ops.linear(input, weight, bias, out)
 
 
-def _project_and_add(ops: Any, module: Any, input: Tensor, residual: Tensor, out: Tensor) -> None:
+def _project_and_add(
+    ops: Any, module: Any, input: Tensor, residual: Tensor, factor: float, out: Tensor
+) -> None:
     parameters = module._parameters
     weight = parameters["weight"]
-    if weight is not None and parameters["bias"] is None:
+    if weight is not None and parameters["bias"] is None and factor == 1:
         ops.linear(input, weight, residual, out)
     else:
         _project(ops, module, input, out)
-        ops.add(out, residual, out)
+        ops.add(residual, out, factor, out)
 
 
 def _width(module: Any) -> int:
@@ -62,6 +64,14 @@ def _mlp_buffers(input: Tensor, width: int) -> tuple[Tensor, ...]:
     return joined, *joined.chunk(2, -1), input.new_empty(*tokens, width)
 
 
+def _routing_buffers(input: Tensor, experts: int, top_k: int) -> tuple[Tensor, ...]:
+    """The logits, and the three results of `topk_softmax`."""
+    choices = len(input), top_k
+    weights = input.new_empty(choices, dtype=torch.float32)
+    ids, sources = (input.new_empty(choices, dtype=torch.int32) for _ in range(2))
+    return input.new_empty(len(input), experts), weights, ids, sources
+
+
 def _residual_buffer(input: Tensor) -> tuple[Tensor, ...]:
     return (torch.empty_like(input),)
 
@@ -77,9 +87,24 @@ def _buffers(
     operator does. No code but ours may see these."""
     if scratch is None or ops is not infini.ops:
         return make(input, *sizes)
-    if (buffers := scratch.get(sizes)) is None:
-        buffers = scratch[sizes] = make(input, *sizes)
+    if (buffers := scratch.get(key := (make, *sizes))) is None:
+        buffers = scratch[key] = make(input, *sizes)
     return buffers
+
+
+def _rotate(ops: Any, attention: Any, query: Tensor, key: Tensor, rope: _rope.Table) -> None:
+    """In place, after the norms of the heads if there are any."""
+    children, dim = attention._modules, attention.head_dim
+    rotation = rope.rows, query, key, dim, rope.cos_sin, True
+    if "q_norm" not in _stock.CLASSES[type(attention)].children:
+        ops.rotary_embedding(*rotation)
+        return
+    q_norm, k_norm = children["q_norm"], children["k_norm"]
+    eps, k_weight = q_norm.variance_epsilon, k_norm._parameters["weight"]
+    if k_norm.variance_epsilon != eps:
+        by_head, k_weight = key.unflatten(-1, (-1, dim)), None
+        _norm(ops, k_norm, by_head, by_head)
+    ops.rotary_embedding(*rotation, 0, False, q_norm._parameters["weight"], k_weight, eps)
 
 
 def _attend(
@@ -108,11 +133,7 @@ def _attend(
     _project(ops, children["q_proj"], input, query)
     _project(ops, children["k_proj"], input, key)
     _project(ops, children["v_proj"], input, value)
-    if "q_norm" in _stock.CLASSES[type(attention)].children:
-        for name, heads in (("q_norm", query), ("k_norm", key)):
-            by_head = heads.view(batch, length, -1, dim)
-            _norm(ops, children[name], by_head, by_head)
-    ops.rotary_embedding(rope.rows, query, key, dim, rope.cos_sin, True)
+    _rotate(ops, attention, query, key, rope)
 
     if growing is None:
         key, value = (x.view(batch, length, -1, dim).transpose(1, 2) for x in (key, value))
@@ -138,6 +159,24 @@ def _gate(ops: Any, mlp: Any, input: Tensor, scratch: _rope.Scratch | None) -> T
     return out
 
 
+def _mix(ops: Any, mlp: Any, input: Tensor, scratch: _rope.Scratch | None) -> Tensor:
+    """A sparse MLP: its router, then its experts."""
+    children, tokens = mlp._modules, input.reshape(-1, input.shape[-1])
+    router = children["gate" if "gate" in _stock.CLASSES[type(mlp)].children else "router"]
+    weight = router._parameters["weight"]
+    logits, weights, ids, sources = _buffers(
+        ops, scratch, _routing_buffers, tokens, weight.shape[0], router.top_k
+    )
+    renormalize = (
+        "norm_topk_prob" not in _stock.CLASSES[type(router)].names or router.norm_topk_prob
+    )
+    ops.linear(tokens, weight, None, logits)
+    ops.topk_softmax(logits, None, None, bool(renormalize), weights, ids, sources)
+    out = tokens.new_empty(tokens.shape)
+    ops.fused_experts(*_experts.arguments(children["experts"], tokens, weights, ids), out)
+    return out.view(input.shape)
+
+
 def _projected(ops: Any, module: Any, input: Tensor) -> Tensor:
     out = input.new_empty(*input.shape[:-1], _width(module))
     _project(ops, module, input, out)
@@ -147,6 +186,15 @@ def _projected(ops: Any, module: Any, input: Tensor) -> Tensor:
 def mlp(module: Any, input: Tensor) -> Tensor:
     ops = _operators()
     return _projected(ops, module._modules["down_proj"], _gate(ops, module, input, None))
+
+
+def sparse_mlp(module: Any, input: Tensor) -> Tensor:
+    return _mix(_operators(), module, input, None)
+
+
+def mlp_of(layer: Any) -> Any:
+    has_mlp = "mlp" in _stock.CLASSES[type(layer)].children
+    return layer._modules["mlp" if has_mlp else "block_sparse_moe"]
 
 
 def attention(
@@ -171,13 +219,18 @@ def decoder_layer(
     is_causal: bool | None,
 ) -> Tensor:
     ops, children = _operators(), module._modules
-    self_attn, gated_mlp = children["self_attn"], children["mlp"]
+    self_attn, mlp = children["self_attn"], mlp_of(module)
+    has_factor = "residual_multiplier" in _stock.CLASSES[type(module)].names
+    factor = module.residual_multiplier if has_factor else 1
     out = torch.empty_like(input)
     (residual,) = _buffers(ops, rope.scratch, _residual_buffer, input)
     _norm(ops, children["input_layernorm"], input, out)
     attended = _attend(ops, self_attn, out, rope, mask, cache, is_causal)
-    _project_and_add(ops, self_attn._modules["o_proj"], attended, input, residual)
+    _project_and_add(ops, self_attn._modules["o_proj"], attended, input, factor, residual)
     _norm(ops, children["post_attention_layernorm"], residual, out)
-    gated = _gate(ops, gated_mlp, out, rope.scratch)
-    _project_and_add(ops, gated_mlp._modules["down_proj"], gated, residual, out)
+    if "experts" in _stock.CLASSES[type(mlp)].children:
+        ops.add(residual, _mix(ops, mlp, out, rope.scratch), factor, out)
+    else:
+        gated = _gate(ops, mlp, out, rope.scratch)
+        _project_and_add(ops, mlp._modules["down_proj"], gated, residual, factor, out)
     return out

@@ -8,9 +8,18 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers.activations import SiLUActivation
 
-from infini.ops.transformers import _modules, _operands, _replace, _rope, _stock
+from infini.ops.transformers import _experts, _modules, _operands, _replace, _rope, _stock
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+MODEL_TYPES = (
+    "granite",
+    "granitemoe",
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+)
 _SOURCES = [f"transformers.models.{name}.modeling_{name}" for name in MODEL_TYPES]
 
 
@@ -22,6 +31,10 @@ class _Kind(NamedTuple):
     """The functions beside the class whose work we do too."""
     torch_functions: tuple[str, ...] = ()
     """Those of `torch.nn.functional`."""
+    stands_for: str | None = None
+    """The kind whose place it may take in a parent."""
+    needs: tuple[str, ...] = ()
+    """What its `forward` reads, unless this version of `transformers` builds it in another way."""
 
 
 _KINDS = {
@@ -29,6 +42,14 @@ _KINDS = {
     "norm": _Kind(_modules.norm_forward, ("weight",)),
     "activation": _Kind(None, torch_functions=("silu",)),
     "gated MLP": _Kind(_modules.mlp_forward),
+    "router": _Kind(None, ("weight",), torch_functions=("linear", "softmax")),
+    "experts": _Kind(
+        _modules.experts_forward,
+        _experts.WEIGHTS,
+        torch_functions=("linear",),
+        needs=_experts.WEIGHTS,
+    ),
+    "sparse MLP": _Kind(_modules.sparse_mlp_forward, stands_for="gated MLP", needs=("experts",)),
     "rotary": _Kind(_rope.rotary_forward),
     "attention": _Kind(
         _modules.attention_forward,
@@ -40,6 +61,9 @@ _KINDS = {
 _KINDS_BY_CLASS_SUFFIX = {
     "RMSNorm": "norm",
     "MLP": "gated MLP",
+    "Experts": "experts",
+    "MoeBlock": "sparse MLP",
+    "MoE": "sparse MLP",
     "RotaryEmbedding": "rotary",
     "Attention": "attention",
     "DecoderLayer": "decoder layer",
@@ -47,7 +71,9 @@ _KINDS_BY_CLASS_SUFFIX = {
 # Children are checked in this order, so the likeliest to have an adapter come first.
 _KINDS_BY_CHILD_NAME = {
     "self_attn": "attention",
-    "mlp": "gated MLP",
+    **dict.fromkeys(("mlp", "block_sparse_moe"), "gated MLP"),
+    **dict.fromkeys(("gate", "router"), "router"),
+    "experts": "experts",
     **dict.fromkeys(("q_proj", "k_proj", "v_proj", "o_proj"), "linear"),
     **dict.fromkeys(("gate_proj", "up_proj", "down_proj"), "linear"),
     **dict.fromkeys(("input_layernorm", "post_attention_layernorm", "q_norm", "k_norm"), "norm"),
@@ -75,17 +101,29 @@ def _learn(cls: type[nn.Module], kind: str) -> str | None:
         if function is None:
             return f"{owner.__name__}.{name} is patched"
     if cls not in _stock.CLASSES:
-        used = inspect.unwrap(cls.forward).__code__.co_names
+        used = frozenset(inspect.unwrap(cls.forward).__code__.co_names)
+        if not used.issuperset(traits.needs):
+            return f"{cls.__name__} is not built as we know it"
+        children = used.difference(traits.parameters)
         accelerated = traits.accelerated
         _stock.CLASSES[cls] = _stock.StockClass(
-            kind=kind,
+            kind=traits.stands_for or kind,
             pins=(*pins, (cls, "__call__", _stock.CALL)),
-            children={name: each for name, each in _KINDS_BY_CHILD_NAME.items() if name in used},
+            children={
+                name: each for name, each in _KINDS_BY_CHILD_NAME.items() if name in children
+            },
             parameters=traits.parameters,
+            names=used,
             source=source,
             forward=_replace.make_forward(cls, pins, accelerated) if accelerated else cls.forward,
         )
     return None
+
+
+# The experts implementation "infini" asks about them too, in models that we never see.
+_ACTIVATIONS = SiLUActivation, nn.SiLU
+for _activation in _ACTIVATIONS:
+    _learn(_activation, "activation")
 
 
 def reason_to_skip(module: nn.Module, kind: str) -> str | None:
@@ -98,10 +136,15 @@ def reason_to_skip(module: nn.Module, kind: str) -> str | None:
     for parameter in module.parameters(recurse=False):
         if type(parameter) is not nn.Parameter or parameter.dtype not in _operands.DTYPES:
             return "its weights are quantized or sharded"
-    if kind == "gated MLP":
+    if kind in ("gated MLP", "experts"):
         activation = type(getattr(module, "act_fn", None))
-        if activation not in (SiLUActivation, nn.SiLU):
+        if activation not in _ACTIVATIONS:
             return f"its activation is {activation.__name__}"
         if reason := _learn(activation, "activation"):
             return reason
+    if kind == "sparse MLP":
+        # A router is never replaced: alone, it has nothing to gain. Its parent may do its work.
+        for child in module.children():
+            if type(child).__name__.endswith("TopKRouter"):
+                reason_to_skip(child, "router")
     return _learn(cls, kind)

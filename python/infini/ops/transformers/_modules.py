@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from infini.ops._frameworks.torch import TORCH
-from infini.ops.transformers import _attention, _direct, _rope, _stock
+from infini.ops.transformers import _attention, _direct, _experts, _rope, _stock
 from infini.ops.transformers._operands import DTYPES, are_supported
 
 
@@ -47,6 +47,31 @@ def _may_skip_children(module: Any, input: Tensor) -> bool:
 
 def mlp_forward(self: Any, x: Tensor) -> Tensor | None:
     return _direct.mlp(self, x) if _may_skip_children(self, x) else None
+
+
+def experts_forward(
+    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor | None:
+    if not _experts.can_run(self, hidden_states):
+        return None
+    return _experts.run(self, hidden_states, top_k_index, top_k_weights)
+
+
+def _routes_plainly(mlp: Any) -> bool:
+    """Of an MLP with plain children. A dense one has no routing to get in the way."""
+    stock = _stock.CLASSES[type(mlp)]
+    if "experts" not in stock.children:
+        return True
+    jitters = "jitter_noise" in stock.names and mlp.training and mlp.jitter_noise > 0
+    experts = mlp._modules["experts"]
+    return not jitters and _experts.is_stock(experts)
+
+
+def sparse_mlp_forward(self: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    if len(args) != 1 or kwargs:  # The families do not agree on the argument's name.
+        return None
+    is_plain = _may_skip_children(self, args[0]) and _routes_plainly(self)
+    return _direct.sparse_mlp(self, args[0]) if is_plain else None
 
 
 def _rotate(
@@ -136,6 +161,7 @@ def layer_forward(
         or rope is None
         or not _may_skip_children(self, hidden_states)
         or not _understands_mask(self._modules["self_attn"], attention_mask, options)
+        or not _routes_plainly(_direct.mlp_of(self))
     ):
         return None
     return _direct.decoder_layer(

@@ -14,7 +14,7 @@ from torch.utils._pytree import SequenceKey, register_pytree_node
 from infini.ops._frameworks.torch import TORCH
 from infini.ops.transformers import _operands, _stock
 
-Scratch = dict[tuple[int, ...], tuple[Tensor, ...]]
+Scratch = dict[tuple[object, ...], tuple[Tensor, ...]]
 
 
 class Table(NamedTuple):
@@ -23,8 +23,8 @@ class Table(NamedTuple):
     rows: Tensor
     """`[batch, tokens]` indices into `cos_sin`."""
     scratch: Scratch | None
-    """Temporaries that the layers of one decode step share, by their sizes. A prompt's are large,
-    and would live for as long as a user keeps its angles."""
+    """Temporaries that the layers of one decode step share, by maker and sizes. A prompt's are
+    large, and would live for as long as a user keeps its angles."""
 
 
 class _Angles(tuple[Tensor, Tensor]):

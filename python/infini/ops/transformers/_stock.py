@@ -30,6 +30,8 @@ class StockClass:
     children: dict[str, str]
     """The kind of each module that its `forward` calls, by name."""
     parameters: tuple[str, ...]
+    names: frozenset[str]
+    """The attributes and globals that its `forward` reads."""
     source: Any
     """The Python module that defines it."""
     forward: Callable[..., Any]
@@ -104,16 +106,16 @@ def _are_plain(modules: Mapping[str, Any], kinds: Mapping[str, str], dtype: torc
     return True
 
 
-def _has_global_hooks() -> bool:
+def has_global_hooks() -> bool:
     return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 
 
 def is_plain(module: object, kind: str, dtype: torch.dtype) -> bool:
     """Whether `module` is of this `kind`, has no hooks, and runs only code that we know, on
     ordinary parameters of `dtype`. So must all that it calls."""
-    return not _has_global_hooks() and _are_plain({kind: module}, {kind: kind}, dtype)
+    return not has_global_hooks() and _are_plain({kind: module}, {kind: kind}, dtype)
 
 
 def has_plain_children(module: nn.Module, dtype: torch.dtype) -> bool:
     children = CLASSES[type(module)].children
-    return not _has_global_hooks() and _are_plain(module._modules, children, dtype)
+    return not has_global_hooks() and _are_plain(module._modules, children, dtype)
