@@ -18,7 +18,7 @@ from infini.ops.runner.devices import Ranks, arrays_for
 from infini.ops.runner.engine import Engine
 from infini.ops.runner.models import load_weights
 
-MODELS = ("smollm2-135m", "llama-3.2-1b")
+MODELS = ("smollm2-135m", "llama-3.2-1b", "granite-3.1-1b-a400m")
 PROMPT = list(range(512))
 NEW_TOKENS = 16
 
@@ -66,7 +66,7 @@ def compare(bench: Bench, name: str, folder: Path) -> None:
     weights = load_weights(RandomWeights(name), arrays, ranks)
     engine = Engine(weights, arrays, ranks, [PROMPT], NEW_TOKENS + 1, Sampling())
     contenders: dict[str, Callable[[], tuple[float, float]]] = {}
-    if llama_cpp.is_installed():
+    if llama_cpp.is_installed() and PRESETS[name]["model_type"] == "llama":
         llama_cpp.write_gguf(weights, path := folder / "model.gguf")
         threads = torch.get_num_threads()
         contenders["llama.cpp"] = partial(llama_cpp.measure, path, len(PROMPT), NEW_TOKENS, threads)

@@ -22,7 +22,7 @@ import torch
 from benchmarks import timing
 from benchmarks.bench import OURS, Bench, Result
 from infini import ops
-from infini.ops.runner.blocks import Decoder
+from infini.ops.runner.blocks import Decoder, Experts
 from infini.ops.runner.checkpoint import PRESETS, RandomWeights, Sampling
 from infini.ops.runner.devices import Ranks, arrays_for, choose_device
 from infini.ops.runner.engine import Engine
@@ -32,7 +32,7 @@ PROMPT_TOKENS = 512
 # Model, dtype and batch.
 CASES = {
     "cpu": [("smollm2-135m", "bfloat16", 1), ("smollm2-135m", "float32", 1)],
-    "cuda": [("llama-3-8b", "bfloat16", 1), ("llama-3-8b", "bfloat16", 16)],
+    "cuda": [("llama-3-8b", "bfloat16", 1), ("llama-3-8b", "bfloat16", 16), ("qwen3-30b-a3b", "bfloat16", 1)],
 }
 # Model, `--quantize` and batches. The activations, the embedding and the head are bf16.
 QUANTIZED_CASES = {
@@ -47,6 +47,7 @@ def run(bench: Bench) -> None:
         peers: dict[str, float] = {}
         if bench.wants("transformers", case) and (batch == 1 or not bench.quick):
             peers = time_transformers(bench, preset, dtype, batch)
+            gc.collect()  # The device may have no room for both models.
         if bench.wants("generate", case) or bench.wants("step", case):
             time_runner(bench, case, load(bench, preset, dtype), batch, peers)
         if bench.device == "cpu" and bench.wants("memory", case):
@@ -88,11 +89,18 @@ def per_token(moments: list[float]) -> float:
 
 
 def bytes_read_per_token(model: Decoder) -> int:
+    """Of the experts, only those that one token chooses count."""
     weights = model.scope.weights
     floats = [weight for weight in weights.declared if weight is not model.vocabulary.embedding]
     matrices = [matrix for weight in floats for matrix in weight.matrices]
     matrices += [matrix for weight in weights.quantized for matrix in weight.matrices]
-    return sum(matrix.array.nbytes for matrix in matrices)
+    size: int = sum(matrix.array.nbytes for matrix in matrices)
+    for _, block in model.blocks:
+        if isinstance(block, Experts):
+            stacks = [each.array for bank in block.weights.banks for each in (bank.gate_up, bank.down)]
+            one_expert = sum(stack.nbytes for stack in stacks) // block.routing.num_experts
+            size += block.weights.router.nbytes + block.routing.top_k * one_expert
+    return size
 
 
 def time_runner(

@@ -1,10 +1,12 @@
 """Tiny checkpoints in each published layout. Each writer returns a `transformers` model that has
 the dequantized weights."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.runner.support import edit
 from tests.support.tiny_models import save, tiny_model
@@ -14,6 +16,7 @@ SHAPE = {"hidden_size": 256, "intermediate_size": 320, "head_dim": 96, "vocab_si
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 # With these, every group is whole, as compressed-tensors requires, and ranks cut between blocks.
 WHOLE_GROUPS = {"intermediate_size": 384, "head_dim": 64}
+EXPERTS_SHAPE = {"intermediate_size": 160, "moe_intermediate_size": 160, "head_dim": 64}
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6])
 AWQ_COLUMN_OF_FIELD = [0, 2, 4, 6, 1, 3, 5, 7]
 
@@ -33,6 +36,36 @@ def write(folder, config, encoder_of, **shape):
     save_file(tensors, folder / "model.safetensors")
     edit(folder / "config.json", quantization_config=config)
     return model
+
+
+def write_experts(folder, family, config, encoder_of, *, stacked=False):
+    """Under the names that `family` is published with. A `stacked` module's tensors hold those of
+    every expert."""
+    model = tiny_model(family, **SHAPE | EXPERTS_SHAPE)
+    tensors = load_file(save(model, folder) / "model.safetensors")
+    floats = {name: tensor.clone() for name, tensor in tensors.items()}
+    torch.manual_seed(0)
+    for name, weight in floats.items():
+        module = name.removesuffix(".weight")
+        is_matrix = weight.ndim == 2 and not module.endswith(
+            ("embed_tokens", "gate", "router.layer")
+        )
+        if not (is_matrix or (stacked and weight.ndim == 3)) or not (encode := encoder_of(module)):
+            continue
+        parts, values = zip(
+            *(encode(*weight.shape[-2:]) for _ in range(1 if is_matrix else len(weight))),
+            strict=True,
+        )
+        weight.copy_(torch.stack(values).reshape(weight.shape))
+        del tensors[name]
+        for key in parts[0]:
+            stack = torch.stack([part[key] for part in parts])
+            tensors[f"{module}.{key}"] = stack[0] if is_matrix else stack
+    save_file(floats, folder / "model.safetensors")
+    reference = copy.deepcopy(type(model).from_pretrained(folder))  # Which maps the file.
+    save_file(tensors, folder / "model.safetensors")
+    edit(folder / "config.json", quantization_config=config)
+    return reference
 
 
 def all_but(encode, *skipped):

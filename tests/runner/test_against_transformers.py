@@ -13,6 +13,7 @@ from infini.ops.runner.models import load_weights
 from tests.support.tiny_models import FAMILIES, random_prompt, save, tiny_model
 
 TOKENS = 32
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def make_engine(model, device, prompts, *, dtype=None, sampling=None, chunk=None):
@@ -82,16 +83,17 @@ def test_half_precision_is_as_close_to_fp32_as_transformers_is(family, dtype, de
 
 
 @pytest.mark.network
-def test_real_weights():
-    question = "What is the capital of France?"
-    text = Checkpoint(DEFAULT_MODEL).text()
+@pytest.mark.parametrize("name", [DEFAULT_MODEL, pytest.param(GRANITE, marks=pytest.mark.slow)])
+def test_real_weights(name):
+    question = "What is the capital of France? In 1789,  naïve\n\t北京 <|end_of_role|>"
+    text = Checkpoint(name).text()
     prompt = text.encode(question, chat=True)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     chat = [{"role": "user", "content": question}]
     assert prompt == tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
 
-    reference = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype="float32")
-    engine, arrays = make_engine(DEFAULT_MODEL, "cpu", [prompt], dtype="float32")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    engine, arrays = make_engine(name, "cpu", [prompt], dtype="float32")
     assert_matches(reference, engine, arrays, [prompt])
 
 

@@ -74,7 +74,7 @@ def assert_logits(reference, result, atol=1e-3):
 
 
 def formats_of(model):
-    return [each.format for weight in model.scope.weights.quantized for each in weight.matrices]
+    return [each.format for each in model.scope.weights.quantized_matrices()]
 
 
 def assert_loads(reference, folder, device, formats, *, ranks_refuse=None):

@@ -14,7 +14,7 @@ class CountingArrays(NumpyArrays):
     matrix_elements = 0
 
     def write(self, out, values):
-        self.matrix_elements += values.size * (values.ndim == 2)
+        self.matrix_elements += values.size * (values.ndim >= 2)
         super().write(out, values)
 
 

@@ -27,7 +27,10 @@ CLASSES = {
     byte_fallback: ["LlamaTokenizer", "LlamaTokenizerFast", "CodeLlamaTokenizer"],
     byte_level: ["GPT2Tokenizer", "Qwen2Tokenizer", "Qwen2TokenizerFast"],
 }
-MODEL_TYPES = {byte_fallback: ["llama", "mistral"], byte_level: ["llama", "qwen2", "qwen3"]}
+MODEL_TYPES = {
+    byte_fallback: ["llama", "mistral", "mixtral"],
+    byte_level: ["llama", "qwen2", "qwen3", "qwen3_moe", "granite", "granitemoe"],
+}
 
 
 def write(folder, files):

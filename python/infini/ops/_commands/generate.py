@@ -1,4 +1,4 @@
-"""Generate text with a Llama, Qwen2, Qwen3 or Mistral checkpoint."""
+"""Generate text with a Llama, Qwen, Mistral, Mixtral or Granite checkpoint."""
 
 from __future__ import annotations
 
@@ -129,8 +129,7 @@ def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
 
 def _formats(model: Decoder, quantize: str | None) -> list[str]:
     """The packed formats in use. Prints a note if `quantize` could not take every matrix."""
-    weights = model.scope.weights.quantized
-    formats = [matrix.format for weight in weights for matrix in weight.matrices]
+    formats = [matrix.format for matrix in model.scope.weights.quantized_matrices()]
     if quantize and (left := formats.count(None)):
         print(
             f"note: {left} of {len(formats)} matrices stay in {model.dtype}, "

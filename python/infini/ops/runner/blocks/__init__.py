@@ -4,21 +4,29 @@ A block reads its settings and declares its weights and state in a `Scope` when 
 allocates nothing. It decides there which part of each weight this rank holds.
 """
 
-from infini.ops.runner.blocks.attention import Attention, Heads, sliding_windows
+from infini.ops.runner.blocks.attention import Attention, Heads, common_window, sliding_windows
 from infini.ops.runner.blocks.config import ModelConfig
-from infini.ops.runner.blocks.decoder import Decoder, Layer
+from infini.ops.runner.blocks.decoder import Block, Decoder, Layer, Multipliers
+from infini.ops.runner.blocks.expert_weights import ExpertNames
+from infini.ops.runner.blocks.experts import Experts, Routing
 from infini.ops.runner.blocks.mlp import Mlp
 from infini.ops.runner.blocks.rope import Rope
 from infini.ops.runner.blocks.scope import Scope
 
 __all__ = [
     "Attention",
+    "Block",
     "Decoder",
+    "ExpertNames",
+    "Experts",
     "Heads",
     "Layer",
     "Mlp",
     "ModelConfig",
+    "Multipliers",
     "Rope",
+    "Routing",
     "Scope",
+    "common_window",
     "sliding_windows",
 ]

@@ -6,7 +6,8 @@ columns of the output projection that consume them.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from infini import ops
 from infini.ops.runner.blocks.config import ModelConfig
@@ -56,6 +57,14 @@ def sliding_windows(config: Settings, *, enabled: bool, first_layer: int = 0) ->
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
+def common_window(config: Settings, *, enabled: bool) -> int | None:
+    """The window of a family whose layers are all alike."""
+    window = sliding_windows(config.without("layer_types"), enabled=enabled)[0]
+    if set(sliding_windows(config, enabled=enabled)) != {window}:
+        raise config.error("layer_types", "absent, since every layer has the sliding_window")
+    return window
+
+
 class _Activations:
     """Two buffers, with every view of them made once."""
 
@@ -75,7 +84,8 @@ class _Activations:
 
 
 class Attention:
-    """With a `window`, a token sees that many keys, its own included."""
+    """With a `window`, a token sees that many keys, its own included. The default `scale` of
+    the scores is `1 / sqrt(head_dim)`."""
 
     def __init__(
         self,
@@ -84,6 +94,7 @@ class Attention:
         rope: Rope,
         *,
         window: int | None = None,
+        scale: float | None = None,
         qkv_bias: bool = False,
         output_bias: bool = False,
         qk_norm: bool = False,
@@ -102,7 +113,7 @@ class Attention:
         query = ranks.share(num_kv_heads, unit=num_heads // num_kv_heads * head_dim)
         kv = ranks.share(num_kv_heads, unit=head_dim)
 
-        self._ranks, self._rope = ranks, rope
+        self._ranks, self._rope, self._scale = ranks, rope, scale
         self._heads = Heads(query.size // head_dim, kv.size // head_dim, head_dim)
         self._window_size = (-1 if window is None else window - 1, -1)
         projections = {"q_proj": query, "k_proj": kv, "v_proj": kv}
@@ -123,9 +134,6 @@ class Attention:
         (cos_sin,) = state[self._rope]
 
         self._qkv.forward(buffers.hidden, x.qkv)
-        if self._query_norm and self._key_norm:
-            self._query_norm.forward(x.query, x.query)
-            self._key_norm.forward(x.key, x.key)
         ops.rotary_embedding_and_cache(
             step.positions,
             x.query,
@@ -138,6 +146,7 @@ class Attention:
             kv_cache_dtype="auto",
             key_cache=keys,
             value_cache=values,
+            **self._norms,
         )
         if isinstance(step, Decode):
             self._decode(step, x, keys, values)
@@ -146,6 +155,14 @@ class Attention:
         self._output.forward(x.attended, buffers.hidden)
         self._ranks.sum(buffers.hidden)
 
+    @cached_property
+    def _norms(self) -> dict[str, Any]:
+        """The rotary operator's arguments for the norms of Q and K."""
+        if not (self._query_norm and self._key_norm):
+            return {}
+        query, key = self._query_norm, self._key_norm
+        return {"q_weight": query.weight.array, "k_weight": key.weight.array, "eps": query.eps}
+
     def _decode(self, step: Decode, x: _Activations, keys: Array, values: Array) -> None:
         ops.flash_attn_with_kvcache(
             x.decode_query,
@@ -153,6 +170,7 @@ class Attention:
             values,
             cache_seqlens=step.lengths,
             block_table=step.block_table,
+            softmax_scale=self._scale,
             causal=True,
             window_size=self._window_size,
             softcap=0.0,
@@ -173,6 +191,7 @@ class Attention:
             max_seqlen_q=len(x.query),
             max_seqlen_k=step.length,
             dropout_p=0.0,
+            softmax_scale=self._scale,
             causal=True,
             window_size=self._window_size,
             softcap=0.0,

@@ -1,7 +1,7 @@
 """A whole model: the embedding, then blocks that each add to the residual, then the logits."""
 
 from collections.abc import Callable, Mapping
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from infini.ops.runner.blocks.config import ModelConfig
 from infini.ops.runner.blocks.norm import RmsNorm
@@ -22,21 +22,32 @@ class Block(Protocol):
 Layer: TypeAlias = Mapping[str, Block]
 
 
+class Multipliers(NamedTuple):
+    embedding: float = 1
+    residual: float = 1  # Of what each block adds.
+    logits: float = 1
+
+
 class Decoder:
     """`make_layer` gets each layer's scope and index. The model runs once it is loaded."""
 
     dtype: str
 
-    def __init__(self, scope: Scope, make_layer: Callable[[Scope, int], Layer]) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        make_layer: Callable[[Scope, int], Layer],
+        multipliers: Multipliers | None = None,
+    ) -> None:
         scope.config.require(per_layer_config={})
-        self.scope = scope
+        self.scope, self._multipliers = scope, multipliers or Multipliers()
         self.config = config = ModelConfig.parse(scope.config)
         self.vocabulary = Vocabulary(scope, config.vocab_size, config.hidden_size)
-        self._blocks: list[tuple[RmsNorm, Block]] = []
+        self.blocks: list[tuple[RmsNorm, Block]] = []
         for index in range(config.num_layers):
             layer = scope / f"model.layers.{index}"
             for norm, block in make_layer(layer, index).items():
-                self._blocks.append((RmsNorm(layer / norm, config.hidden_size), block))
+                self.blocks.append((RmsNorm(layer / norm, config.hidden_size), block))
         self._final_norm = RmsNorm(scope / "model.norm", config.hidden_size)
 
     def load(self, source: Source, arrays: Arrays, dtype: str | None = None) -> None:
@@ -52,13 +63,16 @@ class Decoder:
     def forward(self, step: Step, buffers: Buffers, state: State, logits: Array | None) -> None:
         """Adds the step's tokens to `state`, and writes `[n, vocab]` logits for the last `n`."""
         hidden, residual = buffers.hidden, buffers.residual
+        multipliers = self._multipliers
         self.vocabulary.embed(step.tokens, residual)
-        for index, (norm, block) in enumerate(self._blocks):
+        buffers.scale(residual, multipliers.embedding)
+        for index, (norm, block) in enumerate(self.blocks):
             if index == 0:
                 norm.forward(residual, hidden)
             else:
-                norm.add_and_forward(hidden, residual)
+                norm.add_and_forward(hidden, residual, multipliers.residual)
             block.forward(step, buffers, state)
         if logits is not None:
-            self._final_norm.add_and_forward(hidden, residual)
+            self._final_norm.add_and_forward(hidden, residual, multipliers.residual)
             self.vocabulary.logits(hidden[-len(logits) :], logits)
+            buffers.scale(logits, multipliers.logits)

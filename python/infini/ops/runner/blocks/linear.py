@@ -1,4 +1,4 @@
-"""Products with a weight. No other block knows a matrix's format, or which operator reads it."""
+"""Products with a weight. Their users know neither its format nor which operator reads it."""
 
 import itertools
 from collections.abc import Mapping

@@ -8,12 +8,16 @@ from infini.ops.runner.devices.ranks import Share
 
 class RmsNorm:
     def __init__(self, scope: Scope, width: int) -> None:
-        self._eps = scope.config.number("rms_norm_eps", 1e-6)
-        self._weight = scope.weights.declare([scope.piece("weight", Share.all(width))])
+        self.eps = scope.config.number("rms_norm_eps", 1e-6)
+        self.weight = scope.weights.declare([scope.piece("weight", Share.all(width))])
 
     def forward(self, input: Array, out: Array) -> None:
-        ops.rms_norm(input, self._weight.array, self._eps, out)
+        ops.rms_norm(input, self.weight.array, self.eps, out)
 
-    def add_and_forward(self, hidden: Array, residual: Array) -> None:
-        """Adds `hidden` to `residual`, and leaves the norm of the sum in `hidden`."""
-        ops.fused_add_rms_norm(hidden, residual, self._weight.array, self._eps)
+    def add_and_forward(self, hidden: Array, residual: Array, factor: float) -> None:
+        """Adds `factor * hidden` to `residual`, and leaves the norm of the sum in `hidden`."""
+        if factor == 1:
+            ops.fused_add_rms_norm(hidden, residual, self.weight.array, self.eps)
+        else:
+            ops.add(residual, hidden, factor, residual)
+            self.forward(residual, hidden)

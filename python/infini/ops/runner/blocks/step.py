@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from infini import ops
 from infini.ops.runner.devices import Array, Arrays
 
 Sizes = TypeVar("Sizes", bound=Hashable)
@@ -44,9 +45,14 @@ class Buffers:
         self._shared: dict[Hashable, Any] = {}
         self.residual = self.new(hidden_size)
         self.hidden = self.new(hidden_size)
+        self._zero = arrays.zeros((1,), dtype)
 
-    def new(self, width: int) -> Array:
-        return self._arrays.zeros((self.tokens, width), self._dtype)
+    def new(self, width: int, dtype: str | None = None) -> Array:
+        return self._arrays.zeros((self.tokens, width), dtype or self._dtype)
+
+    def scale(self, array: Array, factor: float) -> None:
+        if factor != 1:
+            ops.add(self._zero, array, factor, array)  # `mul` would round the factor to the dtype.
 
     def shared(self, make: Callable[["Buffers", Sizes], T], sizes: Sizes) -> T:
         """`make(self, sizes)`, made once for all the blocks of those sizes, which run in turn."""

@@ -6,6 +6,7 @@ pages.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from tqdm import tqdm
 
@@ -73,12 +74,28 @@ class QuantizedWeight:
         return any(map(source.has, self.expected(source)))
 
 
+class LayerOfExperts(Protocol):
+    """Weights that load themselves, since the checkpoint decides their names and layout."""
+
+    @property
+    def quantized(self) -> list[Matrix]:
+        """Once loaded: the stacks that were to be quantized."""
+
+    def find_in(self, source: Source) -> Expectations:
+        """Comes before the other methods."""
+
+    def least_bytes(self, dtype: str) -> int: ...
+
+    def load(self, source: Source, arrays: Arrays, dtype: str) -> None: ...
+
+
 class Weights:
     """All that the blocks of one model have declared."""
 
     def __init__(self) -> None:
         self.declared: list[Weight] = []
         self.quantized: list[QuantizedWeight] = []
+        self._experts: list[LayerOfExperts] = []
         self._left_to_other_ranks: list[Piece] = []
         self._ties: list[tuple[Weight, Weight | QuantizedWeight]] = []
 
@@ -89,6 +106,14 @@ class Weights:
     def declare_quantized(self, scheme: Scheme, regions: Sequence[Region]) -> QuantizedWeight:
         self.quantized.append(weight := QuantizedWeight(scheme, regions))
         return weight
+
+    def declare_experts(self, experts: LayerOfExperts) -> None:
+        self._experts.append(experts)
+
+    def quantized_matrices(self) -> list[Matrix]:
+        """Those that `--quantize` could not take are among them, in floats."""
+        matrices = [matrix for weight in self.quantized for matrix in weight.matrices]
+        return matrices + [matrix for layer in self._experts for matrix in layer.quantized]
 
     def leave_to_another_rank(self, pieces: Sequence[Piece]) -> None:
         """The checkpoint must have these, but this rank does not read them."""
@@ -112,6 +137,7 @@ class Weights:
         layouts = [Layout(weight.shape, dtype) for weight in floats]
         size_bytes = sum(layout.size_bytes for layout in layouts)
         size_bytes += sum(weight.least_bytes for weight in quantized)
+        size_bytes += sum(layer.least_bytes(dtype) for layer in self._experts)
         what = f"the {'quantized' if quantized else dtype} weights"
         require_room(arrays, size_bytes, what)
         with tqdm(
@@ -131,6 +157,9 @@ class Weights:
             for each in quantized:
                 each.matrices = each.scheme.load(each.regions, source, arrays, dtype)
                 progress.update(each.least_bytes)
+            for layer in self._experts:
+                layer.load(source, arrays, dtype)
+                progress.update(layer.least_bytes(dtype))
         for tied, stand_in in stand_ins.items():
             if isinstance(tied, Weight):
                 tied.array = stand_in.array
@@ -143,5 +172,7 @@ class Weights:
         expected: Expectations = {}
         for weight in quantized:
             expected |= weight.expected(source)
+        for layer in self._experts:
+            expected |= layer.find_in(source)
         pieces = [piece for weight in floats for piece in weight.pieces] + self._left_to_other_ranks
         return expected | {piece.name: Expected(piece.stored_shape) for piece in pieces}

@@ -4,7 +4,8 @@ from infini.ops.runner.checkpoint.folder import Checkpoint
 from infini.ops.runner.checkpoint.generation import GenerationConfig, Sampling
 from infini.ops.runner.checkpoint.random_weights import PRESETS, RandomWeights
 from infini.ops.runner.checkpoint.settings import Settings
-from infini.ops.runner.checkpoint.source import FLOATS, Expectations, Expected, Source
+from infini.ops.runner.checkpoint.source import FLOATS, Expectations, Expected, Source, Tensors
+from infini.ops.runner.checkpoint.stacks import StackSlice
 from infini.ops.runner.checkpoint.text import Detokenizer, Text
 
 __all__ = [
@@ -19,5 +20,7 @@ __all__ = [
     "Sampling",
     "Settings",
     "Source",
+    "StackSlice",
+    "Tensors",
     "Text",
 ]

@@ -41,6 +41,39 @@ PRESETS: dict[str, dict[str, Any]] = {
         "rope_theta": 500000.0,
         "tie_word_embeddings": True,
     },
+    "qwen3-30b-a3b": {
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1000000.0,
+    },
+    "granite-3.1-1b-a400m": {
+        "model_type": "granitemoe",
+        "vocab_size": 49155,
+        "hidden_size": 1024,
+        "intermediate_size": 512,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 8,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "rope_theta": 1500000.0,
+        "tie_word_embeddings": True,
+        "attention_multiplier": 0.015625,
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 6.0,
+    },
     "smollm2-135m": {
         "model_type": "llama",
         "vocab_size": 49152,
@@ -114,7 +147,17 @@ class RandomWeights:
 
     def read(self, name: str, part: tuple[slice, ...], arrays: Arrays, out: Array) -> None:
         mean = 1.0 if name.endswith("norm.weight") else 0.0
-        arrays.fill_normal(out, mean, 0.02, seed=zlib.crc32(name.encode()))
+        arrays.fill_normal(out, mean, self._deviation(name), seed=zlib.crc32(name.encode()))
 
     def map(self, name: str) -> NDArray[Any]:
         raise RunnerError(f"random weights are floats, and have no {name}")
+
+    def _deviation(self, name: str) -> float:
+        # Random attention is an average, which makes all tokens alike within a few layers. They
+        # would then choose the same experts, so here the embedding outweighs it.
+        if self.config.has("num_experts_per_tok"):
+            if name.endswith("embed_tokens.weight"):
+                return 1.0
+            if name.endswith("o_proj.weight"):
+                return 0.002
+        return 0.02

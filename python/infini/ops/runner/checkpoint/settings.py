@@ -93,6 +93,12 @@ class Settings:
             raise self.error(key, "a list of strings")
         return value
 
+    def integers(self, key: str) -> list[int]:
+        value = self._get(key, [])
+        if not (isinstance(value, list) and all(type(each) is int for each in value)):
+            raise self.error(key, "a list of integers")
+        return value
+
     def choice(self, key: str, supported: tuple[T, ...], default: T | None = None) -> T:
         value = self._get(key, default)
         if value not in supported:

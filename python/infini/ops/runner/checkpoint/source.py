@@ -25,7 +25,17 @@ class Expected(NamedTuple):
 Expectations: TypeAlias = dict[str, Expected | None]
 
 
-class Source(Protocol):
+class Tensors(Protocol):
+    def has(self, name: str) -> bool: ...
+
+    def read(self, name: str, part: tuple[slice, ...], arrays: Arrays, out: Array) -> None:
+        """Copies a part of a tensor into `out`."""
+
+    def map(self, name: str) -> NDArray[Any]:
+        """A tensor of a quantized module as it is stored. Only what is used of it is read."""
+
+
+class Source(Tensors, Protocol):
     """Where a model comes from. Settings and tensors have the names that transformers uses."""
 
     config: Settings
@@ -37,13 +47,5 @@ class Source(Protocol):
     def dtype(self) -> str:
         """The dtype that the config names, or else the one that the weights are stored in."""
 
-    def has(self, name: str) -> bool: ...
-
     def check(self, expected: Expectations) -> None:
         """Raises unless the tensors are exactly the expected ones."""
-
-    def read(self, name: str, part: tuple[slice, ...], arrays: Arrays, out: Array) -> None:
-        """Copies a part of a tensor into `out`."""
-
-    def map(self, name: str) -> NDArray[Any]:
-        """A tensor of a quantized module as it is stored. Only what is used of it is read."""

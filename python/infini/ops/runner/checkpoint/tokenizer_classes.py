@@ -117,8 +117,8 @@ def choose_class(config: Settings, settings: Settings) -> TokenizerClass | None:
     """As `AutoTokenizer` chooses. `None` takes `tokenizer.json` as it is."""
     name = settings.text("tokenizer_class") or config.text("tokenizer_class") or ""
     model_type = config.text("model_type")
-    if model_type == "mistral":
+    if model_type in ("granite", "granitemoe", "mistral", "mixtral"):
         return None
-    if model_type == "qwen2" or (model_type == "qwen3" and not name):
+    if model_type == "qwen2" or (model_type in ("qwen3", "qwen3_moe") and not name):
         name = "Qwen2Tokenizer"
     return _CLASSES.get(name.removesuffix("Fast"))

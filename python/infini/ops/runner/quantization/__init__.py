@@ -12,10 +12,19 @@ from infini.ops.runner.quantization.compressed_tensors import CompressedTensors
 from infini.ops.runner.quantization.fp8 import Fp8
 from infini.ops.runner.quantization.gptq import Awq, Gptq
 from infini.ops.runner.quantization.modelopt import ModelOpt
-from infini.ops.runner.quantization.rounding import Rounding
+from infini.ops.runner.quantization.rounding import UNQUANTIZED, Rounding, read_floats
 from infini.ops.runner.quantization.scheme import Matrix, Method, Region, Role, Scheme
 
-__all__ = ["Matrix", "Method", "Region", "Role", "Scheme", "method_of"]
+__all__ = [
+    "UNQUANTIZED",
+    "Matrix",
+    "Method",
+    "Region",
+    "Role",
+    "Scheme",
+    "method_of",
+    "read_floats",
+]
 
 _METHODS: dict[str, Callable[[Settings], Method]] = {
     "gptq": Gptq,

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from infini.ops.runner.checkpoint import FLOATS, Expectations, Expected, Settings, Source
+from infini.ops.runner.checkpoint import FLOATS, Expectations, Expected, Settings, Tensors
 from infini.ops.runner.quantization.scheme import Region
 from infini.ops.runner.quantization.stored import (
     Host,
@@ -40,18 +40,18 @@ class Fp8Codes(StoredScheme):
     bits: ClassVar[int] = 8
     scales: tuple[tuple[str, Span], ...]
 
-    def _scales_in(self, region: Region, source: Source) -> tuple[str, Span]:
+    def _scales_in(self, region: Region, source: Tensors) -> tuple[str, Span]:
         stored = (each for each in self.scales if source.has(f"{region.module}.{each[0]}"))
         return next(stored, self.scales[0])
 
-    def expected(self, region: Region, source: Source) -> Expectations:
+    def expected(self, region: Region, source: Tensors) -> Expectations:
         name, span = self._scales_in(region, source)
         return {
             "weight": Expected(region.whole_shape, _FP8),
             name: span.expected(region, (*FLOATS, "F8_E8M0")),
         }
 
-    def read(self, region: Region, source: Source) -> Part:
+    def read(self, region: Region, source: Tensors) -> Part:
         module, rows, columns = region.module, region.rows, region.columns
         name, span = self._scales_in(region, source)
         scales = span.by_row(region, source.map(f"{module}.{name}").astype(np.float32), rows)
@@ -76,7 +76,7 @@ class Fp4Codes(StoredScheme):
     def group_size(self) -> int:
         return 32 if self.format == "mxfp4" else 16
 
-    def expected(self, region: Region, source: Source) -> Expectations:
+    def expected(self, region: Region, source: Tensors) -> Expectations:
         n, k = region.whole_shape
         scale_dtypes = (*_BYTES, "F8_E8M0") if self.format == "mxfp4" else _FP8
         expected: Expectations = {
@@ -87,7 +87,7 @@ class Fp4Codes(StoredScheme):
             expected[name] = Expected((1,), FLOATS, other_shapes=((),))
         return expected
 
-    def read(self, region: Region, source: Source) -> Part:
+    def read(self, region: Region, source: Tensors) -> Part:
         module, rows, columns = region.module, region.rows, region.columns
         require_columns(region, self.group_size)
         codes = source.map(f"{module}.{self.codes}")[rows.index, cut(region, columns, 2, "byte")]
@@ -98,6 +98,6 @@ class Fp4Codes(StoredScheme):
         by_row = np.repeat(self._global_scale(module, source), rows.size)
         return Part("plain", self.format, rows.size, codes, scales, global_scale=by_row)
 
-    def _global_scale(self, module: str, source: Source) -> Host:
+    def _global_scale(self, module: str, source: Tensors) -> Host:
         stored = source.map(f"{module}.{self.multiplier or self.divisor}").astype(np.float32)
         return stored if self.multiplier else np.reciprocal(stored)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infini.ops.runner.checkpoint import Expectations, Expected, Settings, Source
+from infini.ops.runner.checkpoint import Expectations, Expected, Settings, Tensors
 from infini.ops.runner.devices.ranks import Share
 from infini.ops.runner.errors import RunnerError
 from infini.ops.runner.quantization.scheme import Region
@@ -109,7 +109,7 @@ class GptqWords(_Integers):
     layout: str
     act_order: bool = False
 
-    def expected(self, region: Region, source: Source) -> Expectations:
+    def expected(self, region: Region, source: Tensors) -> Expectations:
         n, k = region.whole_shape
         groups, n_words = self.span.shape(region)[1], ceil_div(n, self._per_word)
         codes = (k, n_words) if self.layout == "awq" else (ceil_div(k, self._per_word), n)
@@ -123,7 +123,7 @@ class GptqWords(_Integers):
             expected["g_idx"] = Expected((k,), _WORDS)
         return expected
 
-    def read(self, region: Region, source: Source) -> Part:
+    def read(self, region: Region, source: Tensors) -> Part:
         module, rows, columns = region.module, region.rows, region.columns
         if rows.whole % self._per_word:
             raise RunnerError(
@@ -165,7 +165,7 @@ class PlainIntegers(_Integers):
     def _zeros_are_in_words(self) -> bool:
         return self.in_words and self.span.rows == 1
 
-    def expected(self, region: Region, source: Source) -> Expectations:
+    def expected(self, region: Region, source: Tensors) -> Expectations:
         n, k = region.whole_shape
         expected: Expectations = {"weight": Expected((n, k), _BYTES)}
         if self.in_words:
@@ -180,7 +180,7 @@ class PlainIntegers(_Integers):
             expected["weight_g_idx"] = Expected((k,), _WORDS)
         return expected
 
-    def read(self, region: Region, source: Source) -> Part:
+    def read(self, region: Region, source: Tensors) -> Part:
         module, rows, columns = region.module, region.rows, region.columns
         require_columns(region, BLOCK)
         if self.in_words:
@@ -197,7 +197,7 @@ class PlainIntegers(_Integers):
             g_idx=source.map(f"{module}.weight_g_idx") if self.act_order else None,
         )
 
-    def _zero_words(self, region: Region, source: Source) -> Host:
+    def _zero_words(self, region: Region, source: Tensors) -> Host:
         zeros = source.map(f"{region.module}.weight_zero_point")
         if self._zeros_are_in_words:
             return zeros

@@ -4,13 +4,40 @@ from collections.abc import Sequence
 
 from infini import ops
 from infini.ops import _rounding
-from infini.ops.runner.checkpoint import Expectations, Expected, Source
-from infini.ops.runner.devices import Arrays
+from infini.ops.runner.checkpoint import Expectations, Expected, Tensors
+from infini.ops.runner.devices import Array, Arrays
 from infini.ops.runner.errors import RunnerError
 from infini.ops.runner.quantization.scheme import Matrix, Region, Role, Scheme, new_packed
 
 
-class Rounding:
+def read_floats(regions: Sequence[Region], source: Tensors, arrays: Arrays, out: Array) -> None:
+    first = 0
+    for region in regions:
+        part = region.rows.index, region.columns.index
+        source.read(f"{region.module}.weight", part, arrays, out[first : first + region.rows.size])
+        first += region.rows.size
+
+
+class _Unquantized:
+    """The scheme of floats that are loaded among quantized matrices."""
+
+    bits = 16
+
+    def expected(self, region: Region, source: Tensors) -> Expectations:
+        return {"weight": Expected(region.whole_shape)}
+
+    def load(
+        self, regions: Sequence[Region], source: Tensors, arrays: Arrays, dtype: str
+    ) -> list[Matrix]:
+        shape = sum(region.rows.size for region in regions), regions[0].columns.size
+        read_floats(regions, source, arrays, floats := arrays.zeros(shape, dtype))
+        return [Matrix(floats, None)]
+
+
+UNQUANTIZED = _Unquantized()
+
+
+class Rounding(_Unquantized):
     """Both a method and its one scheme. The device holds the floats of one matrix at a time."""
 
     def __init__(self, choice: str, device: str) -> None:
@@ -22,20 +49,11 @@ class Rounding:
     def scheme(self, module: str, role: Role) -> Scheme | None:
         return self if role == "projection" else None
 
-    def expected(self, region: Region, source: Source) -> Expectations:
-        return {"weight": Expected(region.whole_shape)}
-
     def load(
-        self, regions: Sequence[Region], source: Source, arrays: Arrays, dtype: str
+        self, regions: Sequence[Region], source: Tensors, arrays: Arrays, dtype: str
     ) -> list[Matrix]:
         columns = regions[0].columns
-        floats = arrays.zeros((sum(region.rows.size for region in regions), columns.size), dtype)
-        first = 0
-        for region in regions:
-            rows = floats[first : first + region.rows.size]
-            source.read(f"{region.module}.weight", (region.rows.index, columns.index), arrays, rows)
-            first += region.rows.size
-
+        floats = super().load(regions, source, arrays, dtype)[0].array
         format = _rounding.format_for(self._choice, dtype)
         # The whole width counts too, so that ranks leave alone what one process would.
         if not all(_rounding.fits(format, k, arrays.device) for k in (columns.whole, columns.size)):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from infini import ops
-from infini.ops.runner.checkpoint import Expectations, Source
+from infini.ops.runner.checkpoint import Expectations, Tensors
 from infini.ops.runner.devices import Array, Arrays
 from infini.ops.runner.devices.ranks import Share
 
@@ -39,11 +39,11 @@ class Scheme(Protocol):
     def bits(self) -> int:
         """A weight takes at least these."""
 
-    def expected(self, region: Region, source: Source) -> Expectations:
+    def expected(self, region: Region, source: Tensors) -> Expectations:
         """The module's tensors, by their names within it."""
 
     def load(
-        self, regions: Sequence[Region], source: Source, arrays: Arrays, dtype: str
+        self, regions: Sequence[Region], source: Tensors, arrays: Arrays, dtype: str
     ) -> list[Matrix]:
         """Regions with the same columns, joined along `N` into as few matrices as possible."""
 

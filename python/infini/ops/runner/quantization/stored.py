@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infini import ops
-from infini.ops.runner.checkpoint import FLOATS, Expectations, Expected, Source
+from infini.ops.runner.checkpoint import FLOATS, Expectations, Expected, Tensors
 from infini.ops.runner.devices import Array, Arrays, upload
 from infini.ops.runner.devices.ranks import Share
 from infini.ops.runner.errors import RunnerError
@@ -95,13 +95,13 @@ class Part:
 
 class StoredScheme(ABC):
     @abstractmethod
-    def expected(self, region: Region, source: Source) -> Expectations: ...
+    def expected(self, region: Region, source: Tensors) -> Expectations: ...
 
     @abstractmethod
-    def read(self, region: Region, source: Source) -> Part: ...
+    def read(self, region: Region, source: Tensors) -> Part: ...
 
     def load(
-        self, regions: Sequence[Region], source: Source, arrays: Arrays, dtype: str
+        self, regions: Sequence[Region], source: Tensors, arrays: Arrays, dtype: str
     ) -> list[Matrix]:
         runs: list[list[Part]] = []
         for region in regions:
