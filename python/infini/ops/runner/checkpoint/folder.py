@@ -113,7 +113,8 @@ class Checkpoint:
     def map(self, name: str) -> NDArray[Any]:
         stored = self._tensors[self._stored_name(name)]
         dtype = _STORED_DTYPES[stored.dtype]
-        mapped = np.memmap(stored.file, dtype, "c", stored.offset_bytes, math.prod(stored.shape))
+        file = str(stored.file)  # NumPy would resolve a `Path` anew for each of many small tensors.
+        mapped = np.memmap(file, dtype, "c", stored.offset_bytes, math.prod(stored.shape))
         return np.asarray(mapped).reshape(stored.shape)
 
     def _find_quantization(self) -> Settings:

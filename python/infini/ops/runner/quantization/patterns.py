@@ -13,6 +13,7 @@ from infini.ops.runner.checkpoint import Settings
 from infini.ops.runner.errors import RunnerError
 
 MAX_SECONDS = 5
+_PLAIN_NAME = re.compile(r"[\w.]+")
 
 
 class Patterns:
@@ -24,12 +25,19 @@ class Patterns:
         self._seconds_left = float(MAX_SECONDS)
         with self._limited(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            self._compiled = [self._compile(expression) for expression in expressions]
+            self._all = list(enumerate(map(self._compile, expressions)))
+            # Hundreds of names may meet 30,000 experts' modules, so one match rules them all out.
+            names = dict.fromkeys(filter(_PLAIN_NAME.fullmatch, expressions))
+            self._any_name = re.compile("|".join(names))
+            self._not_names = [(i, each) for i, each in self._all if each.pattern not in names]
 
     def first_match(self, name: str) -> int | None:
         """The index of the first expression that matches the start of `name`."""
+        if not self._all:
+            return None
         with self._limited():
-            return next((i for i, each in enumerate(self._compiled) if each.match(name)), None)
+            candidates = self._all if self._any_name.match(name) else self._not_names
+            return next((i for i, each in candidates if each.match(name)), None)
 
     def match(self, name: str) -> bool:
         return self.first_match(name) is not None
