@@ -32,7 +32,11 @@ PROMPT_TOKENS = 512
 # Model, dtype and batch.
 CASES = {
     "cpu": [("smollm2-135m", "bfloat16", 1), ("smollm2-135m", "float32", 1)],
-    "cuda": [("llama-3-8b", "bfloat16", 1), ("llama-3-8b", "bfloat16", 16), ("qwen3-30b-a3b", "bfloat16", 1)],
+    "cuda": [
+        ("llama-3-8b", "bfloat16", 1),
+        ("llama-3-8b", "bfloat16", 16),
+        ("qwen3-30b-a3b", "bfloat16", 1),
+    ],
 }
 # Model, `--quantize` and batches. The activations, the embedding and the head are bf16.
 QUANTIZED_CASES = {
@@ -97,7 +101,9 @@ def bytes_read_per_token(model: Decoder) -> int:
     size: int = sum(matrix.array.nbytes for matrix in matrices)
     for _, block in model.blocks:
         if isinstance(block, Experts):
-            stacks = [each.array for bank in block.weights.banks for each in (bank.gate_up, bank.down)]
+            stacks = [
+                each.array for bank in block.weights.banks for each in (bank.gate_up, bank.down)
+            ]
             one_expert = sum(stack.nbytes for stack in stacks) // block.routing.num_experts
             size += block.weights.router.nbytes + block.routing.top_k * one_expert
     return size
@@ -166,12 +172,14 @@ def time_transformers(bench: Bench, preset: str, dtype: str, batch: int) -> dict
         return per_token(moments)
 
     modes: dict[str, dict[str, object]] = {"eager": {}}
-    if bench.device == "cuda" and batch == 1 and not bench.quick:
+    is_dense = "num_experts_per_tok" not in PRESETS[preset]
+    if bench.device == "cuda" and batch == 1 and is_dense and not bench.quick:
         modes["compiled"] = {"cache_implementation": "static"}  # Which makes `generate` compile.
     stock: dict[str, float] = {}
     for mode, options in modes.items():
         generate(**options)  # cuDNN plans its attention once for each length.
         stock[f"transformers {mode}"] = generate(**options)
+    torch.compiler.reset()  # Its graphs would keep memory that the next model needs.
     return stock
 
 
