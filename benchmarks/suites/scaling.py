@@ -125,6 +125,16 @@ def route(bench: Bench, tokens: int, experts: int = EXPERTS) -> Call:
     return lambda: ops.topk_softmax(logits, None, None, True, weights, ids, sources)
 
 
+def route_in_groups(bench: Bench, experts: int) -> Call:
+    """The groups and the choices grow with the experts."""
+    tokens, groups, top_k = 512, experts // 2, experts // 4
+    scores, weights = (bench.randn(tokens, n, dtype=torch.float32) for n in (experts, top_k))
+    bias, ids = torch.zeros(experts, device=bench.device), integers(bench, 1, tokens, top_k)
+    return lambda: ops.grouped_topk(
+        scores, bias, groups, groups // 2, top_k, True, 1.0, 1, weights, ids
+    )
+
+
 def align(bench: Bench, tokens: int) -> Call:
     ids, room = integers(bench, EXPERTS, tokens, TOP_K), tokens * TOP_K + EXPERTS * 64
     slots, experts, total = (integers(bench, 1, size) for size in (room, room // 64, 1))
@@ -209,6 +219,7 @@ WORKLOADS = [
     Workload("sampling", "equal tokens", lambda b, n: sample(b, 16, n, 0), 32768, 131072),
     Workload("topk_softmax", "tokens", route, 512, 8192),
     Workload("topk_softmax", "experts", lambda b, n: route(b, 512, n), 256, 256),
+    Workload("grouped_topk", "experts", route_in_groups, 256, 256),
     Workload("moe_align_block_size", "tokens", align, 2048, 8192),
     Workload("cat", "tensors", cat, 1000, 1000, on_host=True),
     Workload("unbind_copy", "tensors", unbind, 1000, 1000, on_host=True),

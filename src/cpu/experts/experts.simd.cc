@@ -1,5 +1,7 @@
 #include "primitives/experts/experts.h"
 
+#include <algorithm>
+
 #include "cpu/base/kernel.h"
 #include "cpu/base/parallel.h"
 #include "cpu/base/simd.h"
@@ -26,8 +28,8 @@ class Router {
       : args_(args),
         logits_(args.num_experts),
         merits_(args.num_experts),
-        group_merits_(args.num_groups),
-        chosen_(args.top_k),
+        groups_(args.num_groups),
+        chosen_(args.num_experts),
         scores_(args.top_k) {}
 
   void Route(std::int64_t token) const {
@@ -57,29 +59,25 @@ class Router {
  private:
   void Choose() const {
     const bool drops_groups = args_.kept_groups < args_.num_groups;
-    for (int group = 0; drops_groups && group < args_.num_groups; ++group) {
-      group_merits_[group] = args_.GroupMerit(merits_.data(), group);
-    }
-    for (int place = 0; place < args_.top_k; ++place) chosen_[place] = kLastKey;
-    const int size = args_.num_experts / args_.num_groups;
     for (int group = 0; group < args_.num_groups; ++group) {
-      if (drops_groups && !args_.IsGroupKept(group_merits_.data(), group)) continue;
-      for (int i = group * size; i < (group + 1) * size; ++i) Offer(KeyOf(merits_[i], i));
+      groups_[group] = KeyOf(drops_groups ? args_.GroupMerit(merits_.data(), group) : 0, group);
     }
-  }
-
-  void Offer(OrderKey key) const {
-    int place = args_.top_k - 1;
-    if (key > chosen_[place]) return;
-    for (; place > 0 && key < chosen_[place - 1]; --place) chosen_[place] = chosen_[place - 1];
-    chosen_[place] = key;
+    OrderKey* const groups = groups_.data();
+    std::nth_element(groups, groups + args_.kept_groups, groups + args_.num_groups);
+    const int size = args_.num_experts / args_.num_groups;
+    OrderKey* end = chosen_.data();
+    for (int kept = 0; kept < args_.kept_groups; ++kept) {
+      const int first = static_cast<int>(IdOf(groups[kept])) * size;
+      for (int i = first; i < first + size; ++i) *end++ = KeyOf(merits_[i], i);
+    }
+    std::partial_sort(chosen_.data(), chosen_.data() + args_.top_k, end);
   }
 
   const ExpertRouting::Args& args_;
   Scratch<float> logits_;
   Scratch<float> merits_;
-  Scratch<float> group_merits_;
-  Scratch<OrderKey> chosen_;  // Best first.
+  Scratch<OrderKey> groups_;
+  Scratch<OrderKey> chosen_;  // Best first, and then the other experts of the kept groups.
   Scratch<float> scores_;
 };
 

@@ -27,33 +27,65 @@ __device__ experts::SoftmaxTerms SoftmaxTermsOf(const float* logits, int size, i
   return {maximum, WarpReduce(sum, Sum{})};
 }
 
+__device__ OrderKey FirstInWarp(OrderKey key) {
+#ifdef INFINI_OPS_PTX
+  const auto high = static_cast<std::uint32_t>(key >> 32);
+  const std::uint32_t first_high = __reduce_min_sync(kAllLanes, high);
+  return OrderKey{first_high} << 32 |
+         __reduce_min_sync(kAllLanes, high == first_high ? IdOf(key) : UINT32_MAX);
+#else
+  return ~WarpReduce(~key, Max{});
+#endif
+}
+
+// Gives the keys of some merits, best first, and leaves out NaN. A lane owns the merits that are
+// its own number modulo the warp's size, and holds the best that is left of them. The whole warp
+// finds the successor of one that is taken, so taking all is hardly more than linear.
+class BestFirst {
+ public:
+  __device__ BestFirst(const float* merits, int size, int lane)
+      : merits_(merits), size_(size), lane_(lane), own_(BestAfter(0, lane, kWarpSize)) {
+    __syncwarp();
+  }
+
+  __device__ OrderKey Take() {
+    const OrderKey taken = FirstInWarp(own_);
+    const auto owner = static_cast<int>(IdOf(taken) % kWarpSize);
+    const OrderKey next =
+        FirstInWarp(BestAfter(taken, owner + lane_ * kWarpSize, kWarpSize * kWarpSize));
+    if (lane_ == owner) own_ = next;
+    return taken;
+  }
+
+ private:
+  // No merit has the key 0, which is a NaN's.
+  __device__ OrderKey BestAfter(OrderKey taken, int first, int step) const {
+    OrderKey best = kLastKey;
+    for (int i = first; i < size_; i += step) {
+      const OrderKey key = KeyOf(merits_[i], i);
+      if (merits_[i] >= -HUGE_VALF && key > taken && key < best) best = key;
+    }
+    return best;
+  }
+
+  const float* merits_;
+  int size_;
+  int lane_;
+  OrderKey own_;
+};
+
 __device__ void DropGroups(const ExpertRouting::Args& args, const Board& board, int lane) {
   const int size = args.num_experts / args.num_groups;
   __syncwarp();
   for (int group = lane; group < args.num_groups; group += kWarpSize) {
     board.extra[group] = args.GroupMerit(board.merits, group);
   }
-  __syncwarp();
-  for (int group = lane; group < args.num_groups; group += kWarpSize) {
-    if (args.IsGroupKept(board.extra, group)) continue;
-    for (int i = 0; i < size; ++i) board.merits[group * size + i] = NAN;
+  BestFirst groups(board.extra, args.num_groups, lane);
+  OrderKey last_kept = 0;
+  for (int i = 0; i < args.kept_groups; ++i) last_kept = groups.Take();
+  for (int i = lane; i < args.num_experts; i += kWarpSize) {
+    if (KeyOf(board.extra[i / size], i / size) > last_kept) board.merits[i] = NAN;
   }
-  __syncwarp();
-}
-
-// A lane owns the experts that are its own number modulo the warp's size.
-__device__ int TakeBest(float* merits, int size, int lane) {
-  float best = -HUGE_VALF;
-  int expert = INT32_MAX;
-  for (int i = lane; i < size; i += kWarpSize) {
-    if (merits[i] > best || (merits[i] == best && expert == INT32_MAX)) {
-      best = merits[i];
-      expert = i;
-    }
-  }
-  expert = static_cast<int>(IdOf(~WarpReduce(~KeyOf(best, expert), Max{})));
-  if (expert % kWarpSize == lane) merits[expert] = NAN;
-  return expert;
 }
 
 template <typename T>
@@ -81,10 +113,12 @@ __global__ void RouteKernel(const ExpertRouting::Args args) {
     }
     if (args.kept_groups < args.num_groups) DropGroups(args, board, lane);
 
+    BestFirst candidates(board.merits, args.num_experts, lane);
     for (int place = 0; place < args.top_k; ++place) {
-      const int expert = TakeBest(board.merits, args.num_experts, lane);
+      const std::uint32_t expert = IdOf(candidates.Take());
       if (place % kWarpSize == lane) board.extra[place] = BitCast<float>(expert);
     }
+    __syncwarp();  // Before the next token's merits.
     const auto expert_at = [&](int place) { return BitCast<int>(board.extra[place]); };
     float best = -HUGE_VALF;
     const auto score_at = [&](int place) {
