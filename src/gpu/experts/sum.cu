@@ -9,11 +9,21 @@ namespace infini::ops::gpu {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kLoads = 4;  // In flight in each thread.
 
-template <typename T, int kSize>
+// Where term `k` of a token lies along the input's second dimension, or -1 if it does not count.
+__device__ std::int64_t RowOfTerm(const ExpertSum::Args& args, const IndexGuard& guard,
+                                  std::int64_t token, std::int64_t k) {
+  if (!args.ids) return k;
+  const std::int64_t id = args.ids.Id(token, k);
+  const bool is_valid = id >= 0 && (!args.expert_map || guard.Check(id, args.map_size));
+  return is_valid && args.IsPresent(id) ? k : -1;
+}
+
+template <typename T, int kSize, bool kIsWeighted>
 __global__ void __launch_bounds__(kThreads)
     SumKernel(const ExpertSum::Args args, const IndexGuard guard) {
+  // In flight in each thread. A weighted term takes two loads, one after the other.
+  constexpr int kLoads = kIsWeighted ? 8 : 4;
   const std::int64_t vectors = args.width / kSize;
   AllowNextKernel();
   WaitForPreviousKernel();
@@ -23,30 +33,43 @@ __global__ void __launch_bounds__(kThreads)
     const std::int64_t column = (task - token * vectors) * kSize;
     const T* input = static_cast<const T*>(args.input) + token * args.input_strides[0] +
                      column * args.input_strides[2];
-    const auto counts = [&](std::int64_t k) {
-      if (k >= args.top_k || !args.ids) return k < args.top_k;
-      const std::int64_t id = args.ids.Id(token, k);
-      return id >= 0 && (!args.expert_map || guard.Check(id, args.map_size)) && args.IsPresent(id);
-    };
-
     float sums[kSize] = {};
     for (std::int64_t k = 0; k < args.top_k; k += kLoads) {
+      std::int64_t rows[kLoads];
+      float weights[kLoads];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        const std::int64_t term = min(k + i, args.top_k - 1);
+        rows[i] = kIsWeighted ? args.rows[token * args.top_k + term]
+                              : RowOfTerm(args, guard, token, term);
+        const auto* const all_weights = static_cast<const float*>(args.weights.data);
+        weights[i] = kIsWeighted ? all_weights[args.weights.Offset(token, term)] : 1;
+      }
+      const auto counts = [&](int i) { return k + i < args.top_k && rows[i] >= 0; };
       Vector<T, kSize> terms[kLoads] = {};
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
-        if (counts(k + i))
-          terms[i] = Vector<T, kSize>::Load(input + (k + i) * args.input_strides[1]);
+        if (counts(i)) terms[i] = Vector<T, kSize>::Load(input + rows[i] * args.input_strides[1]);
       }
 #pragma unroll
-      for (const auto& term : terms) {
+      for (int i = 0; i < kLoads; ++i) {
+        const float weight = kIsWeighted && !counts(i) ? 0 : weights[i];
 #pragma unroll
-        for (int j = 0; j < kSize; ++j) sums[j] += ToFloat(term[j]);
+        for (int j = 0; j < kSize; ++j) sums[j] = fmaf(weight, ToFloat(terms[i][j]), sums[j]);
       }
     }
     Vector<T, kSize>::FromFloats(sums).Store(static_cast<T*>(args.output) +
                                              token * args.output_strides[0] +
                                              column * args.output_strides[1]);
   }
+}
+
+template <typename T, int kSize>
+void LaunchSum(const Context& context, const ExpertSum::Args& args) {
+  const std::int64_t tasks = args.num_tokens * args.width / kSize;
+  Launch(context, args.weights ? SumKernel<T, kSize, true> : SumKernel<T, kSize, false>,
+         {GridFor(CeilDiv<std::int64_t>(tasks, kThreads)), kThreads}, args,
+         IndexGuard(context, "topk_ids"));
 }
 
 template <typename T>
@@ -62,18 +85,15 @@ bool HasWholeVectors(const ExpertSum::Args& args) {
 bool SumInThreads(const Context& context, const ExpertSum::Args& args) {
   DispatchFloat(args.dtype, [&](auto x) {
     using T = decltype(x);
-    const bool packed = HasWholeVectors<T>(args);
-    const std::int64_t tasks = args.num_tokens * args.width / (packed ? kVectorSize<T> : 1);
-    Launch(context, packed ? SumKernel<T, kVectorSize<T>> : SumKernel<T, 1>,
-           {GridFor(CeilDiv<std::int64_t>(tasks, kThreads)), kThreads}, args,
-           IndexGuard(context, "topk_ids"));
+    if (HasWholeVectors<T>(args)) return LaunchSum<T, kVectorSize<T>>(context, args);
+    LaunchSum<T, 1>(context, args);
   });
   return true;
 }
 
 INFINI_OPS_GPU_KERNEL(ExpertSum, SumInThreads, Level::kPortable,
                       Features(kFloats, experts::kIdTypes, ExpertSum::Feature::kIds,
-                               ExpertSum::Feature::kExpertMap));
+                               ExpertSum::Feature::kExpertMap, ExpertSum::Feature::kWeightedRows));
 
 }  // namespace
 }  // namespace infini::ops::gpu

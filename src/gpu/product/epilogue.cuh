@@ -36,7 +36,7 @@ __device__ __forceinline__ float ApplyScales(const Product::Args& args, const Pl
          args.a.scales.At(at.group, at.row);
 }
 
-// `T` is `args.dtype`.
+// `T` is the addend's dtype.
 template <typename T>
 __device__ __forceinline__ float FinishSum(const Product::Args& args, const Place& at, float sum) {
   const Epilogue& epilogue = args.epilogue;
@@ -45,6 +45,7 @@ __device__ __forceinline__ float FinishSum(const Product::Args& args, const Plac
                      ToFloat(*epilogue.addend.At<const T>(at.group, at.row, at.column)));
 }
 
+// From here on, `T` is `args.dtype`.
 template <typename T>
 __device__ __forceinline__ void StoreOutput(const Product::Args& args, const Place& at,
                                             float value) {
@@ -58,7 +59,9 @@ __device__ __forceinline__ void StoreOutput(const Product::Args& args, const Pla
 
 template <typename T>
 __device__ __forceinline__ void StoreSum(const Product::Args& args, const Place& at, float sum) {
-  StoreOutput<T>(args, at, FinishSum<T>(args, at, sum));
+  const bool is_wider = sizeof(T) < sizeof(float) && args.epilogue.has_float32_addend;
+  StoreOutput<T>(args, at,
+                 is_wider ? FinishSum<float>(args, at, sum) : FinishSum<T>(args, at, sum));
 }
 
 template <typename T>

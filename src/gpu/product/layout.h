@@ -23,6 +23,13 @@ inline bool IsVectorLinear(const Product::Args& args) {
   return IsLinear(args) && (addresses | sizes * kDataTypeToSize.at(args.a.dtype)) % 16 == 0;
 }
 
+// Whether rows of `width` elements are each a whole number of aligned 16-byte vectors.
+inline bool HasWholeVectors(const MatrixView& rows, std::int64_t width,
+                            std::int64_t element_bytes) {
+  const auto sizes = static_cast<std::uintptr_t>((width | rows.row_stride) * element_bytes);
+  return rows.column_stride == 1 && (reinterpret_cast<std::uintptr_t>(rows.data) | sizes) % 16 == 0;
+}
+
 // Whether nothing but a bias, if that, is added to the plain product.
 inline bool HasAtMostBias(const Epilogue& epilogue) {
   return epilogue.alpha == 1 && (epilogue.addend.data == nullptr ||

@@ -16,6 +16,7 @@ bool ProductThenGate(const Context& context, const Product::Args& args) {
   Product::Args ungated = args;
   ungated.epilogue.is_gated = false;
   ungated.epilogue.gate = {};
+  ungated.groups.may_skip_padding = false;
   ungated.out = {scratch.data(), matrices == 1 ? 0 : matrix, args.n, 1};
   Run<Product>(context, ungated);
 
@@ -37,7 +38,8 @@ bool ProductThenGate(const Context& context, const Product::Args& args) {
 
 INFINI_OPS_GPU_KERNEL(Product, ProductThenGate, Level::kPortable,
                       Features(kFloats, kDecodedFactors, kTiledGroups, kGateActivations,
-                               Product::Feature::kInterleavedGate),
+                               Product::Feature::kInterleavedGate,
+                               Product::Feature::kFloat32Addend),
                       /*priority=*/4);
 
 }  // namespace

@@ -154,7 +154,7 @@ bool TiledInt8Product(const Context& context, const Product::Args& args) {
 
 INFINI_OPS_GPU_KERNEL(Product, TiledProduct, Level::kPortable,
                       Features(kFloats, kDecodedFactors, kTiledGroups,
-                               Product::Feature::kFloat32Output),
+                               Product::Feature::kFloat32Output, Product::Feature::kFloat32Addend),
                       /*priority=*/1);
 INFINI_OPS_GPU_KERNEL(Product, TiledInt8Product, Level::kPortable, Features(DataType::kInt8));
 

@@ -150,13 +150,6 @@ struct ExpertRouting {
       return best + second > -HUGE_VALF ? best + second : -HUGE_VALF;
     }
 
-    INFINI_OPS_HOST_DEVICE bool IsGroupKept(const float* group_merits, int group) const {
-      const OrderKey key = KeyOf(group_merits[group], group);
-      int ahead = 0;
-      for (int i = 0; i < num_groups; ++i) ahead += KeyOf(group_merits[i], i) < key ? 1 : 0;
-      return ahead < kept_groups;
-    }
-
     // `sum` is that of the token's chosen scores.
     INFINI_OPS_HOST_DEVICE void Store(std::int64_t token, int place, int expert, float score,
                                       float sum) const {
@@ -199,7 +192,7 @@ inline constexpr Features kRoutingRules(
 struct ExpertSum {
   static constexpr std::string_view kName = "expert_sum";
 
-  enum class Feature { kIds, kExpertMap };
+  enum class Feature { kIds, kExpertMap, kWeightedRows };
 
   struct Args {
     // Whether `id`, which is below `map_size`, counts.
@@ -218,12 +211,17 @@ struct ExpertSum {
     experts::Table ids{};  // Checked already on the CPU.
     experts::Table expert_map{};
     std::int64_t map_size = INT64_MAX;
+    // Both `[num_tokens, top_k]`, in place of the ids. A term is then its fp32 weight times
+    // `input[t, rows[t, k]]`, and does not count if that row is negative.
+    experts::Table weights{};
+    const int* rows = nullptr;
   };
 };
 
 inline Features FeaturesOf(const ExpertSum::Args& args) {
   return Features(args.dtype, args.ids.FeaturesIfPresent(ExpertSum::Feature::kIds),
-                  args.expert_map.FeaturesIfPresent(ExpertSum::Feature::kExpertMap));
+                  args.expert_map.FeaturesIfPresent(ExpertSum::Feature::kExpertMap))
+      .AddIf(args.weights.present, ExpertSum::Feature::kWeightedRows);
 }
 
 // A stable counting sort of positions by expert, with each expert's run padded to whole blocks.

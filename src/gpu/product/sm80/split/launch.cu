@@ -15,6 +15,7 @@
 #include "gpu/product/group_guard.cuh"
 #include "gpu/product/layout.h"
 #include "gpu/product/sm80/split/warp_sums.cuh"
+#include "gpu/product/sm80/tile_list.cuh"
 
 namespace infini::ops::gpu::split_k {
 namespace {
@@ -56,6 +57,13 @@ __device__ __forceinline__ void PrefetchFirstStages(const Source<T>& weights) {
   }
 }
 
+__device__ __forceinline__ RowTile TileOfBlock(const Product::Args& args, int tile_rows) {
+  if (!args.groups.is_ragged) return args.groups.Tile(blockIdx.z, args.m, tile_rows);
+  const TileList<> list(args, tile_rows);
+  const auto index = static_cast<int>(blockIdx.z);
+  return index < list.size() ? list[index] : RowTile{};
+}
+
 // `kIsPlain` leaves out groups and formats, whose branches cost dense weights up to 10% on an H200.
 template <typename T, int kTokens, bool kIsPlain>
 __global__ void __launch_bounds__(kThreads, 2)
@@ -66,8 +74,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (kIsPlain) PrefetchFirstStages(part.Weights<T>(args, 0));
   WaitForPreviousKernel();
   if (!kIsPlain && (blockIdx.x | blockIdx.z) == 0) problem.guard.CheckEnds(args);
-  const RowTile tile =
-      kIsPlain ? RowTile{0, 0, args.m} : args.groups.Tile(blockIdx.z, args.m, kTokens);
+  const RowTile tile = kIsPlain ? RowTile{0, 0, args.m} : TileOfBlock(args, kTokens);
   if (tile.rows == 0) return;
 
   Source<T> weights = part.Weights<T>(args, tile.group);
@@ -121,8 +128,8 @@ bool LaunchParts(const Context& context, const Product::Args& args) {
   // From a sweep on an H100. Shorter parts take longer to add than they save.
   constexpr std::int64_t kLeastSteps = std::is_same_v<T, float> ? 2 : 4, kBlocksPerSm = 2;
   const auto weight_tiles = CeilDiv<std::int64_t>(args.n, kTileRows);
-  const std::int64_t token_tiles = args.groups.CountTiles(args.m, kTokens);
-  if (token_tiles > kMaxGridZ) return false;
+  const std::int64_t token_tiles = std::min(args.groups.CountTiles(args.m, kTokens), args.m);
+  if (token_tiles > kMaxGridZ || !FitsTileList(args, kTokens, 1)) return false;
   const auto steps = CeilDiv<std::int64_t>(args.k, kStepDepth<T>);
   const std::int64_t room = kBlocksPerSm * FactsOf(context).multiprocessors;
   const std::int64_t most_parts =
@@ -158,7 +165,7 @@ bool SplitProduct(const Context& context, const Product::Args& args) {
 
 INFINI_OPS_GPU_KERNEL(Product, SplitProduct, Level::kSm80,
                       Features(kFloats, kVisitedLayouts, Product::Feature::kRaggedGroups,
-                               Product::Feature::kFloat32Output),
+                               Product::Feature::kFloat32Output, Product::Feature::kFloat32Addend),
                       /*priority=*/2);
 
 }  // namespace
