@@ -54,21 +54,6 @@ class RowPrefetcher {
   int64_t offset_ = 0;
 };
 
-// Loads two vectors' worth. Those of bf16 come as the even elements and the odd ones, which takes
-// half the instructions.
-template <typename T>
-INFINI_OPS_SIMD_INLINE void LoadPair(const T* source, Vector* pair) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    BitVector words;
-    __builtin_memcpy(&words, source, sizeof(words));
-    pair[0] = BitCast<Vector>(words << 16);
-    pair[1] = BitCast<Vector>(words & 0xffff0000U);
-  } else {
-    pair[0] = Load(source);
-    pair[1] = Load(source + kLanes);
-  }
-}
-
 // Puts what `LoadPair` gave back in the order of memory.
 template <typename T, int... kLane>
 INFINI_OPS_SIMD_INLINE void FromPairOrder(Vector* pair,

@@ -27,15 +27,15 @@ INFINI_OPS_SIMD_INLINE Vector Activate([[maybe_unused]] const Gate& gate, Vector
   } else if constexpr (kActivation == Activation::kSigmoid) {
     return Sigmoid(x);
   } else if constexpr (kActivation == Activation::kSilu) {
-    return x * Sigmoid(x);
+    return TimesSigmoid(x, x);
   } else if constexpr (kActivation == Activation::kGelu) {
     return x * NormalDistribution(x);
   } else if constexpr (kActivation == Activation::kGeluTanh) {
-    return x * Sigmoid(x * Polynomial(x * x, element::kGeluCubic, float{element::kGeluLinear}));
+    return TimesSigmoid(x, x * Polynomial(x * x, element::kGeluCubic, float{element::kGeluLinear}));
   } else {
     static_assert(kActivation == Activation::kSiluClamp);
     const Vector clamped = Min(Broadcast(gate.limit), x);
-    return clamped * Sigmoid(gate.alpha * clamped);
+    return TimesSigmoid(clamped, gate.alpha * clamped);
   }
 }
 

@@ -1,5 +1,7 @@
 // Element-wise work on fp16, bf16 and fp32.
 
+#include <type_traits>
+
 #include "cpu/base/element_runs.h"
 #include "cpu/base/kernel.h"
 #include "cpu/base/simd.h"
@@ -21,10 +23,41 @@ template <typename T>
   StoreStrided(target, stride, v, count);
 }
 
+// Without an instruction that narrows to bf16, its even and odd elements are quicker to take apart
+// and put together than its halves.
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+template <typename In, typename Out>
+constexpr bool kMapsPairs = false;
+#else
+template <typename In, typename Out>
+constexpr bool kMapsPairs = std::is_same_v<In, BFloat16>&& std::is_same_v<Out, BFloat16>;
+#endif
+
+template <typename In, typename Out>
+constexpr int kStep = kMapsPairs<In, Out> ? 2 * kLanes : kLanes;
+
+// Maps `kStep` contiguous elements.
+template <bool kStreams, typename In, typename Out, typename Function>
+INFINI_OPS_SIMD_INLINE void MapStep(Out* out, const In* input, const In* other,
+                                    const Function& function) {
+  if constexpr (kMapsPairs<In, Out>) {
+    Vector x[2], y[2];
+    LoadPair(input, x);
+    LoadPair(other, y);
+    const BitVector words = NarrowPair(function(x[0], y[0]), function(x[1], y[1]));
+    if constexpr (kStreams) return StreamBytes<sizeof(words)>(out, &words);
+    __builtin_memcpy(static_cast<void*>(out), &words, sizeof(words));
+  } else if constexpr (kStreams) {
+    Stream(out, function(Load(input), Load(other)));
+  } else {
+    Store(out, function(Load(input), Load(other)));
+  }
+}
+
 // Maps the start of a contiguous run, up to the end of its last whole line. Gives that size.
 template <int kInputs, typename In, typename Out, typename Function>
-[[gnu::noinline]] int64_t StreamLines(Out* out, const In* input, const In* other, int64_t size,
-                                      const Function function) {
+[[gnu::noinline, gnu::flatten]] int64_t StreamLines(Out* out, const In* input, const In* other,
+                                                    int64_t size, const Function function) {
   constexpr int64_t kPerLine = kCacheLineBytes / sizeof(Out);
   constexpr int64_t kAhead = kReadAheadBytes / sizeof(In);
   const int64_t head = BytesToLine(out) / int64_t{sizeof(Out)};
@@ -37,8 +70,8 @@ template <int kInputs, typename In, typename Out, typename Function>
     __builtin_prefetch(input + i + kAhead, 0, 2);
     if constexpr (kInputs == 2) __builtin_prefetch(other + i + kAhead, 0, 2);
 #pragma GCC unroll 2
-    for (int64_t j = i; j < i + kPerLine; j += kLanes) {
-      Stream(out + j, function(Load(input + j), Load(other + j)));
+    for (int64_t j = i; j < i + kPerLine; j += kStep<In, Out>) {
+      MapStep<true>(out + j, input + j, other + j, function);
     }
   }
   FinishStreaming();
@@ -46,7 +79,7 @@ template <int kInputs, typename In, typename Out, typename Function>
 }
 
 template <typename In, typename Out, int kInputs, typename Function>
-void MapRun(const ElementRun& run, const Function function) {
+[[gnu::flatten]] void MapRun(const ElementRun& run, const Function function) {
   Out* const out = run.Start<Out>(kOutElement);
   const In* const input = run.Start<In>(kInputElement);
   const In* const other = run.Start<In>(kOtherElement);
@@ -54,8 +87,8 @@ void MapRun(const ElementRun& run, const Function function) {
   int64_t i = 0;
   if (run.IsContiguous()) {
     if (run.streams) i = StreamLines<kInputs>(out, input, other, size, function);
-    for (; i + kLanes <= size; i += kLanes) {
-      Store(out + i, function(Load(input + i), Load(other + i)));
+    for (; i + kStep<In, Out> <= size; i += kStep<In, Out>) {
+      MapStep<false>(out + i, input + i, other + i, function);
     }
   }
   const auto [out_stride, input_stride, other_stride] = run.strides;

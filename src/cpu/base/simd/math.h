@@ -15,25 +15,45 @@ INFINI_OPS_SIMD_INLINE Vector Polynomial(Vector x, float highest, Rest... rest) 
   return sum;
 }
 
-// Overflows to infinity. Results below 2.5e-38 are exactly 0, which keeps slow denormals out of
-// softmax.
-INFINI_OPS_SIMD_INLINE Vector Exp(Vector x) {
-  constexpr float kLowest = -86.6F;
+namespace simd_detail {
+
+inline constexpr float kLowestExponent = -86.6F;
+
+// `e^(kSign * x)` as a product, for an exponent that is clamped to where the result is normal or
+// overflows.
+struct ExpFactors {
+  Vector twice_exp_r;
+  Vector half_scale;
+};
+
+template <int kSign>
+INFINI_OPS_SIMD_INLINE ExpFactors FactorExp(Vector x) {
   constexpr float kOverflowing = 89.0F;
+  constexpr float kLeast = kSign > 0 ? kLowestExponent : -kOverflowing;
+  constexpr float kGreatest = kSign > 0 ? kOverflowing : -kLowestExponent;
   // Adding 1.5 * 2^23 rounds to an integer n; the 126 leaves the exponent field of 2^(n - 1) in the
   // low bits. 2^n itself would not fit when n is 128.
   constexpr float kRounder = 0x1.8p23F + 126;
-  constexpr float kLn2High = 0x1.62e4p-1F;
-  constexpr float kLn2Low = 1.42860682e-6F;
+  constexpr float kLn2High = 0x1.62e4p-1F * kSign;
+  constexpr float kLn2Low = 1.42860682e-6F * kSign;
+  constexpr float kOdd = 2 * kSign;  // The odd powers of `r` take the sign back out.
 
-  const Vector clamped = Min(Broadcast(kOverflowing), Max(Broadcast(kLowest), x));
-  const Vector shifted = Fma(clamped, Broadcast(kLog2E), Broadcast(kRounder));
+  const Vector clamped = Min(Broadcast(kGreatest), Max(Broadcast(kLeast), x));
+  const Vector shifted = Fma(clamped, Broadcast(kLog2E * kSign), Broadcast(kRounder));
   const Vector n = shifted - kRounder;
   const Vector r = Fma(n, Broadcast(-kLn2Low), Fma(n, Broadcast(-kLn2High), clamped));
-  const Vector twice_exp_r = Polynomial(r, 2 * 0.00831250753F, 2 * 0.041890271F, 2 * 0.166671157F,
-                                        2 * 0.499992311F, 2.0F, 2.0F);
-  const auto half_scale = BitCast<Vector>(BitCast<BitVector>(shifted) << 23);
-  return Select(x < kLowest, Vector{}, twice_exp_r * half_scale);
+  return {Polynomial(r, kOdd * 0.00831250753F, 2 * 0.041890271F, kOdd * 0.166671157F,
+                     2 * 0.499992311F, kOdd, 2.0F),
+          BitCast<Vector>(BitCast<BitVector>(shifted) << 23)};
+}
+
+}  // namespace simd_detail
+
+// Overflows to infinity. Results below 2.5e-38 are exactly 0, which keeps slow denormals out of
+// softmax.
+INFINI_OPS_SIMD_INLINE Vector Exp(Vector x) {
+  const auto [twice_exp_r, half_scale] = simd_detail::FactorExp<1>(x);
+  return Select(x < simd_detail::kLowestExponent, Vector{}, twice_exp_r * half_scale);
 }
 
 // `2^x`, in half the steps of `Exp` on AVX-512. Tiny results are 0 here too: letting them
@@ -50,7 +70,13 @@ INFINI_OPS_SIMD_INLINE Vector Exp2(Vector x) {
 #endif
 }
 
-INFINI_OPS_SIMD_INLINE Vector Sigmoid(Vector x) { return 1.0F / (1.0F + Exp(-x)); }
+// `factor / (1 + e^-x)`.
+INFINI_OPS_SIMD_INLINE Vector TimesSigmoid(Vector factor, Vector x) {
+  const auto [twice_exp_r, half_scale] = simd_detail::FactorExp<-1>(x);
+  return factor / Fma(twice_exp_r, half_scale, Broadcast(1));
+}
+
+INFINI_OPS_SIMD_INLINE Vector Sigmoid(Vector x) { return TimesSigmoid(Broadcast(1), x); }
 
 INFINI_OPS_SIMD_INLINE Vector Tanh(Vector x) {
   const Vector a = Abs(x);

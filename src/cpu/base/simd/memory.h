@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/float_formats.h"
 #include "cpu/base/simd/vector.h"
@@ -59,6 +60,8 @@ INFINI_OPS_SIMD_INLINE Vector Widen(ShortVector raw, Half /*type*/) {
   return _mm512_maskz_cvtph_ps(0xffff, BitCast<__m256i>(raw));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(BitCast<__m128i>(raw));
+#elif defined(__ARM_FEATURE_FP16_VECTOR_ARITHMETIC)
+  return vcvt_f32_f16(BitCast<float16x4_t>(raw));
 #else
   const BitVector bits = ZeroExtend(raw);
   const auto magnitude = BitCast<IntVector>(bits & 0x7fffU);
@@ -72,6 +75,16 @@ INFINI_OPS_SIMD_INLINE Vector Widen(ShortVector raw, Half /*type*/) {
 
 INFINI_OPS_SIMD_INLINE Vector Narrow(Vector v, float /*type*/) { return v; }
 
+// The high half of each lane is then a bf16, unless the lane is NaN.
+INFINI_OPS_SIMD_INLINE BitVector RoundToHighHalf(Vector v) {
+  const auto bits = BitCast<BitVector>(v);
+  return bits + 0x7fffU + ((bits >> 16) & 1U);
+}
+
+INFINI_OPS_SIMD_INLINE BitVector KeepNan(Vector v, BitVector rounded) {
+  return IsNan(v) ? BitCast<BitVector>(v) | 0x400000U : rounded;
+}
+
 INFINI_OPS_SIMD_INLINE ShortVector Narrow(Vector v, BFloat16 /*type*/) {
 #if defined(__AVX512BF16__)
   // The instruction flushes denormals, so vectors that hold one take the long way.
@@ -79,10 +92,10 @@ INFINI_OPS_SIMD_INLINE ShortVector Narrow(Vector v, BFloat16 /*type*/) {
   if (__builtin_expect(_mm512_fpclass_ps_mask(v, kDenormalClass) == 0, 1)) {
     return BitCast<ShortVector>(_mm512_cvtneps_pbh(v));
   }
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+  return BitCast<ShortVector>(vcvt_bf16_f32(v));
 #endif
-  const auto bits = BitCast<BitVector>(v);
-  const BitVector rounded = bits + 0x7fffU + ((bits >> 16) & 1U);
-  return Pack((IsNan(v) ? bits | 0x400000U : rounded) >> 16);
+  return Pack(KeepNan(v, RoundToHighHalf(v)) >> 16);
 }
 
 INFINI_OPS_SIMD_INLINE ShortVector Narrow(Vector v, Half /*type*/) {
@@ -90,6 +103,8 @@ INFINI_OPS_SIMD_INLINE ShortVector Narrow(Vector v, Half /*type*/) {
   return BitCast<ShortVector>(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
   return BitCast<ShortVector>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__ARM_FEATURE_FP16_VECTOR_ARITHMETIC)
+  return BitCast<ShortVector>(vcvt_f16_f32(v));
 #else
   const Vector magnitude = Min(Broadcast(65536.0F), Abs(v));
   const auto bits = BitCast<BitVector>(magnitude);
@@ -140,6 +155,31 @@ template <typename T>
 INFINI_OPS_SIMD_INLINE void Stream(T* target, Vector v) {
   const auto raw = simd_detail::Narrow(v, T{});
   StreamBytes<sizeof(raw)>(target, &raw);
+}
+
+// Loads two vectors' worth. Those of bf16 come as the even elements and the odd ones, which takes
+// half the instructions.
+template <typename T>
+INFINI_OPS_SIMD_INLINE void LoadPair(const T* source, Vector* pair) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    BitVector words;
+    __builtin_memcpy(&words, source, sizeof(words));
+    pair[0] = BitCast<Vector>(words << 16);
+    pair[1] = BitCast<Vector>(words & 0xffff0000U);
+  } else {
+    pair[0] = Load(source);
+    pair[1] = Load(source + kLanes);
+  }
+}
+
+// The reverse for bf16: the words to store.
+INFINI_OPS_SIMD_INLINE BitVector NarrowPair(Vector even, Vector odd) {
+  BitVector low = simd_detail::RoundToHighHalf(even), high = simd_detail::RoundToHighHalf(odd);
+  if (__builtin_expect(Any(IsNan(even + odd)), 0)) {
+    low = simd_detail::KeepNan(even, low);
+    high = simd_detail::KeepNan(odd, high);
+  }
+  return low >> 16 | (high & 0xffff0000U);
 }
 
 // Into the L2 cache. The element need not exist.
