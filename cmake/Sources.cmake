@@ -17,8 +17,9 @@ endfunction()
 
 select_sources(core_sources "^(core|primitives|ops)/")
 
-select_sources(cpu_sources "^cpu/" EXCEPT "\\.(simd|amx)\\.cc$")
+select_sources(cpu_sources "^cpu/" EXCEPT "\\.(simd|dot|amx)\\.cc$")
 select_sources(simd_sources "^cpu/.*\\.simd\\.cc$")
+select_sources(dot_sources "^cpu/.*\\.dot\\.cc$")
 select_sources(amx_sources "^cpu/.*\\.amx\\.cc$")
 
 select_sources(cuda_like_sources "^gpu/" EXCEPT "/(sm80|sm90)/")

@@ -19,11 +19,28 @@ inline constexpr Level kLevel = Level::kBaseline;
 namespace avx2 {
 inline constexpr Level kLevel = Level::kAvx2;
 }
+namespace avx_vnni {
+inline constexpr Level kLevel = Level::kAvxVnni;
+}
+namespace avx512_vnni {
+inline constexpr Level kLevel = Level::kAvx512Vnni;
+}
 namespace avx512 {
 inline constexpr Level kLevel = Level::kAvx512;
 }
 namespace amx {
 inline constexpr Level kLevel = Level::kAmx;
+}
+namespace i8mm {
+inline constexpr Level kLevel = Level::kI8mm;
+}
+
+bool HasAvxVnni();
+
+// Ice Lake and Zen 4 have AVX-512 but not AVX-VNNI, so being below the active level is not enough.
+constexpr Kernel WhereItRuns(Kernel kernel) {
+  if (kernel.level == Level::kAvxVnni) kernel.is_available = HasAvxVnni;
+  return kernel;
 }
 
 }  // namespace infini::ops::cpu
@@ -33,9 +50,9 @@ inline constexpr Level kLevel = Level::kAmx;
 #define INFINI_OPS_CPU_KERNEL(Op, Function, ...) \
   INFINI_OPS_CPU_KERNEL_(INFINI_OPS_UNIQUE(kKernel), Op, Function, __VA_ARGS__)
 
-#define INFINI_OPS_CPU_KERNEL_(name, Op, Function, ...)                             \
-  static constexpr Kernel name =                                                    \
-      MakeKernel<Op, Function>(#Function, Device::Type::kCpu, kLevel, __VA_ARGS__); \
-  [[gnu::used, gnu::retain,                                                         \
-    gnu::section("infini_ops_cpu_kernels")]] static constinit const Kernel*         \
+#define INFINI_OPS_CPU_KERNEL_(name, Op, Function, ...)                                          \
+  static constexpr Kernel name =                                                                 \
+      WhereItRuns(MakeKernel<Op, Function>(#Function, Device::Type::kCpu, kLevel, __VA_ARGS__)); \
+  [[gnu::used, gnu::retain,                                                                      \
+    gnu::section("infini_ops_cpu_kernels")]] static constinit const Kernel*                      \
   INFINI_OPS_PASTE(name, Entry) = &name

@@ -2,15 +2,20 @@
 
 #include "core/platform.h"
 
+#include <algorithm>
 #include <fstream>
 #include <string>
+#include <vector>
 
-#include "core/kernel.h"
+#include "cpu/base/kernel.h"
 
-#ifdef __x86_64__
+#if defined(__x86_64__)
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#elif defined(__aarch64__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
 #endif
 
 // The linker brackets the section that `INFINI_OPS_CPU_KERNEL` fills.
@@ -24,12 +29,14 @@ extern "C" {
 namespace infini::ops::cpu {
 namespace {
 
-constexpr Level kLevels[] = {Level::kBaseline, Level::kAvx2, Level::kAvx512, Level::kAmx};
+// Each `FindLevels` asks for the features that `src/cpu/CMakeLists.txt` turns on for each level.
 
-#ifdef __x86_64__
+#if defined(__x86_64__)
 
 struct CpuId {
-  explicit CpuId(unsigned leaf) { __get_cpuid_count(leaf, 0, &eax, &ebx, &ecx, &edx); }
+  explicit CpuId(unsigned leaf, unsigned subleaf = 0) {
+    __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx);
+  }
 
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
 };
@@ -43,25 +50,49 @@ bool HasAmx() {
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
-// The features are those that `src/cpu/CMakeLists.txt` turns on for each level.
-std::size_t CountLevels() {
+std::vector<Level> FindLevels() {
+  std::vector<Level> levels{Level::kBaseline};
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") ||
       (CpuId(1).ecx & bit_F16C) == 0) {
-    return 1;
+    return levels;
   }
+  levels.push_back(Level::kAvx2);
+  if ((CpuId(7, 1).eax & bit_AVXVNNI) != 0) levels.push_back(Level::kAvxVnni);
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl") ||
-      !__builtin_cpu_supports("avx512vnni") || !__builtin_cpu_supports("avx512bf16")) {
-    return 2;
+      !__builtin_cpu_supports("avx512vnni")) {
+    return levels;
   }
-  return HasAmx() ? 4 : 3;
+  levels.push_back(Level::kAvx512Vnni);
+  if (!__builtin_cpu_supports("avx512bf16")) return levels;
+  levels.push_back(Level::kAvx512);
+  if (HasAmx()) levels.push_back(Level::kAmx);
+  return levels;
+}
+
+#elif defined(__aarch64__)
+
+std::vector<Level> FindLevels() {
+  const auto has = [](unsigned long word, unsigned long features) {
+    return (getauxval(word) & features) == features;
+  };
+  if (has(AT_HWCAP, HWCAP_ASIMDDP | HWCAP_ASIMDHP) && has(AT_HWCAP2, HWCAP2_I8MM | HWCAP2_BF16)) {
+    return {Level::kBaseline, Level::kI8mm};
+  }
+  return {Level::kBaseline};
 }
 
 #else
 
-std::size_t CountLevels() { return 1; }
+std::vector<Level> FindLevels() { return {Level::kBaseline}; }
 
 #endif
+
+// Never freed: calls may still run while the process exits.
+const std::vector<Level>& LevelsOfThisCpu() {
+  static const auto* const kLevels = new std::vector<Level>(FindLevels());
+  return *kLevels;
+}
 
 class CpuPlatform : public Platform {
  public:
@@ -78,10 +109,7 @@ class CpuPlatform : public Platform {
     return "CPU";
   }
 
-  Span<Level> Levels(int /*index*/) const override {
-    static const std::size_t kCount = CountLevels();
-    return {kLevels, kCount};
-  }
+  Span<Level> Levels(int /*index*/) const override { return LevelsOfThisCpu(); }
 
   int ExchangeDevice(int index) const override { return index; }
   void CheckErrors(int /*index*/, void* /*stream*/) const override {}
@@ -97,4 +125,7 @@ bool Register() noexcept {
 [[maybe_unused]] const bool kRegistered = Register();
 
 }  // namespace
+
+bool HasAvxVnni() { return std::ranges::count(LevelsOfThisCpu(), Level::kAvxVnni) != 0; }
+
 }  // namespace infini::ops::cpu

@@ -63,8 +63,8 @@ class TiledRun {
   void Multiply(const RowTile& tile, int64_t column, int64_t columns, float* sums) const {
     if (args_.k == 0) __builtin_memset(sums, 0, parts_ * part_size_ * sizeof(float));
     for (int part = 0; part < parts_ && args_.k > 0; ++part) {
-      const LineSource of_a{args_.RowsOfA(), tile.group, tile.first_row, 1};
-      const LineSource of_b{args_.ColumnsOfB(), tile.group, column + part * columns_, 1};
+      const LineSource of_a{args_.RowsOfA(), tile.group, tile.first_row};
+      const LineSource of_b{args_.ColumnsOfB(), tile.group, column + part * columns_};
       const Factor a = of_a.Take(tile.rows), b = of_b.Take(columns);
       method_.multiply(method_.swapped ? b : a, method_.swapped ? a : b, args_.k,
                        sums + part * part_size_, stride_);

@@ -22,7 +22,7 @@ struct Factor {
   int64_t line_stride;
   int64_t depth_stride;
   // An encoded factor has no `data` and no strides. It is this part of `encoded`, which only the
-  // blocked method on fp32 words can read.
+  // blocked method on fp32 words and those of `packed/` can read.
   const LineSource* encoded = nullptr;
   int64_t first_line = 0;
   int64_t first_depth = 0;
@@ -33,12 +33,11 @@ struct Factor {
   }
 };
 
-// The lines `first + i * step` of one group of a factor.
+// The lines of one group of a factor, from `first` on.
 struct LineSource {
   FactorLines lines;
   int64_t group;
   int64_t first;
-  int64_t step;
 
   // The first `count` of them. It may point back to this object.
   Factor Take(int64_t count) const {
@@ -46,12 +45,12 @@ struct LineSource {
     const auto element_size = static_cast<int64_t>(kDataTypeToSize.at(lines.factor.dtype));
     return {
         static_cast<const char*>(lines.factor.data) + lines.Offset(group, first, 0) * element_size,
-        count, lines.line_stride * step, lines.depth_stride};
+        count, lines.line_stride, lines.depth_stride};
   }
 
   Vector Decode(int64_t line, int64_t depth) const {
     float values[kLanes];
-    lines.Decode(group, first + line * step, depth, values);
+    lines.Decode(group, first + line, depth, values);
     return Load(values);
   }
 };

@@ -55,6 +55,76 @@ void PackStrip(const RepackWeights::Args args, int64_t expert, int strip) {
   }
 }
 
+// One row of whole tiles and whole blocks. Unrolled, so that every offset and shift is a constant.
+template <typename Tile, int kColumns>
+[[gnu::always_inline]] inline void CopyBlocks(const PackedFormat& format,
+                                              const std::uint8_t* blocks, int row, int columns,
+                                              std::uint8_t* tiles) {
+  using Stored = gguf::Type<Tile>;
+  constexpr int kStep = 32;
+#pragma GCC unroll 8
+  for (int column = 0; column < kColumns; column += kStep) {
+    if (Stored::kWeights < kColumns && column >= columns) return;
+    const gguf::Block block{blocks + column / Stored::kWeights * Stored::kBytes, 1};
+    const int element = column % Stored::kWeights;
+    Tile& tile = *reinterpret_cast<Tile*>(tiles + column / kTileColumns * format.tile_bytes);
+    std::uint32_t quads[kStep / kQuadColumns];
+#pragma GCC unroll 8
+    for (int i = 0; i < kStep / kQuadColumns; ++i) {
+      quads[i] = Stored::Codes(block, element + i * kQuadColumns);
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kStep / kQuadColumns; ++i) {
+      tile.codes.WriteQuad(row, column % kTileColumns / kQuadColumns + i, quads[i]);
+    }
+    Stored::CopyScales(block, element, {format, row, column}, tile);
+    if constexpr (std::is_same_v<Tile, Q6KTile>) {
+      Stored::CopyScales(block, element + kPackedRun, {format, row, column + kPackedRun}, tile);
+    }
+  }
+}
+
+// `PackStrip` for GGUF rows that are contiguous, a word at a time. A model's first token waits for
+// this.
+template <typename Tile>
+void PackGgufStrip(const RepackWeights::Args args, int64_t expert, int strip) {
+  using Stored = gguf::Type<Tile>;
+  constexpr int kColumns = std::max(kTileColumns, Stored::kWeights);
+  constexpr int kSourceBytes = kColumns / Stored::kWeights * Stored::kBytes;
+  // What is true of every such format, as constants.
+  PackedFormat format = args.packed.format;
+  format.is_for_cpu = true;
+  format.scale_slots = kTileColumns / 32;
+
+  const MatrixView& weight = args.checkpoint.weight;
+  const int first_row = strip * kTileRows, rows = std::min(kTileRows, format.n - first_row);
+  const auto* blocks = weight.At<const std::uint8_t>(expert, first_row, 0);
+  for (int column = 0; column < format.k; column += kColumns, blocks += kSourceBytes) {
+    std::uint8_t* const tiles =
+        args.packed[expert] + TilePlace{format, first_row, column}.TileOffset();
+    std::fill_n(tiles, kColumns / kTileColumns * format.tile_bytes, 0);
+    for (int row = 0; row < rows; ++row) {
+      const std::uint8_t* const own = blocks + row * weight.row_stride;
+      for (int offset = 0; offset < kSourceBytes; offset += kCacheLineBytes) {
+        __builtin_prefetch(own + kTileRows * weight.row_stride + offset, 0, 2);
+      }
+      CopyBlocks<Tile, kColumns>(format, own, row, format.k - column, tiles);
+    }
+  }
+}
+
+using StripPacker = void (*)(RepackWeights::Args args, int64_t expert, int strip);
+
+template <typename Reader>
+StripPacker PackerFor(TypeTag<Reader> /*reader*/, const Checkpoint& /*stored*/) {
+  return PackStrip<Reader>;
+}
+
+template <typename Tile>
+StripPacker PackerFor(TypeTag<gguf::Reader<Tile>> /*reader*/, const Checkpoint& stored) {
+  return stored.weight.column_stride == 1 ? PackGgufStrip<Tile> : PackStrip<gguf::Reader<Tile>>;
+}
+
 bool RepackByStrip(const Context& /*context*/, const RepackWeights::Args& args) {
   const PackedFormat& format = args.packed.format;
   const int64_t experts = args.packed.count, strips = CeilDiv(format.n, kTileRows);
@@ -62,9 +132,9 @@ bool RepackByStrip(const Context& /*context*/, const RepackWeights::Args& args) 
     SortColumns(args, expert, [](int /*position*/, int /*column*/) {});
   }
   for (int64_t expert = 0; expert < experts; ++expert) BeginMatrix(args, expert);
-  void (*pack_strip)(RepackWeights::Args, int64_t, int) = nullptr;
+  StripPacker pack_strip = nullptr;
   VisitReader(format, args.checkpoint.source,
-              [&](auto reader) { pack_strip = PackStrip<TypeOf<decltype(reader)>>; });
+              [&](auto reader) { pack_strip = PackerFor(reader, args.checkpoint); });
   const int64_t grain = GrainFor(int64_t{kTileRows} * format.k);
   ParallelFor(experts * strips, grain, [&](int64_t begin, int64_t end) {
     for (int64_t strip = begin; strip < end; ++strip) {

@@ -22,33 +22,10 @@ Factor Slice(const Factor& factor, int64_t line, int64_t max_count, int64_t dept
   return slice;
 }
 
-// A row of packed weights, from a multiple of `kLanes` on and up to a whole vector. The format is a
-// copy, which the compiler need not load again after each store.
-template <typename Tile>
-[[gnu::noinline]] void DecodePackedLine(const PackedFormat format, const void* matrix, int row,
-                                        int first, int depth, uint32_t* packed) {
-  for (int d = 0; d < depth; d += kLanes) {
-    float weights[kLanes];
-    DecodeRun<Tile>(matrix, {format, row, first + d}, weights);
-    StoreWords(packed + d, BitCast<BitVector>(Load(weights)));
-  }
-}
-
-// `PackLines` for an encoded factor. This is where every format joins the product.
+// `PackLines` for an encoded factor. This is where a format without kernels joins the product.
 [[gnu::noinline]] inline void DecodeLines(const Factor& factor, int64_t depth, int num_lines,
                                           uint32_t* packed, int64_t stride) {
-  const LineSource& source = *factor.encoded;
-  const ProductFactor& whole = source.lines.factor;
   for (int line = 0; line < num_lines; ++line) {
-    if (whole.format && line < factor.count) {
-      const int64_t row = source.first + (factor.first_line + line) * source.step;
-      VisitTile(whole.format.layout, [&](auto tile) {
-        DecodePackedLine<TypeOf<decltype(tile)>>(
-            whole.format, whole.At<char>(source.group, 0, 0), static_cast<int>(row),
-            static_cast<int>(factor.first_depth), static_cast<int>(depth), packed + line * stride);
-      });
-      continue;
-    }
     for (int64_t d = 0; d < depth; d += kLanes) {
       const Vector values = line < factor.count ? factor.encoded->Decode(factor.first_line + line,
                                                                          factor.first_depth + d)

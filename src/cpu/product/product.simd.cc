@@ -36,19 +36,8 @@ bool MultiplyWithVectors(const Context& /*context*/, const Product::Args& args) 
   return true;
 }
 
-Method ChooseInt8Method(const Product::Args& args) {
-  return SuitsDotProducts<Int8Pairs>(args) ? DotProducts<Int8Pairs>::Get(args.k)
-                                           : BlockedFor<VectorUnit<Int8Pairs>>(args);
-}
-
-bool MultiplyInt8WithVectors(const Context& /*context*/, const Product::Args& args) {
-  RunProduct(&ChooseInt8Method, args);
-  return true;
-}
-
 INFINI_OPS_CPU_KERNEL(Product, MultiplyWithVectors,
                       Features(kFloats, kDecodedFactors, kDrivenFeatures), /*priority=*/1);
-INFINI_OPS_CPU_KERNEL(Product, MultiplyInt8WithVectors, Features(DataType::kInt8));
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

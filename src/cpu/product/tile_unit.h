@@ -9,16 +9,6 @@
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
-// Four int8.
-struct Int8Quads {
-  using Element = int8_t;
-  static constexpr int kPerWord = 4;
-
-  INFINI_OPS_SIMD_INLINE static BitVector Along(const int8_t* source, int64_t stride, int count) {
-    return LoadRaw<BitVector>(source, stride, count);
-  }
-};
-
 // The operand of `ldtilecfg`.
 struct alignas(64) TileConfig {
   uint8_t palette = 1;

@@ -62,7 +62,7 @@ struct FloatWords {
   INFINI_OPS_SIMD_INLINE static Vector Add(Vector a, Vector b) { return a + b; }
 };
 
-// Two bf16. The AVX-512 and AMX instructions for them treat denormals as zero.
+// Two bf16. The instructions for them treat denormals as zero.
 struct BFloat16Pairs {
   using Element = BFloat16;
   static constexpr int kPerWord = 2;
@@ -79,6 +79,8 @@ struct BFloat16Pairs {
   INFINI_OPS_SIMD_INLINE static Vector Dot(BitVector x, BitVector y, Vector sums) {
 #if defined(__AVX512BF16__)
     return _mm512_dpbf16_ps(sums, BitCast<__m512bh>(x), BitCast<__m512bh>(y));
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+    return vbfdotq_f32(sums, BitCast<bfloat16x8_t>(x), BitCast<bfloat16x8_t>(y));
 #else
     sums = Fma(BitCast<Vector>(x << 16), BitCast<Vector>(y << 16), sums);
     return Fma(BitCast<Vector>(x & 0xffff0000U), BitCast<Vector>(y & 0xffff0000U), sums);
@@ -87,15 +89,29 @@ struct BFloat16Pairs {
   INFINI_OPS_SIMD_INLINE static Vector Add(Vector a, Vector b) { return a + b; }
 };
 
-// Two int8, widened to int16: x86 has no signed-by-signed byte product short of AMX.
-struct Int8Pairs {
+struct Int32Sums {
+  INFINI_OPS_SIMD_INLINE static Vector Add(Vector a, Vector b) {
+    return BitCast<Vector>(BitCast<BitVector>(a) + BitCast<BitVector>(b));
+  }
+};
+
+// Four int8, for the levels that multiply bytes.
+struct Int8Quads : Int32Sums {
+  using Element = int8_t;
+  static constexpr int kPerWord = 4;
+
+  INFINI_OPS_SIMD_INLINE static BitVector Along(const int8_t* source, int64_t stride, int count) {
+    return LoadRaw<BitVector>(source, stride, count);
+  }
+};
+
+// Two int8, widened to int16, for the other levels.
+struct Int8Pairs : Int32Sums {
   using Element = int8_t;
   static constexpr int kPerWord = 2;
 
   INFINI_OPS_SIMD_INLINE static BitVector Along(const int8_t* source, int64_t stride, int count) {
-#if defined(__AVX512F__)
-    return BitCast<BitVector>(_mm512_cvtepi8_epi16(LoadRaw<__m256i>(source, stride, count)));
-#elif defined(__AVX2__)
+#if defined(__AVX2__) && !defined(__AVX512F__)
     return BitCast<BitVector>(_mm256_cvtepi8_epi16(LoadRaw<__m128i>(source, stride, count)));
 #else
     using Bytes [[gnu::vector_size(kLanes * 2)]] = int8_t;
@@ -105,18 +121,12 @@ struct Int8Pairs {
 #endif
   }
   INFINI_OPS_SIMD_INLINE static Vector Dot(BitVector x, BitVector y, Vector sums) {
-#if defined(__AVX512VNNI__)
-    return BitCast<Vector>(
-        _mm512_dpwssd_epi32(BitCast<__m512i>(sums), BitCast<__m512i>(x), BitCast<__m512i>(y)));
-#elif defined(__AVX2__)
+#if defined(__AVX2__) && !defined(__AVX512F__)
     return Add(sums, BitCast<Vector>(_mm256_madd_epi16(BitCast<__m256i>(x), BitCast<__m256i>(y))));
 #else
     const auto high = [](BitVector words) { return BitCast<IntVector>(words) >> 16; };
     return Add(sums, BitCast<Vector>(high(x) * high(y) + high(x << 16) * high(y << 16)));
 #endif
-  }
-  INFINI_OPS_SIMD_INLINE static Vector Add(Vector a, Vector b) {
-    return BitCast<Vector>(BitCast<BitVector>(a) + BitCast<BitVector>(b));
   }
 };
 

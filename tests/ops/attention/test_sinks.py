@@ -28,7 +28,7 @@ def kernel_for(target, problem):
     rows = max(queries for queries, _ in problem.lengths) * problem.heads[0] // problem.heads[1]
     if target.level == "amx" and problem.dtype == BF16 and not problem.fp8 and rows > 24:
         return "AttendOnTiles"
-    if target.level in ("baseline", "avx2", "avx512", "amx"):
+    if target.platform == "cpu":
         return "AttendInFloats"
     if target.level not in ("sm80", "sm90") or problem.dtype == FP32:
         return "GeneralAttention"

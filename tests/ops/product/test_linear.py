@@ -154,7 +154,8 @@ def test_the_level_under_test_does_the_work(target):
     kernels = check(target, ((16, 256), (128, 256), None), torch.bfloat16)
     assert len(kernels) == 1
     if target.device == "cpu":
-        assert kernels[0].startswith(f"{target.level}/")
+        # The VNNI levels add only integer kernels.
+        assert kernels[0].startswith("avx2/" if "vnni" in target.level else f"{target.level}/")
 
 
 @cases(

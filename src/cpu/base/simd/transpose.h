@@ -9,27 +9,41 @@
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 namespace simd_detail {
 
-// Exchanges the off-diagonal squares of side `kSide`, then those of half that side.
+// The odd runs of `kSide` lanes of `upper` change places with the even ones of `lower`.
 template <int kSide, typename V, int... kLane>
-INFINI_OPS_SIMD_INLINE void Transpose(V (&rows)[kLanes], std::integer_sequence<int, kLane...> all) {
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    if ((i & kSide) != 0) continue;
-    const V upper = rows[i];
-    const V lower = rows[i + kSide];
-    rows[i] = Shuffle<((kLane & kSide) != 0 ? kLanes + kLane - kSide : kLane)...>(upper, lower);
-    rows[i + kSide] =
-        Shuffle<((kLane & kSide) != 0 ? kLanes + kLane : kLane + kSide)...>(upper, lower);
-  }
-  if constexpr (kSide > 1) Transpose<kSide / 2>(rows, all);
+INFINI_OPS_SIMD_INLINE void Exchange(V& upper, V& lower,
+                                     std::integer_sequence<int, kLane...> /*all*/) {
+  const V even = Shuffle<((kLane & kSide) != 0 ? kLanes + kLane - kSide : kLane)...>(upper, lower);
+  lower = Shuffle<((kLane & kSide) != 0 ? kLanes + kLane : kLane + kSide)...>(upper, lower);
+  upper = even;
 }
+
+using AllLanes = std::make_integer_sequence<int, kLanes>;
 
 }  // namespace simd_detail
 
 // Lane `j` of row `i` becomes lane `i` of row `j`.
-template <typename V>
+template <int kSide = kLanes / 2, typename V>
 INFINI_OPS_SIMD_INLINE void Transpose(V (&rows)[kLanes]) {
-  simd_detail::Transpose<kLanes / 2>(rows, std::make_integer_sequence<int, kLanes>{});
+  // Exchanges the off-diagonal squares of side `kSide`, then those of half that side.
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    if ((i & kSide) == 0)
+      simd_detail::Exchange<kSide>(rows[i], rows[i + kSide], simd_detail::AllLanes{});
+  }
+  if constexpr (kSide > 1) Transpose<kSide / 2>(rows);
+}
+
+// Lane `i` of the result combines the lanes of `rows[i]`, which are overwritten.
+template <auto kCombine, int kSide = kLanes / 2, typename V>
+INFINI_OPS_SIMD_INLINE V ReduceEach(V (&rows)[kLanes]) {
+#pragma GCC unroll 8
+  for (int i = 0; i < kSide; ++i) {
+    simd_detail::Exchange<kSide>(rows[i], rows[i + kSide], simd_detail::AllLanes{});
+    rows[i] = kCombine(rows[i], rows[i + kSide]);
+  }
+  if constexpr (kSide > 1) return ReduceEach<kCombine, kSide / 2>(rows);
+  return rows[0];
 }
 
 // Copies the columns of `source` to the rows of `target`. Both are padded to whole squares.
