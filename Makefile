@@ -32,7 +32,7 @@ CXX_FILES = $(shell find include src tests examples -regex '.*\.\(h\|cc\|cu\|cuh
 
 # The parts of `make check-all`, each of which also runs alone. `.ci/run` is the first line.
 CHECKS := compile-cuda test test-emulator test-registries lint
-CHECKS += test-slow compile-hip docs check-packages check-oldest-tools check-ascend check-sanitizers
+CHECKS += test-slow compile-hip docs check-packages check-oldest-tools check-ascend check-arm check-sanitizers
 
 .PHONY: $(CHECKS) run test-gpu bench format platform-table emulator check-all install install-dev clean
 
@@ -109,6 +109,9 @@ check-oldest-tools: install-dev
 
 check-ascend: $(VENV)/dev-tools
 	PYTHON=$(PY) scripts/check_ascend_headers.sh
+
+check-arm: $(VENV)/tools
+	scripts/check_arm.sh
 
 check-sanitizers: $(VENV)/tools
 	scripts/check_sanitizers.sh

@@ -16,7 +16,7 @@ endfunction()
 add_cpp_test(public_test 17 tensor_test.cc operator_test.cc)
 
 add_cpp_test(core_test 20 overlap_test.cc schema_test.cc float_formats_test.cc features_test.cc
-             team_size_test.cc)
+             levels_test.cc team_size_test.cc)
 target_include_directories(core_test PRIVATE ${PROJECT_SOURCE_DIR}/src)
 
 add_cpp_test(decoder_layer 17 ${PROJECT_SOURCE_DIR}/examples/cpp/decoder_layer.cc)
