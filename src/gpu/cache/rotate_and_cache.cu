@@ -7,9 +7,9 @@
 namespace infini::ops::gpu {
 namespace {
 
-template <typename T, bool kExtended>
+template <typename T, Variation kVariation>
 struct Problem {
-  using Turning = Rotation<T, kVectorSize<T>, kExtended>;
+  using Turning = Rotation<T, kVectorSize<T>, kVariation>;
   using Share = typename Turning::Share;
 
   __device__ __forceinline__ std::int64_t SlotOf(std::int64_t token) const {
@@ -55,9 +55,9 @@ struct Problem {
   std::int64_t all_turning_items, turning_threads, threads;
 };
 
-template <typename T, bool kExtended, bool kQuantizes>
+template <typename T, Variation kVariation, bool kQuantizes>
 __global__ void __launch_bounds__(kItemThreads)
-    RotateAndCacheKernel(const Problem<T, kExtended> problem) {
+    RotateAndCacheKernel(const Problem<T, kVariation> problem) {
   ForEachPlannedItem(problem.threads, [&](std::int64_t thread) {
     const bool turns = thread < problem.turning_threads;
     std::int64_t token = turns ? problem.rotation.ItemOf(thread, problem.all_turning_items)
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kItemThreads)
         (turns ? problem.turning_items : problem.value_items).Split(token);
     const bool has_slot = token < problem.slots;
     if (has_slot) Prefetch(problem.places.IndexAddress(token));
-    typename Problem<T, kExtended>::Share share{};
+    typename Problem<T, kVariation>::Share share{};
     if (turns) {
       share = problem.rotation.Plan(0, token, in_token, thread >= problem.all_turning_items);
     } else if (has_slot) {
@@ -87,33 +87,33 @@ __global__ void __launch_bounds__(kItemThreads)
   });
 }
 
-template <typename T, bool kExtended>
+template <typename T, Variation kVariation>
 void LaunchFused(const Context& context, const RotateHeads::Args& turn,
                  const WriteCache::Args& write) {
-  const Rotation<T, kVectorSize<T>, kExtended> rotation(context, turn);
+  const Rotation<T, kVectorSize<T>, kVariation> rotation(context, turn);
   const std::int64_t vectors = Dim(write.value.source, 3) / kVectorSize<T>;
   const std::int64_t kv_heads = Dim(turn.key, 2);
   const std::int64_t value_splits =
-      HeadSplitsFor(kv_heads, turn.query.numel() / (2 * kVectorSize<T>));
+      CeilDiv<std::int64_t>(kv_heads, HeadsPerThread(turn.query.numel() / (2 * kVectorSize<T>)));
   const std::int64_t tokens = Dim(turn.query, 1), turning_items = rotation.items_per_token();
   const std::int64_t turning_threads = rotation.Padded(tokens * turning_items);
-  const Problem<T, kExtended> problem{rotation,
-                                      {context, write},
-                                      {write.key, write.format},
-                                      {write.value, write.format},
-                                      Divisor(turning_items),
-                                      Divisor(value_splits * vectors),
-                                      Divisor(vectors),
-                                      kv_heads,
-                                      value_splits,
-                                      Dim(turn.key, 3),
-                                      Dim(write.indices, 0),
-                                      tokens * turning_items,
-                                      turning_threads,
-                                      turning_threads + tokens * value_splits * vectors};
+  const Problem<T, kVariation> problem{rotation,
+                                       {context, write},
+                                       {write.key, write.format},
+                                       {write.value, write.format},
+                                       Divisor(turning_items),
+                                       Divisor(value_splits * vectors),
+                                       Divisor(vectors),
+                                       kv_heads,
+                                       value_splits,
+                                       Dim(turn.key, 3),
+                                       Dim(write.indices, 0),
+                                       tokens * turning_items,
+                                       turning_threads,
+                                       turning_threads + tokens * value_splits * vectors};
   Launch(context,
-         write.quantizes() ? RotateAndCacheKernel<T, kExtended, true>
-                           : RotateAndCacheKernel<T, kExtended, false>,
+         write.quantizes() ? RotateAndCacheKernel<T, kVariation, true>
+                           : RotateAndCacheKernel<T, kVariation, false>,
          ShapeForItems(problem.threads), problem);
 }
 
@@ -123,8 +123,9 @@ bool RotateAndCacheByGroup(const Context& context, const RotaryEmbeddingAndCache
   if (!HasVectors(turn) || !HasVectors(write) || (turn.norms && !FusesNorms(turn))) return false;
   DispatchFloat(args.query.dtype(), [&](auto zero) {
     using T = decltype(zero);
-    if (turn.norms || turn.axes) return LaunchFused<T, true>(context, turn, write);
-    LaunchFused<T, false>(context, turn, write);
+    DispatchVariation(turn, [&](auto variation) {
+      LaunchFused<T, decltype(variation)::value>(context, turn, write);
+    });
   });
   return true;
 }

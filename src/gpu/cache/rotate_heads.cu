@@ -3,9 +3,9 @@
 namespace infini::ops::gpu {
 namespace {
 
-template <typename T, int kSize, bool kExtended>
+template <typename T, int kSize, Variation kVariation>
 __global__ void __launch_bounds__(kItemThreads)
-    RotateKernel(const Rotation<T, kSize, kExtended> rotation, const Divisor token_items,
+    RotateKernel(const Rotation<T, kSize, kVariation> rotation, const Divisor token_items,
                  const Divisor steps, const std::int64_t items) {
   ForEachPlannedItem(rotation.Padded(items), [&](std::int64_t thread) {
     std::int64_t item = rotation.ItemOf(thread, items);
@@ -16,12 +16,12 @@ __global__ void __launch_bounds__(kItemThreads)
   });
 }
 
-template <typename T, int kSize, bool kExtended>
+template <typename T, int kSize, Variation kVariation>
 void LaunchRotation(const Context& context, const RotateHeads::Args& args) {
-  const Rotation<T, kSize, kExtended> rotation(context, args);
+  const Rotation<T, kSize, kVariation> rotation(context, args);
   const std::int64_t steps = Dim(args.query, 1);
   const std::int64_t items = Dim(args.query, 0) * steps * rotation.items_per_token();
-  Launch(context, RotateKernel<T, kSize, kExtended>, ShapeForItems(rotation.Padded(items)),
+  Launch(context, RotateKernel<T, kSize, kVariation>, ShapeForItems(rotation.Padded(items)),
          rotation, Divisor(rotation.items_per_token()), Divisor(steps), items);
 }
 
@@ -34,9 +34,10 @@ bool RotateHeadsByGroup(const Context& context, const RotateHeads::Args& args) {
   }
   DispatchFloat(args.query.dtype(), [&](auto zero) {
     using T = decltype(zero);
-    if (!HasVectors(args)) return LaunchRotation<T, 1, true>(context, args);
-    if (args.norms || args.axes) return LaunchRotation<T, kVectorSize<T>, true>(context, args);
-    LaunchRotation<T, kVectorSize<T>, false>(context, args);
+    if (!HasVectors(args)) return LaunchRotation<T, 1, Variation::kAny>(context, args);
+    DispatchVariation(args, [&](auto variation) {
+      LaunchRotation<T, kVectorSize<T>, decltype(variation)::value>(context, args);
+    });
   });
   return true;
 }

@@ -7,11 +7,12 @@
 // contiguous. In the NeoX style they are the two sides of the pairs; interleaved, each holds whole
 // pairs. Only a group of one interleaved pair is two neighbours.
 //
-// With `kExtended` it also takes axes and norms. To normalize, a thread takes one head, whose sum
-// of squares it shares with the neighbouring lanes. So the items are padded to whole warps.
+// A head's sum of squares is shared among neighbouring lanes. So where there may be norms, the
+// items are padded to whole warps, and all threads go through the same number of heads.
 
 #include <cstdint>
 #include <optional>
+#include <type_traits>
 
 #include "core/ranked_view.h"
 #include "gpu/base/index_guard.h"
@@ -49,18 +50,31 @@ inline bool FusesNorms(const RotateHeads::Args& args) {
          is_vectors(args.norms->key_weight);
 }
 
-// Into how many parts a token's heads are split. Head `h` is in part `h % splits`, and a part has a
-// thread for each group.
+// A token's heads are split into parts of this many. Head `h` is in part `h % splits`, and a part
+// has a thread for each group.
 //
 // On an H100, 8192 tokens of 40 heads take 64, 59 and 62 µs with 1, 2 and 4 heads a part; a call
 // that does not fill the device is fastest with 1.
-inline std::int64_t HeadSplitsFor(std::int64_t heads, std::int64_t all_groups) {
+inline int HeadsPerThread(std::int64_t all_groups) {
   constexpr std::int64_t kFillsDevice = 1 << 17;
-  return CeilDiv<std::int64_t>(heads, all_groups < kFillsDevice ? 1 : 2);
+  return all_groups < kFillsDevice ? 1 : 2;
 }
 
-template <typename T, int kSize, bool kExtended>
+// What a kernel takes beside the rotation: nothing, norms, or norms and axes. Each costs registers.
+enum class Variation { kNone, kNorms, kAny };
+
+// Calls `launch` with the least `Variation` that serves, as a constant.
+template <typename Launcher>
+void DispatchVariation(const RotateHeads::Args& args, Launcher launch) {
+  if (args.axes) return launch(std::integral_constant<Variation, Variation::kAny>{});
+  if (args.norms) return launch(std::integral_constant<Variation, Variation::kNorms>{});
+  launch(std::integral_constant<Variation, Variation::kNone>{});
+}
+
+template <typename T, int kSize, Variation kVariation>
 class Rotation {
+  static constexpr bool kMayNormalize = kVariation != Variation::kNone && kSize > 1;
+
  public:
   using Group = Vector<T, kSize>[2];
 
@@ -80,7 +94,8 @@ class Rotation {
   Rotation(const Context& context, const RotateHeads::Args& args)
       : guard_(context, args.positions_name),
         positions_(args.positions),
-        sides_{SideOf(args, args.query, args.query_out), SideOf(args, args.key, args.key_out)},
+        heads_per_thread_(HeadsPerThread(args.query.numel() / (2 * kSize))),
+        sides_{SideOf(args.query, args.query_out), SideOf(args.key, args.key_out)},
         cos_(args.cos),
         sin_(args.sin),
         table_dtype_(args.cos.dtype()),
@@ -96,18 +111,19 @@ class Rotation {
     const RotateHeads::Norms& norms = *args.norms;
     if (norms.query_weight) sides_[0].weight = DataAs<const T>(*norms.query_weight);
     if (norms.key_weight) sides_[1].weight = DataAs<const T>(*norms.key_weight);
+    inverse_width_ = 1 / static_cast<float>(2 * pairs_);
     eps_ = norms.eps;
     if (norms.weight_bias != 0) weight_addend_ = norms.weight_bias;
   }
 
   // How many threads `items` take.
   INFINI_OPS_HOST_DEVICE static std::int64_t Padded(std::int64_t items) {
-    return kExtended ? RoundUp<std::int64_t>(items, kWarpSize) : items;
+    return kMayNormalize ? RoundUp<std::int64_t>(items, kWarpSize) : items;
   }
 
   // The item of a thread, which is the last one for padding.
   __device__ __forceinline__ static std::int64_t ItemOf(std::int64_t thread, std::int64_t items) {
-    return kExtended && thread >= items ? items - 1 : thread;
+    return kMayNormalize && thread >= items ? items - 1 : thread;
   }
 
   INFINI_OPS_HOST_DEVICE std::int64_t items_per_token() const {
@@ -131,7 +147,8 @@ class Rotation {
     share.source = side.source.At(entry, step, share.head) + Step(side.source, share.columns[0]);
     share.target = side.target.At(entry, step, share.head) + Step(side.target, share.columns[0]);
     Prefetch(positions_.AddressOf(entry, step));
-    if (kExtended && side.weight != nullptr) {
+    // Every token's threads asking for the same lines would queue at one slice of L2.
+    if (kMayNormalize && side.weight != nullptr && entry == 0 && step == 0) {
       Prefetch(side.weight + share.columns[0]);
       Prefetch(side.weight + share.columns[1]);
     }
@@ -160,44 +177,39 @@ class Rotation {
       group[1] = Vector<T, kSize>::Load(source + Step(side.source, gap));
     };
     load();  // In flight together with the position.
-    const bool normalizes = kExtended && side.weight != nullptr;
+    const bool normalizes = kMayNormalize && side.weight != nullptr;
     Group weights{};
     if (normalizes) {
       weights[0] = Vector<T, kSize>::Load(side.weight + share.columns[0]);
       weights[1] = Vector<T, kSize>::Load(side.weight + share.columns[1]);
     }
-    bool turns = guard_.Check(position, max_position_);
     float cos[kSize] = {}, sin[kSize] = {};
-    if (turns) LoadAngles(position, share.group * kSize, cos, sin);
-    if constexpr (kExtended) {
-      if (has_axes_ && turns) turns = LoadOtherAxes(share, cos, sin);
-      if (has_norms_) {
-        const float factor = NormFactor(group);
-        if (normalizes) Normalize(group, weights, factor);
-      }
-      if (share.is_padding) return;
-    }
+    const bool turns = LoadTokenAngles(share, position, cos, sin);
 #pragma unroll
     for (int i = 0; i < kSize; ++i) sin[i] *= sine_sign_;
+    std::int64_t head = share.head;
+    bool has_head = !(kMayNormalize && share.is_padding);
 #pragma unroll 1
-    for (std::int64_t head = share.head;;) {
-      if (turns) {
-        if (kSize == 1 || is_neox_) {
+    for (int round = 1;; ++round) {
+      if (kMayNormalize && has_norms_) Normalize(group, weights, normalizes);
+      if (has_head) {
+        if (turns && (kSize == 1 || is_neox_)) {
           TurnPairs<true>(group, cos, sin);
-        } else {
+        } else if (turns) {
           TurnPairs<false>(group, cos, sin);
         }
+        if (turns || normalizes) {
+          group[0].Store(target);
+          group[1].Store(target + Step(side.target, gap));
+        }
+        then(head, group);
       }
-      if (turns || normalizes) {
-        group[0].Store(target);
-        group[1].Store(target + Step(side.target, gap));
-      }
-      then(head, group);
       head += side.splits;
-      if (head >= side.heads) return;
+      has_head = has_head && head < side.heads;
+      if (kMayNormalize ? round == heads_per_thread_ : !has_head) return;
       source += side.source_step;
       target += side.target_step;
-      load();
+      if (has_head) load();
     }
   }
 
@@ -211,10 +223,8 @@ class Rotation {
     const T* weight = nullptr;
   };
 
-  static Side SideOf(const RotateHeads::Args& args, const Tensor& source, const Tensor& target) {
-    const auto all_groups = static_cast<std::int64_t>(args.query.numel() / (2 * kSize));
-    const std::int64_t splits =
-        args.norms ? Dim(source, 2) : HeadSplitsFor(Dim(source, 2), all_groups);
+  Side SideOf(const Tensor& source, const Tensor& target) const {
+    const std::int64_t splits = CeilDiv<std::int64_t>(Dim(source, 2), heads_per_thread_);
     return {RankedView<const T, 4>(source), RankedView<T, 4>(target), Dim(source, 2), splits,
             splits * source.stride(2),      splits * target.stride(2)};
   }
@@ -254,47 +264,62 @@ class Rotation {
     }
   }
 
-  // Replaces the angles of the pairs that are not on axis 0. False if a position is out of range.
-  __device__ __forceinline__ bool LoadOtherAxes(const Share& share, float (&cos)[kSize],
-                                                float (&sin)[kSize]) const {
-    const std::int64_t positions[] = {positions_(1, share.step), positions_(2, share.step)};
-    if (!guard_.Check(positions[0], max_position_) || !guard_.Check(positions[1], max_position_))
-      return false;
+  // Which of a group's pairs are on `axis`, as bits.
+  __device__ __forceinline__ unsigned PairsOn(int axis, std::int64_t group) const {
     constexpr int kHalf = (kSize + 1) / 2;
     const bool is_one_run = kSize == 1 || is_neox_;
-    const std::int64_t first = share.group * (is_one_run ? kSize : kHalf);
+    const std::int64_t first = group * (is_one_run ? kSize : kHalf);
     const std::int64_t gap = is_one_run ? kHalf : pairs_ / 2;
+    return axes_.PairsOn(axis, first, kHalf) | axes_.PairsOn(axis, first + gap, kHalf) << kHalf;
+  }
+
+  // False if a position is out of range. `position` is that of axis 0.
+  __device__ __forceinline__ bool LoadTokenAngles(const Share& share, std::int64_t position,
+                                                  float (&cos)[kSize], float (&sin)[kSize]) const {
+    const bool has_axes = kVariation == Variation::kAny && has_axes_;
+    const std::int64_t second = has_axes ? positions_(1, share.step) : 0;
+    const std::int64_t third = has_axes ? positions_(2, share.step) : 0;
+    if (!guard_.Check(position, max_position_)) return false;
+    LoadAngles(position, share.group * kSize, cos, sin);
+    if (!has_axes) return true;
+#pragma unroll 1
+    for (int axis = 1; axis < RotateHeads::Axes::kCount; ++axis) {
+      position = axis == 1 ? second : third;
+      if (!guard_.Check(position, max_position_)) return false;
+      const unsigned pairs = PairsOn(axis, share.group);
+      float axis_cos[kSize], axis_sin[kSize];
+      LoadAngles(position, share.group * kSize, axis_cos, axis_sin);
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      const std::int64_t pair = first + i / kHalf * gap + i % kHalf;
-      const int axis = axes_.AxisOf(pair);
-      if (axis == 0) continue;
-      const std::int64_t position = axis == 1 ? positions[0] : positions[1];
-      cos[i] = LoadFloat(cos_.data, table_dtype_, cos_.Offset(position, pair));
-      sin[i] = LoadFloat(sin_.data, table_dtype_, sin_.Offset(position, pair));
+      for (int i = 0; i < kSize; ++i) {
+        if ((pairs >> i & 1) == 0) continue;
+        cos[i] = axis_cos[i];
+        sin[i] = axis_sin[i];
+      }
     }
     return true;
   }
 
-  // One over the head's root mean square. The whole warp calls.
-  __device__ __forceinline__ float NormFactor(const Group& group) const {
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < 2 * kSize; ++i) {
-      const float value = ToFloat(group[i / kSize][i % kSize]);
-      squares = fmaf(value, value, squares);
-    }
-    squares = GroupReduce(squares, static_cast<int>(groups_.value()), Sum{});
-    return rsqrtf(squares / static_cast<float>(2 * pairs_) + eps_);
-  }
-
+  // The whole warp calls, even the lanes whose side has no weight.
   __device__ __forceinline__ void Normalize(Group& group, const Group& weights,
-                                            float factor) const {
+                                            bool has_weight) const {
+    float values[2][kSize], squares[2] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      group[half] = Vector<T, kSize>::Generate([&](int i) {
-        return ToFloat(group[half][i]) * factor * (ToFloat(weights[half][i]) + weight_addend_);
-      });
+      group[half].ToFloats(values[half]);
+#pragma unroll
+      for (const float value : values[half]) squares[half] = fmaf(value, value, squares[half]);
+    }
+    const float sum =
+        GroupReduce(squares[0] + squares[1], static_cast<int>(groups_.value()), Sum{});
+    if (!has_weight) return;
+    const float scale = rsqrtf(fmaf(sum, inverse_width_, eps_));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float factors[kSize];
+      weights[half].ToFloats(factors);
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) values[half][i] *= scale * (factors[i] + weight_addend_);
+      group[half] = Vector<T, kSize>::FromFloats(values[half]);
     }
   }
 
@@ -322,6 +347,7 @@ class Rotation {
 
   IndexGuard guard_;
   IndexView<2> positions_;
+  int heads_per_thread_;
   Side sides_[2];
   RankedView<const void, 2> cos_, sin_;
   DataType table_dtype_;
@@ -331,7 +357,7 @@ class Rotation {
   float sine_sign_;
   bool is_neox_, has_axes_, has_norms_;
   RotateHeads::Axes axes_;
-  float eps_ = 0;
+  float inverse_width_ = 0, eps_ = 0;
   float weight_addend_ = -0.0F;  // Unlike 0, it changes no number.
 };
 

@@ -29,11 +29,22 @@ struct RotateHeads {
   struct Axes {
     static constexpr int kCount = 3;
 
-    INFINI_OPS_HOST_DEVICE int AxisOf(std::int64_t pair) const {
-      if (!are_interleaved)
-        return pair < sections[0] ? 0 : pair < sections[0] + sections[1] ? 1 : 2;
-      const auto axis = static_cast<int>(pair % kCount);
-      return pair < kCount * sections[axis] ? axis : 0;
+    int AxisOf(std::int64_t pair) const {
+      return static_cast<int>(PairsOn(1, pair, 1) + 2 * PairsOn(2, pair, 1));
+    }
+
+    // Which of the `count` pairs from `first` on, at most 8, are on axis 1 or 2, as bits.
+    INFINI_OPS_HOST_DEVICE unsigned PairsOn(int axis, std::int64_t first, int count) const {
+      const auto below = [&](std::int64_t end) {
+        return end <= first ? 0U : (1U << (end - first < count ? end - first : count)) - 1;
+      };
+      const std::int64_t size = axis == 1 ? sections[1] : sections[2];
+      if (are_interleaved) {
+        constexpr unsigned kEveryThird = 0b1001001001;
+        return (kEveryThird << axis >> first % kCount) & below(kCount * size);
+      }
+      const std::int64_t start = sections[0] + (axis == 1 ? 0 : sections[1]);
+      return below(start + size) & ~below(start);
     }
 
     std::int64_t sections[kCount];

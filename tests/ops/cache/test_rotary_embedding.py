@@ -94,6 +94,7 @@ def test_other_tables_and_sizes(target, options):
         {"layout": "strided"},
         {"tokens": 1, "heads": (1, 1), "head_size": 32},
         {"tokens": 0},
+        {"tokens": 531, "heads": (31, 3), "head_size": 128},  # A GPU thread takes two heads.
         {"width": 32, "offset": 16, "weight_bias": 1.0},
         {"weights": "q", "weight_bias": 1.0},
         {"weights": "k"},
