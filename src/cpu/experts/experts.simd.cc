@@ -95,18 +95,25 @@ void SumTokens(const ExpertSum::Args& args, std::int64_t begin, std::int64_t end
   const std::int64_t input_stride = args.input_strides[2];
   const std::int64_t output_stride = args.output_strides[1];
   const T* input = static_cast<const T*>(args.input);
-  const Scratch<std::int64_t> terms(args.top_k);  // Offsets into `input`.
+  struct Term {
+    const T* values;
+    float weight;
+  };
+  const Scratch<Term> terms(args.top_k);
   for (std::int64_t token = begin; token < end; ++token) {
     std::int64_t num_terms = 0;
     for (std::int64_t k = 0; k < args.top_k; ++k) {
-      if (args.ids && !args.IsPresent(args.ids.Id(token, k))) continue;
-      terms[num_terms++] = token * args.input_strides[0] + k * args.input_strides[1];
+      const std::int64_t row = args.weights ? args.rows[token * args.top_k + k] : k;
+      if (row < 0 || (args.ids && !args.IsPresent(args.ids.Id(token, k)))) continue;
+      terms[num_terms++] = {input + token * args.input_strides[0] + row * args.input_strides[1],
+                            args.weights ? args.weights.Real(token, k) : 1};
     }
     T* output = static_cast<T*>(args.output) + token * args.output_strides[0];
     ForEachVector(args.width, [&](std::int64_t i, int count) {
       Vector sum{};
       for (std::int64_t k = 0; k < num_terms; ++k) {
-        sum += LoadStrided(input + terms[k] + i * input_stride, input_stride, count);
+        const Vector term = LoadStrided(terms[k].values + i * input_stride, input_stride, count);
+        sum = Fma(term, Broadcast(terms[k].weight), sum);
       }
       StoreStrided(output + i * output_stride, output_stride, sum, count);
     });
@@ -156,7 +163,7 @@ INFINI_OPS_CPU_KERNEL(ExpertRouting, Route,
                       Features(kRoutingRules, ExpertRouting::Feature::kGroups));
 INFINI_OPS_CPU_KERNEL(ExpertSum, Sum,
                       Features(kFloats, experts::kIdTypes, ExpertSum::Feature::kIds,
-                               ExpertSum::Feature::kExpertMap));
+                               ExpertSum::Feature::kExpertMap, ExpertSum::Feature::kWeightedRows));
 INFINI_OPS_CPU_KERNEL(ExpertAlignment, Align,
                       Features(experts::kIdTypes, ExpertAlignment::Feature::kExpertMap,
                                ExpertAlignment::Feature::kBlockMap));

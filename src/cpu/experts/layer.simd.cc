@@ -6,7 +6,6 @@
 
 #include "cpu/base/kernel.h"
 #include "cpu/base/parallel.h"
-#include "cpu/base/simd.h"
 #include "cpu/elementwise/quantize.h"
 #include "primitives/experts/expert_layer.h"
 
@@ -16,16 +15,13 @@ namespace {
 // A stable counting sort of the slots that have an expert, each of which becomes a row.
 class SortedSlots {
  public:
-  static constexpr int kNoRow = -1;
-
   SortedSlots(const experts::Choices& choices, int64_t num_tokens)
-      : top_k_(choices.top_k),
-        ends_(choices.num_experts),
-        row_of_slot_(num_tokens * top_k_),
-        token_of_row_(num_tokens * top_k_) {
+      : ends_(choices.num_experts),
+        row_of_slot_(num_tokens * choices.top_k),
+        token_of_row_(num_tokens * choices.top_k) {
     const auto for_each_slot = [&](const auto& body) {
       for (int token = 0; token < num_tokens; ++token) {
-        for (int place = 0; place < top_k_; ++place) {
+        for (int place = 0; place < choices.top_k; ++place) {
           body(token, place, choices.ExpertAt(token, place));
         }
       }
@@ -41,18 +37,19 @@ class SortedSlots {
     }
     for_each_slot([&](int token, int place, int expert) {
       const int row = expert == experts::Choices::kNoExpert ? kNoRow : ends_[expert]++;
-      row_of_slot_[token * top_k_ + place] = row;
+      row_of_slot_[token * choices.top_k + place] = row;
       if (row != kNoRow) token_of_row_[row] = token;
     });
   }
 
   int64_t num_rows() const { return num_rows_; }
   const int32_t* ends() const { return ends_.data(); }
-  int64_t RowOf(int64_t token, int place) const { return row_of_slot_[token * top_k_ + place]; }
+  const int32_t* rows() const { return row_of_slot_.data(); }
   int64_t TokenOf(int64_t row) const { return token_of_row_[row]; }
 
  private:
-  int top_k_;
+  static constexpr int kNoRow = -1;
+
   int32_t num_rows_ = 0;
   Scratch<int32_t> ends_;
   Scratch<int32_t> row_of_slot_;
@@ -69,8 +66,7 @@ class LayerRun {
     Gather();
     Project(args_.gate_up, wide_rows_.data(), inner_rows_.data());
     Project(args_.down, inner_rows_.data(), wide_rows_.data());
-    ParallelFor(args_.num_tokens, GrainFor((args_.choices.top_k + 1) * width_),
-                [&](int64_t begin, int64_t end) { Sum(begin, end); });
+    ops::Run<ExpertSum>(context_, args_.SumOfRows(wide_rows_.data(), slots_.rows()));
   }
 
  private:
@@ -86,19 +82,18 @@ class LayerRun {
     });
   }
 
-  void Project(const experts::Projection& projection, T* rows, T* out) const {
-    const int64_t m = slots_.num_rows(), k = projection.k;
-    if (m == 0 || projection.n == 0) return;
-    Product::Args product = projection;
+  void Project(experts::Projection product, T* rows, T* out) const {
+    const int64_t m = slots_.num_rows(), k = product.k;
+    if (m == 0 || product.n == 0) return;
     product.m = m;
     product.groups.ends = slots_.ends();
     product.groups.end_stride = 1;
     product.out = {out, 0, product.OutColumns(), 1};
-    static_cast<MatrixView&>(product.a) = {rows, 0, k, 1};
-    if (!projection.TakesFloat8Rows()) return ops::Run<Product>(context_, product);
+    product.SetRows(rows);
+    if (!product.TakesFloat8Rows()) return ops::Run<Product>(context_, product);
 
-    const int64_t scales_per_row = projection.ScalesPerRow();
-    const Quantizer quantizer = projection.RowQuantizer();
+    const int64_t scales_per_row = product.ScalesPerRow();
+    const Quantizer quantizer = product.RowQuantizer();
     const Scratch<uint8_t> bytes(m * k);
     const Scratch<float> scales(m * scales_per_row);
     ParallelFor(m, GrainFor(4 * k), [&](int64_t begin, int64_t end) {
@@ -107,36 +102,8 @@ class LayerRun {
                     &scales[row * scales_per_row]);
       }
     });
-    product.a.data = bytes.data();
-    product.a.scales = {.data = scales.data(),
-                        .line_stride = scales_per_row,
-                        .depth_stride = scales_per_row > 1 ? 1 : 0};
+    product.SetRows(bytes.data(), scales.data());
     ops::Run<Product>(context_, product);
-  }
-
-  void Sum(int64_t begin, int64_t end) const {
-    struct Term {
-      const T* row;
-      float weight;
-    };
-    const Scratch<Term> terms(args_.choices.top_k);
-    const int64_t stride = args_.out.column_stride;
-    for (int64_t token = begin; token < end; ++token) {
-      int num_terms = 0;
-      for (int place = 0; place < args_.choices.top_k; ++place) {
-        const int64_t row = slots_.RowOf(token, place);
-        if (row == SortedSlots::kNoRow) continue;
-        terms[num_terms++] = {&wide_rows_[row * width_], args_.choices.WeightAt(token, place)};
-      }
-      T* const out = args_.out.At<T>(0, token, 0);
-      ForEachVector(width_, [&](int64_t i, int count) {
-        Vector sum{};
-        for (int j = 0; j < num_terms; ++j) {
-          sum = Fma(LoadPartial(terms[j].row + i, count), Broadcast(terms[j].weight), sum);
-        }
-        StoreStrided(out + i * stride, stride, sum, count);
-      });
-    }
   }
 
   const Context& context_;

@@ -42,6 +42,19 @@ ExpertLayer::Args ExpertLayer::Args::Chunk(int64_t first, int64_t count) const {
   return chunk;
 }
 
+ExpertSum::Args ExpertLayer::Args::SumOfRows(const void* results, const int* rows) const {
+  return {.input = results,
+          .output = out.data,
+          .dtype = dtype(),
+          .num_tokens = num_tokens,
+          .top_k = choices.top_k,
+          .width = down.n,
+          .input_strides = {0, down.n, 1},
+          .output_strides = {out.row_stride, out.column_stride},
+          .weights = choices.weights,
+          .rows = rows};
+}
+
 void RequireValidIndices(const ExpertLayer::Args& args) {
   const auto bad_id = [](int64_t id, int64_t limit) { RequireIndex("topk_ids", id, limit); };
   const auto bad_mapped = [](int64_t id, int64_t limit) { RequireIndex("expert_map", id, limit); };

@@ -39,10 +39,6 @@ struct Choices {
     return ExpertAt(token, place, ignore, ignore);
   }
 
-  INFINI_OPS_HOST_DEVICE float WeightAt(int64_t token, int place) const {
-    return static_cast<const float*>(weights.data)[weights.Offset(token, place)];
-  }
-
   Table ids;         // [num_tokens, top_k]
   Table weights;     // The same shape, fp32.
   Table expert_map;  // [num_ids], if present.
@@ -67,6 +63,12 @@ struct Projection : Product::Args {
 
   int64_t ScalesPerRow() const {
     return row_granularity == Granularity::kGroup ? CeilDiv<int64_t>(k, Quantizer::kGroupSize) : 1;
+  }
+
+  // Makes dense rows its `a`. Only fp8 has `scales`.
+  void SetRows(void* rows, const float* scales = nullptr) {
+    static_cast<MatrixView&>(a) = {rows, 0, k, 1};
+    if (scales != nullptr) a.scales = {scales, 0, ScalesPerRow(), ScalesPerRow() > 1 ? 1 : 0};
   }
 
   Granularity row_granularity = Granularity::kToken;
@@ -103,6 +105,9 @@ struct ExpertLayer {
 
     // The call for up to `count` tokens from `first` on.
     Args Chunk(int64_t first, int64_t count) const;
+
+    // The last step. `rows` has each slot's row of the dense `results`, or -1.
+    ExpertSum::Args SumOfRows(const void* results, const int* rows) const;
 
     int64_t num_tokens = 0;
     MatrixView input;  // [num_tokens, gate_up.k]

@@ -205,6 +205,17 @@ def test_more_tokens_than_a_chunk(target, slots):
     check(both, call)
 
 
+@pytest.mark.one_width
+@cases("kind", ["", "e4m3_block_block", "int4_g32_f16_zp_perm"])
+def test_a_short_workspace_makes_short_chunks(target, kind):
+    """It has the stated bound for 256 slots, and room to align them."""
+    call = Layer(300, 128, 64, 8, w1=kind, routing="half").arguments(activation="gelu")
+    placed = place(target, call)
+    workspace = target.output([256 * (3 * (128 + 64) * 2 + 64) + 8192], torch.uint8)
+    target.run(ops.fused_experts, **placed, workspace=workspace)
+    check(placed["out"], call)
+
+
 @pytest.mark.cuda
 @cases("kind", ["", "e4m3_block_block", "int4_g128_bf16"])
 @cases("tokens", [1, 16, 300])
