@@ -5,6 +5,8 @@
 
 #include <cstdint>
 
+#include "cpu/base/parallel.h"
+#include "cpu/base/simd/float8.h"
 #include "cpu/base/simd/transpose.h"
 #include "cpu/product/method.h"
 #include "cpu/product/words.h"
@@ -22,15 +24,40 @@ Factor Slice(const Factor& factor, int64_t line, int64_t max_count, int64_t dept
   return slice;
 }
 
+// Part of a line of fp8, with its scales. It prefetches the line that is `lines_ahead`.
+inline void DecodeFloat8Line(const LineSource& source, int64_t line, int64_t lines_ahead,
+                             int64_t first, int64_t depth, uint32_t* packed) {
+  const FactorLines& lines = source.lines;
+  const int64_t stride = lines.depth_stride, ahead = lines_ahead * lines.line_stride;
+  const auto* const codes =
+      static_cast<const Float8E4M3*>(lines.factor.data) + lines.Offset(source.group, line, first);
+  for (int64_t begin = 0, end = 0; begin < depth; begin = end) {
+    end = Lesser(depth, RoundUp<int64_t>(first + begin + 1, FactorScales::kBlock) - first);
+    const float scale = lines.factor.scales.At(source.group, line, first + begin);
+    for (int64_t d = begin; d < end; d += kCacheLineBytes) {
+      __builtin_prefetch(codes + d * stride + ahead, 0, 2);
+    }
+    ForEachVector(end - begin, [&](int64_t i, int count) {
+      const Vector values = LoadFloat8(codes + (begin + i) * stride, stride, count) * scale;
+      StoreWords(packed + begin + i, BitCast<BitVector>(KeepFirst(values, count, 0)));
+    });
+  }
+}
+
 // `PackLines` for an encoded factor. This is where a format without kernels joins the product.
 [[gnu::noinline]] inline void DecodeLines(const Factor& factor, int64_t depth, int num_lines,
                                           uint32_t* packed, int64_t stride) {
-  for (int line = 0; line < num_lines; ++line) {
+  const LineSource& source = *factor.encoded;
+  for (int i = 0; i < num_lines; ++i, packed += stride) {
+    const int64_t line = factor.first_line + i;
+    if (i < factor.count && !source.lines.factor.format) {
+      DecodeFloat8Line(source, source.first + line, num_lines, factor.first_depth, depth, packed);
+      continue;
+    }
     for (int64_t d = 0; d < depth; d += kLanes) {
-      const Vector values = line < factor.count ? factor.encoded->Decode(factor.first_line + line,
-                                                                         factor.first_depth + d)
-                                                : Vector{};
-      StoreWords(packed + line * stride + d, BitCast<BitVector>(values));
+      const Vector values =
+          i < factor.count ? source.Decode(line, factor.first_depth + d) : Vector{};
+      StoreWords(packed + d, BitCast<BitVector>(values));
     }
   }
 }
