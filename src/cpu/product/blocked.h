@@ -1,9 +1,9 @@
 // The method for many rows, and for any strides or format.
 //
 // A block of `y` is packed with one line in each lane and stays in L2. Panels of `x` pass by it,
-// each copied to L1 while the next is prefetched. `x` is the larger factor, usually the weights,
-// which are thus read once, in the order they lie in, and never transposed. A `Unit` multiplies one
-// panel by one or two vectors of lanes: `VectorUnit` below, or AMX.
+// each copied to L1 while the next lines are prefetched. `x` is the larger factor, usually the
+// weights, which are thus read once, in the order they lie in, and never transposed. A `Unit`
+// multiplies one panel by one or two vectors of lanes: `VectorUnit` below, or AMX.
 
 #pragma once
 
@@ -12,43 +12,11 @@
 #include "cpu/base/scratch.h"
 #include "cpu/product/method.h"
 #include "cpu/product/packing.h"
+#include "cpu/product/prefetcher.h"
+#include "cpu/product/spare_lines.h"
 #include "primitives/product/product.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
-
-// Brings a panel to L2 a few cache lines at a time, between the steps of a multiplication.
-class PanelPrefetcher {
- public:
-  PanelPrefetcher() = default;
-  PanelPrefetcher(const void* data, int64_t num_lines, int64_t stride_bytes, int64_t size_bytes,
-                  int64_t num_steps)
-      : line_(static_cast<const char*>(data)),
-        lines_left_(num_lines),
-        stride_bytes_(stride_bytes),
-        size_bytes_(size_bytes),
-        per_step_(CeilDiv<int64_t>(num_lines * CeilDiv<int64_t>(size_bytes, kCacheLineBytes),
-                                   num_steps)) {}
-
-  INFINI_OPS_SIMD_INLINE void Step() {
-    for (int64_t i = 0; i < per_step_ && lines_left_ > 0; ++i) {
-      __builtin_prefetch(line_ + offset_, 0, 2);
-      offset_ += kCacheLineBytes;
-      if (offset_ >= size_bytes_) {
-        offset_ = 0;
-        line_ += stride_bytes_;
-        --lines_left_;
-      }
-    }
-  }
-
- private:
-  const char* line_ = nullptr;
-  int64_t offset_ = 0;
-  int64_t lines_left_ = 0;
-  int64_t stride_bytes_ = 0;
-  int64_t size_bytes_ = 0;
-  int64_t per_step_ = 0;
-};
 
 // What a unit multiplies. Strides count words.
 struct PanelProduct {
@@ -121,9 +89,10 @@ template <typename Unit>
 class Blocked {
  public:
   // With `a`, which has `m` rows, in the lanes.
-  static constexpr Method Swapped(int64_t m) {
-    // Few rows cost little to pack again, and small tiles even out the threads.
-    const int64_t max_lines = m <= 64 ? 192 : kNoLimit;
+  static constexpr Method Swapped(int64_t m, bool is_ragged) {
+    // Few rows cost little to pack again, and small tiles even out the threads. Ragged groups are
+    // many, and theirs are 1.1 times as fast at the larger size on Zen 3 and Emerald Rapids.
+    const int64_t max_lines = m > 64 ? kNoLimit : is_ragged ? 768 : 192;
     return {
         Multiply,
         true,
@@ -142,8 +111,9 @@ class Blocked {
  private:
   using Words = typename Unit::Words;
   using T = typename Words::Element;
+  using Spare = SpareLines<Unit>;
 
-  // Panels are of equal depth: a shallow last one would have no time to prefetch the next.
+  // Panels are of equal depth, so that each takes an equal share of the prefetching.
   static int64_t PanelDepth(int64_t depth, int64_t num_lanes) {
     const int64_t most =
         (num_lanes <= 64 ? Unit::kPanelWordsOfFewLanes : Unit::kPanelWords) * Words::kPerWord;
@@ -163,16 +133,23 @@ class Blocked {
     const int64_t y_stride = (block_depth / Words::kPerWord + 1) * kLanes;
     const Scratch<uint32_t> block(num_lanes / kLanes * y_stride);
     const Scratch<uint32_t> panel(Unit::kPanelLines * Unit::kPanelStride);
+    const int64_t in_lanes = y.count - Spare::CountAmong(y.count);
+    const Spare spare(y.count - in_lanes, block_depth);
+    const int64_t steps_per_panel =
+        CeilDiv<int64_t>(in_lanes, 2 * kLanes) *
+            CeilDiv<int64_t>(step, Unit::kWordsPerStep * Words::kPerWord) +
+        spare.CountSteps(step);
 
     for (int64_t begin = 0; begin < depth; begin += block_depth) {
       const int64_t end = Lesser(depth, begin + block_depth);
-      PackLanes<Words>(Slice<T>(y, 0, y.count, begin), end - begin, block.data(), y_stride);
+      PackLanes<Words>(Slice<T>(y, 0, in_lanes, begin), end - begin, block.data(), y_stride);
+      if constexpr (Spare::kIsPossible) {
+        spare.Pack(Slice<T>(y, in_lanes, y.count, begin), end - begin);
+      }
       for (int64_t line = 0; line < x.count; line += Unit::kPanelLines) {
+        PanelPrefetcher prefetcher = Prefetcher(x, line + Unit::kPanelLines, begin, end,
+                                                CeilDiv(end - begin, step) * steps_per_panel);
         for (int64_t d = begin; d < end; d += step) {
-          const bool last = d + step >= end;
-          PanelPrefetcher prefetcher =
-              last ? Prefetcher(x, line + Unit::kPanelLines, begin, end, step, y.count)
-                   : Prefetcher(x, line, d + step, end, step, y.count);
           const int64_t panel_depth = Lesser(end - d, step);
           PanelProduct product{.x = panel.data(),
                                .x_stride = Unit::kPanelStride,
@@ -190,8 +167,12 @@ class Blocked {
             PackLines<Words>(lines, panel_depth, Unit::kPanelLines, panel.data(),
                              Unit::kPanelStride);
           }
-          MultiplyPanel(product, y.count, prefetcher);
+          MultiplyPanel(product, in_lanes, prefetcher);
+          if constexpr (Spare::kIsPossible) {
+            spare.Multiply(panel.data(), d - begin, panel_depth, prefetcher);
+          }
         }
+        spare.Finish(sums + line * stride + in_lanes, stride, begin > 0);
       }
     }
   }
@@ -202,15 +183,13 @@ class Blocked {
            depth % (Unit::kWordsPerStep * Words::kPerWord) == 0;
   }
 
+  // For the panels of a block that begin at `line`.
   static PanelPrefetcher Prefetcher(const Factor& x, int64_t line, int64_t begin, int64_t end,
-                                    int64_t step, int64_t num_lanes) {
+                                    int64_t num_steps) {
     if (line >= x.count || x.depth_stride != 1) return {};
     constexpr int64_t kSize = sizeof(T);
-    const int64_t depth = Lesser(end - begin, step);
-    const int64_t num_steps = CeilDiv<int64_t>(num_lanes, 2 * kLanes) *
-                              CeilDiv<int64_t>(depth, Unit::kWordsPerStep * Words::kPerWord);
     return {x.At<T>(line, begin), Lesser(x.count - line, Unit::kPanelLines), x.line_stride * kSize,
-            depth * kSize, num_steps};
+            (end - begin) * kSize, num_steps};
   }
 
   static void MultiplyPanel(PanelProduct product, int64_t num_lanes, PanelPrefetcher& prefetcher) {
@@ -230,7 +209,7 @@ Method BlockedFor(const Product::Args& args) {
   const bool dense_a = args.a.IsEncoded() || args.a.column_stride == 1;
   const bool dense_b = args.b.IsEncoded() || args.b.row_stride == 1;
   const bool swaps = dense_a == dense_b ? args.m <= args.n : dense_b;
-  return swaps ? Blocked<Unit>::Swapped(args.m) : Blocked<Unit>::Straight();
+  return swaps ? Blocked<Unit>::Swapped(args.m, args.groups.is_ragged) : Blocked<Unit>::Straight();
 }
 
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

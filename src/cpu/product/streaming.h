@@ -26,7 +26,7 @@ class DotProducts {
   static constexpr int kStep = kLanes * Words::kPerWord;
   // Cores do not get equal shares of the memory bandwidth, so a large product is dealt in parts:
   // 15% faster than one part a thread on a shared Sapphire Rapids.
-  static constexpr int64_t kTileBytes = 128 * 1024;
+  static constexpr int64_t kTileBytes = 256 * 1024;
   static constexpr int kPrefetchBytes = 1024;
 
   // `y` is cut into ranges that are read side by side, each from start to end. The hardware
