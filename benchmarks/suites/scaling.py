@@ -141,6 +141,16 @@ def align(bench: Bench, tokens: int) -> Call:
     return lambda: ops.moe_align_block_size(ids, None, EXPERTS, 64, slots, experts, total)
 
 
+def expert_layer(bench: Bench, tokens: int, experts: int = 16) -> Call:
+    """Every token chooses expert 0, so that padding each expert to the fullest would show."""
+    width, inner = 512, 128
+    w1, w2 = bench.randn(experts, 2 * inner, width), bench.randn(experts, width, inner)
+    ids = integers(bench, experts, tokens, TOP_K)
+    ids[:, 0] = 0
+    (x, out), weights = bench.randn(2, tokens, width), torch.rand(ids.shape, device=bench.device)
+    return functools.partial(ops.fused_experts, x, w1, w2, weights, ids, out=out)
+
+
 def cat(bench: Bench, tensors: int) -> Call:
     rows, out = list(bench.randn(tensors, 1, 64)), bench.randn(tensors, 64)
     return lambda: ops.cat(rows, 0, out)
@@ -221,6 +231,8 @@ WORKLOADS = [
     Workload("topk_softmax", "experts", lambda b, n: route(b, 512, n), 256, 256),
     Workload("grouped_topk", "experts", route_in_groups, 256, 256),
     Workload("moe_align_block_size", "tokens", align, 2048, 8192),
+    Workload("fused_experts", "tokens", expert_layer, 256, 4096),
+    Workload("fused_experts", "experts", lambda b, n: expert_layer(b, 4 * n, n), 32, 128),
     Workload("cat", "tensors", cat, 1000, 1000, on_host=True),
     Workload("unbind_copy", "tensors", unbind, 1000, 1000, on_host=True),
     Workload("unbind_copy", "columns", lambda b, n: unbind(b, n, True), 1000, 1000, on_host=True),
