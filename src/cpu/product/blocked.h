@@ -1,9 +1,9 @@
 // The method for many rows, and for any strides or format.
 //
 // A block of `y` is packed with one line in each lane and stays in L2. Panels of `x` pass by it,
-// each copied to L1 while the next lines are prefetched. `x` is the larger factor, usually the
-// weights, which are thus read once, in the order they lie in, and never transposed. A `Unit`
-// multiplies one panel by one or two vectors of lanes: `VectorUnit` below, or AMX.
+// each copied to L1 while the next is prefetched. `x` is the larger factor, usually the weights,
+// which are thus read once, in the order they lie in, and never transposed. A `Unit` multiplies one
+// panel by one or two vectors of lanes: `VectorUnit` below, or AMX.
 
 #pragma once
 
@@ -91,7 +91,7 @@ class Blocked {
   // With `a`, which has `m` rows, in the lanes.
   static constexpr Method Swapped(int64_t m, bool is_ragged) {
     // Few rows cost little to pack again, and small tiles even out the threads. Ragged groups are
-    // many, and theirs are 1.1 times as fast at the larger size on Zen 3 and Emerald Rapids.
+    // many, and theirs are up to 1.1 times as fast at the larger size, on Zen 3 and Emerald Rapids.
     const int64_t max_lines = m > 64 ? kNoLimit : is_ragged ? 768 : 192;
     return {
         Multiply,
@@ -113,7 +113,7 @@ class Blocked {
   using T = typename Words::Element;
   using Spare = SpareLines<Unit>;
 
-  // Panels are of equal depth, so that each takes an equal share of the prefetching.
+  // Panels are of equal depth: a shallow last one would have no time to prefetch the next.
   static int64_t PanelDepth(int64_t depth, int64_t num_lanes) {
     const int64_t most =
         (num_lanes <= 64 ? Unit::kPanelWordsOfFewLanes : Unit::kPanelWords) * Words::kPerWord;
@@ -147,9 +147,12 @@ class Blocked {
         spare.Pack(Slice<T>(y, in_lanes, y.count, begin), end - begin);
       }
       for (int64_t line = 0; line < x.count; line += Unit::kPanelLines) {
-        PanelPrefetcher prefetcher = Prefetcher(x, line + Unit::kPanelLines, begin, end,
-                                                CeilDiv(end - begin, step) * steps_per_panel);
         for (int64_t d = begin; d < end; d += step) {
+          const bool last = d + step >= end;
+          const int64_t next_line = last ? line + Unit::kPanelLines : line;
+          const int64_t next = last ? begin : d + step;
+          PanelPrefetcher prefetcher =
+              Prefetcher(x, next_line, next, Lesser(end - next, step), steps_per_panel);
           const int64_t panel_depth = Lesser(end - d, step);
           PanelProduct product{.x = panel.data(),
                                .x_stride = Unit::kPanelStride,
@@ -183,13 +186,12 @@ class Blocked {
            depth % (Unit::kWordsPerStep * Words::kPerWord) == 0;
   }
 
-  // For the panels of a block that begin at `line`.
-  static PanelPrefetcher Prefetcher(const Factor& x, int64_t line, int64_t begin, int64_t end,
+  static PanelPrefetcher Prefetcher(const Factor& x, int64_t line, int64_t begin, int64_t depth,
                                     int64_t num_steps) {
     if (line >= x.count || x.depth_stride != 1) return {};
     constexpr int64_t kSize = sizeof(T);
     return {x.At<T>(line, begin), Lesser(x.count - line, Unit::kPanelLines), x.line_stride * kSize,
-            (end - begin) * kSize, num_steps};
+            depth * kSize, num_steps};
   }
 
   static void MultiplyPanel(PanelProduct product, int64_t num_lanes, PanelPrefetcher& prefetcher) {

@@ -7,11 +7,11 @@
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
-// Brings part of some lines to L2 a little at a time, between the steps of a multiplication.
+// Brings a panel to L2 a few cache lines at a time, between the steps of a multiplication.
 class PanelPrefetcher {
  public:
   // The lines that are read side by side. AMX waits for memory, and several streams keep more cache
-  // lines in flight: on Emerald Rapids 8 are 1.1 times as fast as 1, or as 32.
+  // lines in flight: on Emerald Rapids 8 are about 5% faster than 1 or 32.
 #if defined(__AMX_TILE__)
   static constexpr int kStreams = 8;
 #else

@@ -56,7 +56,8 @@ int64_t ListGroups(const Groups& groups, int64_t m, RowTile* list) {
 }
 
 int64_t PartsOfGroup(int64_t rows, int64_t all_rows) {
-  constexpr int64_t kTilesPerThread = 16;
+  // With 16, experts of 128 rows are 10% slower on AMX: each tile packs its rows again.
+  constexpr int64_t kTilesPerThread = 4;
   const int64_t threads = MaxThreads();
   return threads == 1 || rows == all_rows ? threads
                                           : CeilDiv(kTilesPerThread * threads * rows, all_rows);

@@ -8,7 +8,7 @@ from infini.ops._records.product.reference import truncation_error
 from tests.support import FLOATS, LAYOUTS, assert_close, assert_same_bits, cases, smoke
 from tests.support.products import assert_product, random_factor
 
-ROWS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65)
+ROWS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 20, 21, 24, 25, 31, 32, 33, 48, 63, 64, 65)
 
 # m, n, k.
 SIZES = [
