@@ -180,6 +180,7 @@ def compare_merge(bench: Bench, tokens: int, heads: int, dim: int) -> None:
         torch.testing.assert_close(list(inputs), expected)
 
     names = "prefix_output", "prefix_lse", "suffix_output", "suffix_lse", "out", "out_lse"
+    contenders: dict[str, Callable[..., object]]
     contenders = {OURS: ops.merge_attn_states, "eager": formula, **bench.compiled(formula)}
     case, cost = f"{tokens}x{heads}x{dim} bfloat16", cost_of("merge_attn_states", *names)
     bench.compare("merge_attn_states", case, make_inputs, contenders, check, cost)

@@ -7,6 +7,7 @@ from infini import ops
 from infini.ops import _check
 from tests.ops.attention import test_flash_attn_varlen_func as varlen
 from tests.ops.attention import test_flash_attn_with_kvcache as kvcache
+from tests.ops.attention import test_fp8_queries as fp8_queries
 from tests.ops.attention import test_seqused_k as seqused_k
 from tests.ops.attention import test_sinks as sinks
 from tests.ops.cache import test_kv_cache as caches
@@ -62,6 +63,15 @@ def test_sinks(fallback):
 @pytest.mark.parametrize("problem", seqused_k.PROBLEMS, ids=str)
 def test_seqused_k(fallback, problem):
     seqused_k.test_lengths_and_padding(fallback, problem, 3)
+
+
+@pytest.mark.parametrize("slot", [1, 8])
+def test_fp8_queries_are_refused(fallback, slot):
+    problem = fp8_queries.PREFILL
+    arguments = varlen.arguments_of(fallback, problem) | problem.options(fallback)
+    call = ops.flash_attn_varlen_func
+    pattern = f"no implementation in slot {slot}"
+    fallback.refuses(ops.UnsupportedError, pattern, call, **arguments, implementation_index=slot)
 
 
 def test_a_bad_page_raises_before_the_append(fallback):

@@ -1,4 +1,4 @@
-// Prefill attention in bf16 on the AMX tiles.
+// Attention of many rows in bf16 on the AMX tiles. bf16 holds every fp8 number exactly.
 
 #include "cpu/attention/driver.h"
 #include "cpu/product/tile_unit.h"
@@ -6,10 +6,38 @@
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 namespace {
 
+constexpr int kPairLanes = 2 * kLanes;
+
+template <typename T>
+constexpr T kZeros[attention::kMaxHeadDim] = {};
+
+// 32 elements as bf16, with zeros from element `count` on.
+template <typename T>
+INFINI_OPS_SIMD_INLINE BitVector LoadPairs(const T* source, int count) {
+  const auto mask = static_cast<__mmask32>((uint64_t{1} << std::clamp(count, 0, kPairLanes)) - 1);
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return BitCast<BitVector>(_mm512_maskz_loadu_epi16(mask, source));
+  } else {
+    T bytes[kPairLanes];
+    _mm256_storeu_epi8(bytes, _mm256_maskz_loadu_epi8(mask, source));
+    return BitCast<BitVector>(
+        _mm512_cvtne2ps_pbh(LoadFloat8(bytes + kLanes, 1), LoadFloat8(bytes, 1)));
+  }
+}
+
+template <typename Body>
+void DispatchStored(DataType dtype, const Body& body) {
+  if (dtype == DataType::kFloat8E4M3) return body(Float8E4M3{});
+  if (dtype == DataType::kFloat8E5M2) return body(Float8E5M2{});
+  body(BFloat16{});
+}
+
 // See `ManyRows`. A word is two bf16 that follow one another along the sum: two elements of a
 // head in queries and keys, and two keys in values and weights.
 class PairUnit {
  public:
+  // On a Xeon, half a block of rows is 1.2 times as fast on the tiles as on the vector units.
+  static constexpr int kFewRows = 15;
   static constexpr int kBlockRows = 2 * kLanes;
   static constexpr int kTileKeys = 128;
   static constexpr int kKeyStep = 2 * kLanes;
@@ -23,31 +51,17 @@ class PairUnit {
   int query_words() const { return RoundUp(args_.head_dim, 2 * kLanes) / 2; }
   int sum_lines() const { return RoundUp(args_.value_dim, 2 * kLanes); }
 
-  void PackQuery(const void* row, float* words) const { CopyHead(row, args_.head_dim, words); }
+  void PackQuery(const void* row, float* words) const {
+    DispatchStored(args_.q_dtype, [&](auto zero) {
+      CopyHead(static_cast<const decltype(zero)*>(row), args_.head_dim, words);
+    });
+  }
 
   void LoadTile(const char* const* keys, const char* const* values, int count) const {
-    const int padded = RoundUp(count, kKeyStep);
-    for (int i = 0; i < padded; ++i) {
-      CopyHead(keys[std::min(i, count - 1)], i < count ? args_.head_dim : 0,
-               &keys_[i * key_stride_]);
-    }
-    const auto value_at = [&](int key, int column) {
-      const int lanes = key < count ? std::clamp(args_.value_dim - column, 0, kLanes) : 0;
-      const auto* row = reinterpret_cast<const BFloat16*>(values[std::min(key, count - 1)]);
-      return BitCast<BitVector>(LoadPartial(row + column, lanes));
-    };
-    for (int first = 0; first < padded; first += kKeyStep) {
-      for (int column = 0; column < sum_lines(); column += kLanes) {
-        BitVector square[kLanes];
-        for (int i = 0; i < kLanes; ++i) {
-          square[i] = value_at(first + 2 * i, column) >> 16 | value_at(first + 2 * i + 1, column);
-        }
-        Transpose(square);
-        for (int i = 0; i < kLanes; ++i) {
-          Store(&values_[(column + i) * kValueStride + first / 2], BitCast<Vector>(square[i]));
-        }
-      }
-    }
+    DispatchStored(args_.kv_dtype, [&](auto zero) {
+      LoadKeys<decltype(zero)>(keys, count);
+      LoadValues<decltype(zero)>(values, count);
+    });
   }
 
   void MultiplyKeys(const float* queries, int begin, int end, float* scores) const {
@@ -89,13 +103,53 @@ class PairUnit {
   }
 
   // `size` elements, padded with zeros to `query_words()`.
-  void CopyHead(const void* row, int size, float* words) const {
-    for (int64_t word = 0; word < query_words(); word += kLanes) {
-      const int64_t count = std::clamp<int64_t>(size - 2 * word, 0, int64_t{2} * kLanes);
-      const auto mask = static_cast<__mmask32>((uint64_t{1} << count) - 1);
-      const __m512i pairs =
-          _mm512_maskz_loadu_epi16(mask, static_cast<const BFloat16*>(row) + 2 * word);
-      Store(words + word, BitCast<Vector>(pairs));
+  template <typename T>
+  void CopyHead(const T* row, int size, float* words) const {
+    for (int first = 0; first < 2 * query_words(); first += kPairLanes) {
+      Store(words + first / 2, BitCast<Vector>(LoadPairs(row + first, size - first)));
+    }
+  }
+
+  template <typename T>
+  void LoadKeys(const char* const* keys, int count) const {
+    for (int i = 0; i < RoundUp(count, kKeyStep); ++i) {
+      CopyHead(reinterpret_cast<const T*>(keys[std::min(i, count - 1)]),
+               i < count ? args_.head_dim : 0, &keys_[i * key_stride_]);
+    }
+  }
+
+  template <typename T>
+  void LoadValues(const char* const* values, int count) const {
+    for (int first = 0; first < count; first += kKeyStep) {
+      const T* rows[kKeyStep];
+      for (int i = 0; i < kKeyStep; ++i) {
+        const bool exists = first + i < count;
+        rows[i] = exists ? reinterpret_cast<const T*>(values[first + i]) : kZeros<T>;
+      }
+      for (int column = 0; column < args_.value_dim; column += kPairLanes) {
+        TransposeValues(rows, column, args_.value_dim - column,
+                        &values_[column * kValueStride + first / 2]);
+      }
+    }
+  }
+
+  // Up to 32 columns of 32 keys. The even columns make one square of words, and the odd another.
+  template <typename T>
+  static void TransposeValues(const T* const* rows, int column, int width, float* target) {
+#pragma GCC unroll 2
+    for (int64_t odd = 0; odd < 2; ++odd) {
+      BitVector square[kLanes];
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < kLanes; ++i) {
+        const BitVector low = LoadPairs(rows[2 * i] + column, width);
+        const BitVector high = LoadPairs(rows[2 * i + 1] + column, width);
+        square[i] = odd != 0 ? low >> 16 | (high & 0xffff0000U) : (low & 0xffffU) | high << 16;
+      }
+      Transpose(square);
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < kLanes; ++i) {
+        Store(target + (2 * i + odd) * kValueStride, BitCast<Vector>(square[i]));
+      }
     }
   }
 
@@ -142,7 +196,7 @@ class PairUnit {
 
 bool AttendOnTiles(const Context& /*context*/, const Attention::Args& args) {
   if (args.q.dim_stride != 1 || args.k.dim_stride != 1 || args.v.dim_stride != 1 ||
-      int64_t{args.max_queries} * args.group_size() <= kFewRows) {
+      int64_t{args.max_queries} * args.group_size() <= PairUnit::kFewRows) {
     return false;
   }
   RunAttention<PairUnit>(args);
@@ -150,8 +204,9 @@ bool AttendOnTiles(const Context& /*context*/, const Attention::Args& args) {
 }
 
 INFINI_OPS_CPU_KERNEL(Attention, AttendOnTiles,
-                      Features(DataType::kBFloat16, attention::kAddressing, attention::kScoring,
-                               attention::kMasks, attention::kFinishing));
+                      Features(DataType::kBFloat16, kFloat8s, attention::kAddressing,
+                               attention::kScoring, attention::kMasks, attention::kFinishing,
+                               Attention::Feature::kFloat8Queries));
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

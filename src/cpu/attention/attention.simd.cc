@@ -12,6 +12,7 @@ class FloatUnit {
   static constexpr int kVectors = kLanes == 16 ? 4 : kLanes == 8 ? 3 : 2;
   static constexpr int kLines = 4;
 
+  static constexpr int kFewRows = 24;
   static constexpr int kBlockRows = kVectors * kLanes;
   static constexpr int kTileKeys = 64;
   static constexpr int kKeyStep = kLines;
@@ -19,9 +20,10 @@ class FloatUnit {
   explicit FloatUnit(const Attention::Args& args)
       : args_(args),
         key_stride_(query_words() + kPadding),
-        value_stride_(sum_lines() + kPadding),
+        value_stride_(KeysHoldValues(args) ? key_stride_ : sum_lines() + kPadding),
         keys_(kTileKeys * key_stride_),
-        values_(kTileKeys * value_stride_) {}
+        own_values_(KeysHoldValues(args) ? 0 : kTileKeys * value_stride_),
+        values_(KeysHoldValues(args) ? keys_.data() : own_values_.data()) {}
 
   int query_words() const { return RoundUp(args_.head_dim, kLanes); }
   int sum_lines() const { return RoundUp(args_.value_dim, kLanes); }
@@ -34,6 +36,7 @@ class FloatUnit {
     for (int i = 0; i < count; ++i) {
       WidenRow(keys[i], args_.kv_dtype, args_.k.dim_stride, args_.head_dim,
                &keys_[i * key_stride_]);
+      if (values_ == keys_.data()) continue;
       WidenRow(values[i], args_.kv_dtype, args_.v.dim_stride, args_.value_dim,
                &values_[i * value_stride_]);
     }
@@ -91,7 +94,8 @@ class FloatUnit {
   const int64_t key_stride_;
   const int64_t value_stride_;
   const Scratch<float> keys_;
-  const Scratch<float> values_;
+  const Scratch<float> own_values_;
+  float* const values_;
 };
 
 bool AttendInFloats(const Context& /*context*/, const Attention::Args& args) {

@@ -203,6 +203,18 @@ inline constexpr Functions kByRowCount[kRowsAtOnce] = {{MultiplyKeys<T, 1>, AddV
                                                        {MultiplyKeys<T, 3>, AddValues<T, 3>},
                                                        {MultiplyKeys<T, 4>, AddValues<T, 4>}};
 
+inline const Functions* FunctionsFor(DataType dtype) {
+  if (dtype == DataType::kFloat8E4M3) return kByRowCount<Float8E4M3>;
+  return DispatchFloat(dtype, [](auto zero) { return +kByRowCount<decltype(zero)>; });
+}
+
+// Else each tile is first widened to fp32. That pays for fp8 once several passes read the tile.
+inline bool ReadsInPlace(const Attention::Args& args, int rows) {
+  if (args.k.dim_stride != 1 || args.v.dim_stride != 1) return false;
+  return args.kv_dtype == args.dtype ||
+         (args.kv_dtype == DataType::kFloat8E4M3 && rows <= kRowsAtOnce);
+}
+
 // Turns one row's products into the weights of its values.
 inline void Weigh(const TaskView& view, int row, int first_key, int count, const RowStates& states,
                   float* products) {
@@ -233,13 +245,26 @@ inline void Weigh(const TaskView& view, int row, int first_key, int count, const
   states.softmax(row).sum += ReduceSum(weight);
 }
 
-// Points `rows` at fp32 copies of themselves.
-inline void WidenRows(const char** rows, int count, DataType dtype, int64_t stride, int size,
-                      float* copies) {
+// Points `rows` at fp32 copies of themselves. Meanwhile it prefetches those of `ahead`.
+inline void WidenRows(const char** rows, int count, const char* const* ahead, int ahead_count,
+                      DataType dtype, int64_t stride, int size, float* copies) {
+  const auto row_bytes = static_cast<int64_t>(size * kDataTypeToSize.at(dtype));
   for (int i = 0; i < count; ++i, copies += RoundUp(size, kLanes)) {
+    if (i < ahead_count) PrefetchBytes(ahead[i], row_bytes);
     WidenRow(rows[i], dtype, stride, size, copies);
     rows[i] = reinterpret_cast<const char*>(copies);
   }
+}
+
+inline void WidenTile(const Attention::Args& args, Tile& tile, const Tile& ahead, float* copies) {
+  WidenRows(tile.keys, tile.count, ahead.keys, ahead.count, args.kv_dtype, args.k.dim_stride,
+            args.head_dim, copies);
+  if (KeysHoldValues(args)) {
+    std::copy_n(tile.keys, tile.count, tile.values);
+    return;
+  }
+  WidenRows(tile.values, tile.count, ahead.values, ahead.count, args.kv_dtype, args.v.dim_stride,
+            args.value_dim, copies + int64_t{kTileKeys} * RoundUp(args.head_dim, kLanes));
 }
 
 // Gives a task's tiles in order: every head's for some keys, then those for the next keys.
@@ -296,12 +321,10 @@ inline void AttendWithFewRows(const TaskView& first_view, const RowStates& state
   walk.Prefetch(tiles[0]);
 
   const Attention::Args& args = first_view.args;
-  const bool copies =
-      args.kv_dtype != args.dtype || args.k.dim_stride != 1 || args.v.dim_stride != 1;
-  const DataType dtype = copies ? DataType::kFloat32 : args.dtype;
-  const Functions* functions =
-      DispatchFloat(dtype, [](auto zero) { return +kByRowCount<decltype(zero)>; });
   const int rows = first_view.task.num_rows;
+  const bool copies = !ReadsInPlace(args, rows);
+  const DataType dtype = copies ? DataType::kFloat32 : args.kv_dtype;
+  const Functions* functions = FunctionsFor(dtype);
   const int all_rows = first_view.task.num_kv_heads * rows;
   const int64_t query_stride = RoundUp(args.head_dim, kLanes);
   const Scratch<float> queries(all_rows * query_stride);
@@ -316,20 +339,16 @@ inline void AttendWithFewRows(const TaskView& first_view, const RowStates& state
   const Scratch<float> widened(copies ? kTileKeys * (query_stride + states.stride()) : 0);
   for (int turn = 0; tiles[turn].count > 0; turn ^= 1) {
     Tile& tile = tiles[turn];
-    walk.Next(tiles[turn ^ 1]);
-    if (copies) {
-      WidenRows(tile.keys, tile.count, args.kv_dtype, args.k.dim_stride, args.head_dim,
-                widened.data());
-      WidenRows(tile.values, tile.count, args.kv_dtype, args.v.dim_stride, args.value_dim,
-                &widened[kTileKeys * query_stride]);
-    }
+    Tile& next = tiles[turn ^ 1];
+    walk.Next(next);
+    if (copies) WidenTile(args, tile, next, widened.data());
     const TaskView view = first_view.ForHead(tile.head);
     if (!view.ReplaceHiddenValues(tile.first_key, tile.count, tile.values, kZeros)) continue;
     const int64_t first_row = int64_t{tile.head} * rows;
     const RowStates own = states.From(first_row);
     for (int row = 0; row < rows; row += kRowsAtOnce) {
       const int count = std::min(kRowsAtOnce, rows - row);
-      const Tile& ahead = row == 0 && !copies ? tiles[turn ^ 1] : kNothing;
+      const Tile& ahead = row == 0 && !copies ? next : kNothing;
       float products[kRowsAtOnce][kTileKeys];
       functions[count - 1].multiply_keys(tile, ahead, &queries[(first_row + row) * query_stride],
                                          args.head_dim, &products[0][0]);

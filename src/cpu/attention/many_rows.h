@@ -5,6 +5,7 @@
 //
 // A `Unit` does the two products, on 32-bit words of its own format:
 //
+//   kFewRows                Up to this many rows are better served by `AttendWithFewRows`.
 //   kBlockRows, kTileKeys   The shape of `scores`, which is `[key][row]`.
 //   kKeyStep                Ranges of keys are multiples of this; tiles are padded with zeros.
 //   query_words(), sum_lines()
@@ -16,6 +17,7 @@
 #include <algorithm>
 
 #include "cpu/attention/finish.h"
+#include "cpu/attention/row_states.h"
 #include "cpu/attention/task_view.h"
 #include "cpu/base/parallel.h"
 #include "cpu/base/simd/transpose.h"
@@ -37,7 +39,8 @@ class ManyRows {
                  std::max({unit_.query_words(), unit_.sum_lines(), kTileKeys})),
         scores_(int64_t{2} * kTileKeys * kBlockRows) {}
 
-  void Run() {
+  // `partials` takes the rows of a task that is split.
+  void Run(const RowStates& partials) {
     for (int b = 0; b < num_blocks_; ++b) Start(blocks_[b], b);
     const attention::KeyRange all = view_.task.keys;
     for (int first = all.begin; first < all.end; first += kTileKeys) {
@@ -49,7 +52,7 @@ class ManyRows {
       unit_.LoadTile(keys, values, count);
       for (int b = 0; b < num_blocks_; ++b) Attend(blocks_[b], first, count);
     }
-    for (int b = 0; b < num_blocks_; ++b) Finish(blocks_[b]);
+    for (int b = 0; b < num_blocks_; ++b) Finish(blocks_[b], partials);
   }
 
  private:
@@ -99,6 +102,7 @@ class ManyRows {
     const int last = view_.Query(RowAt(block, kBlockRows));
     block.seen_by_any = view_.args.VisibleKeys(view_.sequence, first, last);
     block.seen_by_all = view_.args.VisibleKeys(view_.sequence, last, first);
+    block.seen_by_all.end = std::min(block.seen_by_all.end, view_.task.keys.end);
   }
 
   void Attend(Block& block, int first_key, int count) {
@@ -171,13 +175,18 @@ class ManyRows {
     block.weight[v] += weight;
   }
 
-  void Finish(const Block& block) {
+  void Finish(const Block& block, const RowStates& partials) {
     const int lines = unit_.sum_lines();
     TransposeWords(block.sums, kBlockRows, lines, kBlockRows, staging_.data(), lines);
     for (int i = 0; i < block.num_rows; ++i) {
-      FinishRow(view_, block.first_row + i, &staging_[int64_t{i} * lines],
-                {block.maximum[i / kLanes][i % kLanes] * score_unit_,
-                 block.weight[i / kLanes][i % kLanes]});
+      const float* const sums = &staging_[int64_t{i} * lines];
+      const SoftmaxState state{block.maximum[i / kLanes][i % kLanes] * score_unit_,
+                               block.weight[i / kLanes][i % kLanes]};
+      if (view_.task.num_splits > 1) {
+        partials.Set(block.first_row + i, sums, state);
+      } else {
+        FinishRow(view_, block.first_row + i, sums, state);
+      }
     }
   }
 

@@ -32,6 +32,11 @@ class RowStates {
     new (sums(row) + num_sums()) SoftmaxState(SoftmaxState::Empty());
   }
 
+  void Set(int64_t row, const float* new_sums, SoftmaxState state) const {
+    std::copy_n(new_sums, num_sums(), sums(row));
+    new (sums(row) + num_sums()) SoftmaxState(state);
+  }
+
   // Restates a row for a maximum that is at least `candidate`.
   void Raise(int64_t row, float candidate) const {
     if (!(candidate > softmax(row).max)) return;

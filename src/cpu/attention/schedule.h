@@ -10,11 +10,10 @@
 
 namespace infini::ops::cpu {
 
-// Up to this many rows are too few to fill vectors, so their keys go along the lanes instead.
-inline constexpr int kFewRows = 24;
-
 // Some rows of one sequence, over some of their keys.
 struct AttentionTask {
+  int64_t total_rows() const { return int64_t{num_kv_heads} * num_rows; }
+
   int64_t sequence;
   int first_kv_head;
   int num_kv_heads;  // More than one only with few rows.
@@ -22,32 +21,34 @@ struct AttentionTask {
   int num_rows;       // Of each KV head.
   bool has_few_rows;  // It then holds all the rows of its KV heads.
   attention::KeyRange keys;
-  // Tasks that share their rows follow one another, and leave partial results to be merged.
-  int split;
-  int num_splits;
-  int64_t first_partial_row;
+  // Tasks that share their rows leave partial results to be merged, `[split][head][row]`.
+  int num_splits = 1;
+  int64_t first_partial_row = 0;
 };
 
-// A KV head whose rows several tasks share.
-struct SplitHead {
-  int64_t first_task;
-  int head;  // Counted from the task's first.
+// A row that several tasks share.
+struct SplitRow {
+  int task;  // In `AttentionSchedule::first_splits`.
+  int head;  // Counted from the task's first, as is the row.
+  int row;
 };
 
 struct AttentionSchedule {
-  // Tasks with many rows get a multiple of `row_step`.
-  AttentionSchedule(const Attention::Args& args, int row_step);
+  // Sequences with more than `few_rows` have many, and their tasks get a multiple of `row_step`.
+  AttentionSchedule(const Attention::Args& args, int few_rows, int row_step);
 
-  std::vector<AttentionTask> tasks;  // Within a head, the longest first.
-  std::vector<SplitHead> split_heads;
+  std::vector<AttentionTask> tasks;  // The longest first.
+  std::vector<AttentionTask> first_splits;
+  std::vector<SplitRow> split_rows;
   int64_t partial_rows = 0;
   bool is_worth_threads = false;
 
  private:
   void AddManyRows(const Attention::Args& args, const attention::Sequence& sequence,
-                   int64_t task_rows);
+                   int64_t share_rows, int row_step);
   void AddFewRows(const Attention::Args& args, const attention::Sequence& sequence, int task_heads,
                   int64_t split_keys);
+  void AddSplit(AttentionTask task, int64_t splits);
 };
 
 }  // namespace infini::ops::cpu

@@ -33,6 +33,11 @@ inline void WidenRow(const void* source, DataType dtype, int64_t stride, int siz
 
 inline constexpr int kMostTileKeys = 128;
 
+// Whether a copy of a tile's keys holds its values too. A mask may replace values.
+inline bool KeysHoldValues(const Attention::Args& args) {
+  return args.ValuesArePrefixOfKeys() && args.mask.data == nullptr;
+}
+
 class TaskView {
  public:
   TaskView(const Attention::Args& args, const AttentionTask& task)
@@ -44,7 +49,7 @@ class TaskView {
   // A task of `row` alone, over the keys in its window.
   AttentionTask TaskOfRow(int row) const {
     const attention::KeyRange keys = args.VisibleKeys(sequence, Query(row));
-    return {task.sequence, kv_head, 1, task.first_row + row, 1, true, keys, 0, 1, 0};
+    return {task.sequence, kv_head, 1, task.first_row + row, 1, true, keys};
   }
 
   // `row` counts from the task's first.

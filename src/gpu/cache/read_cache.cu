@@ -22,35 +22,34 @@ struct Problem {
 };
 
 template <typename T, typename Stored, int kSize>
+__device__ __forceinline__ Vector<T, kSize> Decoded(Vector<Stored, kSize> stored,
+                                                    [[maybe_unused]] float scale) {
+  if constexpr (std::is_same_v<T, Stored>) {
+    return stored;
+  } else {
+    return Vector<T, kSize>::Generate([&](int i) { return ToFloat(stored[i]) * scale; });
+  }
+}
+
+template <typename T, typename Stored, int kSize>
 __global__ void __launch_bounds__(kItemThreads) ReadCacheKernel(const Problem<T, Stored> problem) {
   ForEachPlannedItem(problem.items, [&](std::int64_t token) {
     const std::int64_t first = problem.pairs.Split(token) * kSize;
     Prefetch(problem.slots.AddressOf(token));
     return [=, &problem] {
-      const std::int64_t columns[] = {first, first + problem.pairs.value() * kSize};
+      const std::int64_t second = first + problem.pairs.value() * kSize;
+      const bool has_second = second < problem.width;
       std::int64_t page = problem.slots(token);
-      const bool exists =
-          page != WriteCache::kPaddingSlot && problem.guard.Check(page, problem.num_slots);
-      const std::int64_t place = exists ? problem.page_size.Split(page) : 0;
-      Vector<Stored, kSize> stored[2] = {};
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (!exists || columns[half] >= problem.width) break;
-        stored[half] = Vector<Stored, kSize>::Load(problem.cache.At(page, place, columns[half]));
+      Vector<Stored, kSize> low{}, high{};
+      float scale = 0.0F;
+      if (page != WriteCache::kPaddingSlot && problem.guard.Check(page, problem.num_slots)) {
+        const std::int64_t place = problem.page_size.Split(page);
+        low = Vector<Stored, kSize>::Load(problem.cache.At(page, place, first));
+        if (has_second) high = Vector<Stored, kSize>::Load(problem.cache.At(page, place, second));
+        if constexpr (!std::is_same_v<T, Stored>) scale = *problem.scale;
       }
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (columns[half] >= problem.width) break;
-        T* const target = problem.out.At(token, columns[half]);
-        if constexpr (std::is_same_v<T, Stored>) {
-          stored[half].Store(target);
-        } else {
-          const float scale = exists ? *problem.scale : 0.0F;
-          Vector<T, kSize>::Generate([&](int i) {
-            return ToFloat(stored[half][i]) * scale;
-          }).Store(target);
-        }
-      }
+      Decoded<T>(low, scale).Store(problem.out.At(token, first));
+      if (has_second) Decoded<T>(high, scale).Store(problem.out.At(token, second));
     };
   });
 }

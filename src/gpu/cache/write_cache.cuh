@@ -8,6 +8,7 @@
 #include "gpu/base/index_guard.h"
 #include "gpu/base/items.cuh"
 #include "gpu/base/vector.cuh"
+#include "gpu/elementwise/quantize.cuh"
 #include "primitives/cache/write_cache.h"
 
 namespace infini::ops::gpu {
@@ -90,18 +91,32 @@ class CacheSide {
     const std::int64_t in_chunk = chunk_size_.Split(column);
     const std::int64_t offset = cache_.Offset(at.page, at.place, head, column, in_chunk);
     if constexpr (kQuantizes) {
-      const float scale = *scales_.At(head);
-      Put(offset, Vector<std::uint8_t, kSize>::Generate([&](int i) {
-            const float scaled = ScaleForFloat8(ToFloat(values[i]), scale, format_);
-            return format_ == DataType::kFloat8E4M3 ? FromFloat<Float8E4M3>(scaled).bits
-                                                    : FromFloat<Float8E5M2>(scaled).bits;
-          }));
+      Put(offset, Quantized(values, *scales_.At(head)));
     } else {
       Put(offset, values);
     }
   }
 
  private:
+  using Bytes = Vector<std::uint8_t, kSize>;
+
+  __device__ __forceinline__ Bytes Quantized(const Vector<T, kSize>& values, float scale) const {
+    if (format_ == DataType::kFloat8E5M2) {
+      return Bytes::Generate([&](int i) {
+        return FromFloat<Float8E5M2>(ScaleForFloat8(ToFloat(values[i]), scale, format_)).bits;
+      });
+    }
+    const auto scaled = [&](int i) { return ToFloat(values[i]) / scale; };
+    if constexpr (kSize == 1) {
+      return Bytes::Generate([&](int i) { return QuantizedByte<false>(scaled(i)); });
+    } else {
+      return {Vector<std::uint32_t, kSize / 4>::Generate([&](int i) {
+                return QuantizedWord<false>(scaled(4 * i), scaled(4 * i + 1), scaled(4 * i + 2),
+                                            scaled(4 * i + 3));
+              }).word};
+    }
+  }
+
   template <typename Stored>
   __device__ __forceinline__ void Put(std::int64_t offset,
                                       const Vector<Stored, kSize>& values) const {

@@ -46,6 +46,7 @@ PROBLEMS = [
     DECODE.but(fp8=E5M2, page=5),
     DRAFT.but(fp8=E4M3, dtype=FP16, page=16, sink_dtype=FP32),
     DRAFT.but(fp8=E4M3, dtype=FP32),
+    *(latent(heads, 1, 70, 9, fp8=E4M3, dim=77, value_dim=70) for heads in (3, 4, 5)),
     latent(72, 1, 200, 3, fp8=E4M3),
     *(
         problem.but(dim=c + r, value_dim=c)

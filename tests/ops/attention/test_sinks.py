@@ -14,19 +14,12 @@ from tests.support.attention import Problem, rows_of
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3 = torch.float8_e4m3fn
 
-
-@pytest.fixture(autouse=True)
-def _two_threads():
-    """With one thread the CPU splits no keys."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+pytestmark = pytest.mark.usefixtures("two_threads")
 
 
 def kernel_for(target, problem):
     rows = max(queries for queries, _ in problem.lengths) * problem.heads[0] // problem.heads[1]
-    if target.level == "amx" and problem.dtype == BF16 and not problem.fp8 and rows > 24:
+    if target.level == "amx" and problem.dtype == BF16 and rows > 15:
         return "AttendOnTiles"
     if target.platform == "cpu":
         return "AttendInFloats"

@@ -46,4 +46,14 @@ INFINI_OPS_SIMD_INLINE Vector LoadFloat8(const T* source, int64_t stride, int co
   }
 }
 
+// Overloads, so that a template over the floats takes e4m3 too.
+INFINI_OPS_SIMD_INLINE Vector LoadPartial(const Float8E4M3* source, int count) {
+  return LoadFloat8(source, 1, count);
+}
+
+INFINI_OPS_SIMD_INLINE void LoadPair(const Float8E4M3* source, Vector* pair) {
+  pair[0] = LoadFloat8(source, 1);
+  pair[1] = LoadFloat8(source + kLanes, 1);
+}
+
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL
