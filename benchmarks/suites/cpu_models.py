@@ -67,7 +67,7 @@ def compare(bench: Bench, name: str, folder: Path) -> None:
     engine = Engine(weights, arrays, ranks, [PROMPT], NEW_TOKENS + 1, Sampling())
     contenders: dict[str, Callable[[], tuple[float, float]]] = {}
     if llama_cpp.is_installed() and PRESETS[name]["model_type"] == "llama":
-        llama_cpp.write_gguf(weights, path := folder / "model.gguf")
+        llama_cpp.write_gguf(name, "bf16", path := folder / "model.gguf")
         threads = torch.get_num_threads()
         contenders["llama.cpp"] = partial(llama_cpp.measure, path, len(PROMPT), NEW_TOKENS, threads)
     if importlib.util.find_spec("transformers"):

@@ -95,9 +95,9 @@ def per_token(moments: list[float]) -> float:
 def bytes_read_per_token(model: Decoder) -> int:
     """Of the experts, only those that one token chooses count."""
     weights = model.scope.weights
-    floats = [weight for weight in weights.declared if weight is not model.vocabulary.embedding]
-    matrices = [matrix for weight in floats for matrix in weight.matrices]
-    matrices += [matrix for weight in weights.quantized for matrix in weight.matrices]
+    embedding = model.vocabulary.embedding
+    matrices = [x for each in weights.declared if each is not embedding for x in each.matrices]
+    matrices += [x for each in weights.quantized if each is not embedding for x in each.matrices]
     size: int = sum(matrix.array.nbytes for matrix in matrices)
     for _, block in model.blocks:
         if isinstance(block, Experts):
@@ -183,9 +183,8 @@ def time_transformers(bench: Bench, preset: str, dtype: str, batch: int) -> dict
     return stock
 
 
-def measure_peak_memory(case: str, preset: str, dtype: str) -> None:
-    flags = ["--random-weights", preset, "--dtype", dtype, "--device", "cpu"]
-    flags += ["--prompt", "x" * PROMPT_TOKENS, "--max-tokens", "32"]
+def peak_memory_bytes(*model_flags: str) -> int:
+    flags = [*model_flags, "--device", "cpu", "--prompt", "." * PROMPT_TOKENS, "--max-tokens", "32"]
     # The child reads its own peak: the one that `wait` reports starts from this process's size.
     script = (
         "import sys; from infini.ops._commands import main; main(sys.argv[1:]); "
@@ -193,7 +192,11 @@ def measure_peak_memory(case: str, preset: str, dtype: str) -> None:
     )
     command = [sys.executable, "-c", script, "generate", *flags]
     status = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    peak_bytes = int(status.partition("VmHWM:")[2].split()[0]) * 1024
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+
+def measure_peak_memory(case: str, preset: str, dtype: str) -> None:
+    peak_bytes = peak_memory_bytes("--random-weights", preset, "--dtype", dtype)
     weights = load_weights(RandomWeights(preset), arrays_for(Ranks()), Ranks(), dtype)
     size = bytes_read_per_token(weights)
     print(

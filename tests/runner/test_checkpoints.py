@@ -26,7 +26,7 @@ def test_sharded(folder, assert_same):
 
 def test_tensors_larger_than_one_read(folder, generate, monkeypatch):
     whole = generate(folder)[1]
-    monkeypatch.setattr("infini.ops.runner.checkpoint.folder._ELEMENTS_PER_READ", 10_000)
+    monkeypatch.setattr("infini.ops.runner.checkpoint.mapped._ELEMENTS_PER_READ", 10_000)
     assert generate(folder)[1] == whole != ""
 
 

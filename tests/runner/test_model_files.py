@@ -81,7 +81,8 @@ def test_config(tmp_path, family, changes):
 def test_defaults_of_a_config(model_type):
     ours = importlib.import_module(f"infini.ops.runner.models.{model_type}").DEFAULTS
     theirs = transformers.CONFIG_MAPPING[model_type]
-    assert ours == {key: getattr(theirs, key) for key in ours}
+    names = {"rope_theta": "default_theta"}
+    assert ours == {key: getattr(theirs, names.get(key, key)) for key in ours}
 
 
 @pytest.mark.parametrize("absent", [HEAD, EMBEDDING, None])

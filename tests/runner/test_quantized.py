@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from infini.ops.runner.checkpoint import Checkpoint, Sampling
+from infini.ops.runner.checkpoint import Checkpoint, Sampling, open_checkpoint
 from infini.ops.runner.devices import NumpyArrays, Ranks, arrays_for, choose_device
 from infini.ops.runner.engine import Engine
 from infini.ops.runner.errors import RunnerError
@@ -28,7 +28,7 @@ FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3"}
 def run(folder, ranks, quantize=None, dtype="float32"):
     """The model, the token that it chose, and the logits before and after that token."""
     arrays = arrays_for(ranks)
-    model = load_weights(Checkpoint(str(folder)), arrays, ranks, dtype, quantize)
+    model = load_weights(open_checkpoint(str(folder)), arrays, ranks, dtype, quantize)
     engine = Engine(model, arrays, ranks, [PROMPT], 2, Sampling())
     engine.prefill()
     first = arrays.read(engine.logits)

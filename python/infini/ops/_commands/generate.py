@@ -42,13 +42,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch", type=_within(int, 1, 4096), default=1, help="answers to each prompt")
 
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--model", default=DEFAULT_MODEL, help="a folder or a hub name; default: %(default)s")
+    add(
+        "--model",
+        default=DEFAULT_MODEL,
+        help="a folder, owner/name, FILE.gguf or owner/name:Q4_K_M; default: %(default)s",
+    )
     add("--random-weights", metavar="SHAPE", help="a config.json, or a preset such as llama-3-8b")
 
     add = parser.add_argument_group("placement").add_argument
     add("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the checkpoint's")
-    add("--quantize", metavar="FORMAT", help="int4, int8 or fp8: round the weights as they load")
+    add(
+        "--quantize",
+        metavar="FORMAT",
+        help="int4, int8, fp8, q8_0 or q4_0: round the weights as they load",
+    )
     add("--tensor-parallel", action="store_true", help="shard over the ranks of torchrun")
 
     add = parser.add_argument_group(
@@ -82,7 +90,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
-    from infini.ops.runner.checkpoint import Checkpoint, GenerationConfig, RandomWeights, Source
+    from infini.ops.runner.checkpoint import (
+        GenerationConfig,
+        RandomWeights,
+        Source,
+        open_checkpoint,
+    )
     from infini.ops.runner.devices import arrays_for
     from infini.ops.runner.engine import Engine, room_to_generate
     from infini.ops.runner.models import build_model
@@ -90,7 +103,7 @@ def _generate(arguments: argparse.Namespace, ranks: Ranks) -> None:
 
     source: Source
     if arguments.random_weights is None:
-        source = Checkpoint(arguments.model)
+        source = open_checkpoint(arguments.model)
     else:
         source = RandomWeights(arguments.random_weights)
 

@@ -171,8 +171,8 @@ def _read_stack(operands: Sequence[_Operand], arrays: Arrays, dtype: str) -> Mat
 
 
 def _stack(matrices: Sequence[Matrix], arrays: Arrays, dtype: str) -> Matrix:
-    first, format = matrices[0]
+    first, format, _ = matrices[0]
     stack = arrays.zeros((len(matrices), *first.shape), "uint8" if format else dtype)
     for index, matrix in enumerate(matrices):
         stack[index] = matrix.array
-    return Matrix(stack, format)
+    return matrices[0]._replace(array=stack)

@@ -88,6 +88,7 @@ class Experts:
                 expert_map=expert_map if len(bank.experts) < self.routing.num_experts else None,
                 w1_format=bank.gate_up.format or "",
                 w2_format=bank.down.format or "",
+                quantize_input=bank.gate_up.quantize_input or bank.down.quantize_input,
                 out=term if index else hidden,
             )
             if index:

@@ -11,20 +11,19 @@ from infini.ops.runner.blocks.step import Buffers
 from infini.ops.runner.blocks.weights import QuantizedWeight, Weight
 from infini.ops.runner.devices.arrays import Array
 from infini.ops.runner.devices.ranks import Share
-from infini.ops.runner.quantization import Region, Role
+from infini.ops.runner.quantization import Matrix, Region, Role
 
 
 class _Product(NamedTuple):
-    weight: Array
-    format: str | None
+    matrix: Matrix
     bias: Array | None
     outputs: slice
 
     def run(self, input: Array, out: Array, *, gated: bool = False) -> None:
-        weight, format, bias, _ = self
+        (weight, format, quantize_input), bias, _ = self
         if format is not None:
             activation = "silu" if gated else ""
-            ops.quantized_linear(input, weight, bias, None, format, False, activation, out)
+            ops.quantized_linear(input, weight, bias, None, format, quantize_input, activation, out)
         elif gated:
             ops.linear_silu_and_mul(input, weight, bias, out)
         else:
@@ -87,9 +86,9 @@ class Linear:
     def _products(self) -> list[_Product]:
         products, first = [], 0
         for weight in self._weights:
-            for array, format in weight.matrices:
-                outputs = slice(first, first + len(array))
+            for matrix in weight.matrices:
+                outputs = slice(first, first + len(matrix.array))
                 bias = None if self._bias is None else self._bias.array[outputs]
-                products.append(_Product(array, format, bias, outputs))
+                products.append(_Product(matrix, bias, outputs))
                 first = outputs.stop
         return products

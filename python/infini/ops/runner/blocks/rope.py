@@ -12,6 +12,7 @@ _KEYS_OF_EVERY_TYPE = {"type", "rope_type", "rope_theta", "partial_rotary_factor
 _KEYS_BY_TYPE = {
     "default": set(),
     "linear": {"factor"},
+    "by_pair": {"factors"},  # How GGUF stores Llama 3's.
     "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
 }
 
@@ -56,6 +57,11 @@ def _frequencies(config: Settings, head_dim: int) -> NDArray[np.float32]:
     frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
     if kind == "linear":
         frequencies /= rope.number("factor")
+    elif kind == "by_pair":
+        factors = rope.numbers("factors", len(frequencies))
+        if not all(0 < factor < 2**127 for factor in factors):
+            raise rope.error("factors", "finite and above 0")
+        frequencies /= factors
     elif kind == "llama3":
         # Pairs that turn fewer than `low` times over the original context are slowed by `factor`,
         # those that turn more than `high` times are kept, and the rest are blended.

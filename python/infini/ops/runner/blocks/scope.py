@@ -8,7 +8,7 @@ from infini.ops.runner.blocks.state import Stateful
 from infini.ops.runner.blocks.weights import Piece, Weights
 from infini.ops.runner.checkpoint import Settings
 from infini.ops.runner.devices.ranks import Ranks, Share
-from infini.ops.runner.quantization import Method, Role, Scheme
+from infini.ops.runner.quantization import Gguf, Method, Role, Scheme
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,9 @@ class Scope:
         """This rank's part of a width that may be cut anywhere."""
         if self.quantization is None:
             return self.ranks.aligned_share(width)
-        return self.ranks.share_of_blocks(width)
+        return self.ranks.share_of_blocks(
+            width, (256, 128, 32) if isinstance(self.quantization, Gguf) else (128, 32)
+        )
 
     def keep_state(self, block: Stateful) -> None:
         self.stateful.append(block)

@@ -5,21 +5,16 @@ from infini.ops.runner.blocks.linear import Linear
 from infini.ops.runner.blocks.scope import Scope
 from infini.ops.runner.devices.arrays import Array
 from infini.ops.runner.devices.ranks import Share
-from infini.ops.runner.errors import RunnerError
 
 
 class Vocabulary:
     def __init__(self, scope: Scope, vocab_size: int, hidden_size: int) -> None:
         scope.config.require(final_logit_softcapping=None)
-        if scope.scheme("model.embed_tokens", "embedding") is not None:
-            raise RunnerError(
-                f"{scope.config.origin} quantizes model.embed_tokens, which must hold floats"
-            )
         rows, columns = Share.all(vocab_size), scope.share(hidden_size)
         self._ranks, self._columns = scope.ranks, columns.index
-        self.embedding = scope.weights.declare(
-            [scope.piece("model.embed_tokens.weight", rows, columns)]
-        )
+        self.embedding = Linear(
+            scope, columns, {"model.embed_tokens": rows}, role="embedding"
+        ).weight
         self.head = Linear(scope, columns, {"lm_head": rows}, role="head")
         if scope.config.flag("tie_word_embeddings"):
             scope.weights.tie(self.embedding, self.head.weight)
@@ -27,7 +22,11 @@ class Vocabulary:
     def embed(self, tokens: Array, out: Array) -> None:
         if self._ranks.size > 1:
             ops.fill(out, 0, out)
-        ops.embedding(self.embedding.array, tokens, out[:, self._columns])
+        ((table, format, _),) = self.embedding.matrices
+        if format is None:
+            ops.embedding(table, tokens, out[:, self._columns])
+        else:
+            ops.dequantize(table, tokens, format, out[:, self._columns])
         self._ranks.sum(out)
 
     def logits(self, hidden: Array, out: Array) -> None:

@@ -97,7 +97,7 @@ class Weights:
         self.quantized: list[QuantizedWeight] = []
         self._experts: list[LayerOfExperts] = []
         self._left_to_other_ranks: list[Piece] = []
-        self._ties: list[tuple[Weight, Weight | QuantizedWeight]] = []
+        self._ties: list[tuple[Weight | QuantizedWeight, Weight | QuantizedWeight]] = []
 
     def declare(self, pieces: Sequence[Piece]) -> Weight:
         self.declared.append(weight := Weight(pieces))
@@ -119,12 +119,12 @@ class Weights:
         """The checkpoint must have these, but this rank does not read them."""
         self._left_to_other_ranks += pieces
 
-    def tie(self, first: Weight, second: Weight | QuantizedWeight) -> None:
+    def tie(self, first: Weight | QuantizedWeight, second: Weight | QuantizedWeight) -> None:
         """The two are one array, under either name, unless the checkpoint stores both."""
         self._ties.append((first, second))
 
     def load(self, source: Source, arrays: Arrays, dtype: str, *, show_progress: bool) -> None:
-        stand_ins: dict[Weight | QuantizedWeight, Weight] = {}
+        stand_ins: dict[Weight | QuantizedWeight, Weight | QuantizedWeight] = {}
         for first, second in self._ties:
             if not second.is_in(source):
                 stand_ins[second] = first
@@ -162,7 +162,7 @@ class Weights:
                 progress.update(layer.least_bytes(dtype))
         for tied, stand_in in stand_ins.items():
             if isinstance(tied, Weight):
-                tied.array = stand_in.array
+                tied.array = stand_in.matrices[0].array
             else:
                 tied.matrices = stand_in.matrices
 

@@ -2,14 +2,23 @@
 
 from infini.ops.runner.checkpoint.folder import Checkpoint
 from infini.ops.runner.checkpoint.generation import GenerationConfig, Sampling
+from infini.ops.runner.checkpoint.opening import open_checkpoint
 from infini.ops.runner.checkpoint.random_weights import PRESETS, RandomWeights
 from infini.ops.runner.checkpoint.settings import Settings
-from infini.ops.runner.checkpoint.source import FLOATS, Expectations, Expected, Source, Tensors
+from infini.ops.runner.checkpoint.source import (
+    FLOATS,
+    GGUF_BLOCKS,
+    Expectations,
+    Expected,
+    Source,
+    Tensors,
+)
 from infini.ops.runner.checkpoint.stacks import StackSlice
 from infini.ops.runner.checkpoint.text import Detokenizer, Text
 
 __all__ = [
     "FLOATS",
+    "GGUF_BLOCKS",
     "PRESETS",
     "Checkpoint",
     "Detokenizer",
@@ -23,4 +32,5 @@ __all__ = [
     "StackSlice",
     "Tensors",
     "Text",
+    "open_checkpoint",
 ]

@@ -66,6 +66,15 @@ class ModelFiles:
             cause = "is a file; give its folder" if self.folder.exists() else "does not exist"
             raise RunnerError(f"the model folder {model!r} {cause}")
 
+    def local_names(self) -> list[str]:
+        return [str(path.relative_to(self.folder)) for path in self.folder.rglob("*")]
+
+    def all_names(self) -> list[str]:
+        if not self._on_hub:
+            return self.local_names()
+        with _hub(self._model) as hub:
+            return list(hub.list_repo_files(self._model, revision=self.folder.name))
+
     def fetch(self, name: str) -> Path:
         """The path of a large file, downloaded if need be. It may not exist."""
         if self._on_hub:

@@ -89,7 +89,7 @@ class Settings:
 
     def texts(self, key: str) -> list[str]:
         value = self._get(key, [])
-        if not (isinstance(value, list) and all(isinstance(each, str) for each in value)):
+        if not (isinstance(value, list) and {*map(type, value)} <= {str}):
             raise self.error(key, "a list of strings")
         return value
 
@@ -97,6 +97,14 @@ class Settings:
         value = self._get(key, [])
         if not (isinstance(value, list) and all(type(each) is int for each in value)):
             raise self.error(key, "a list of integers")
+        return value
+
+    def numbers(self, key: str, count: int) -> list[float]:
+        value = self.values.get(key)
+        if not (
+            isinstance(value, list) and len(value) == count and {*map(type, value)} <= {int, float}
+        ):
+            raise self.error(key, f"a list of {count} numbers")
         return value
 
     def choice(self, key: str, supported: tuple[T, ...], default: T | None = None) -> T:

@@ -11,10 +11,13 @@ from infini.ops.runner.devices import Array, Arrays
 
 DTYPES = ("float32", "float16", "bfloat16")
 FLOATS = ("F64", "F32", "F16", "BF16")
+# The quantized types of GGUF that we read, with the weights in a block.
+GGUF_BLOCKS = dict.fromkeys(("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "MXFP4"), 32)
+GGUF_BLOCKS |= dict.fromkeys(("Q4_K", "Q5_K", "Q6_K", "IQ4_XS"), 256)
 
 
 class Expected(NamedTuple):
-    """A tensor that must be stored. Its dtypes are named as in safetensors."""
+    """A tensor that must be stored. Its dtypes are named as in safetensors, or in GGUF."""
 
     shape: tuple[int, ...]
     dtypes: tuple[str, ...] = FLOATS

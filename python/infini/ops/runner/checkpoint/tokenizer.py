@@ -1,5 +1,6 @@
 """The tokenizer of a checkpoint in the Hugging Face layout, put together as transformers does."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -28,7 +29,7 @@ TOKENIZER_FILES = [
 
 
 @contextmanager
-def _blaming(failure: str) -> Iterator[None]:
+def blaming(failure: str) -> Iterator[None]:
     try:
         yield
     except RunnerError:
@@ -37,13 +38,11 @@ def _blaming(failure: str) -> Iterator[None]:
         raise RunnerError(f"{failure}: {error}") from error
 
 
-class TokenizerText(Text):
-    def __init__(self, files: ModelFiles, config: Settings) -> None:
-        self._folder = files.folder
-        self._settings = Settings.read(files.folder / _CONFIG_FILE, optional=True)
-        with _blaming(f"the tokenizer's files in {files.folder} do not fit together"):
-            tokenizer, self._names = _assemble(files, config, self._settings)
-        self._tokenizer = tokenizer
+class LibraryText(Text):
+    """Over a tokenizer of the library `tokenizers`. `names` has `bos_token` and its kin."""
+
+    def __init__(self, tokenizer: Tokenizer, names: dict[str, str], origin: str) -> None:
+        self._tokenizer, self._names, self._origin = tokenizer, names, origin
         all_added = tokenizer.get_added_tokens_decoder()
         self._special_ids = {index for index, token in all_added.items() if token.special}
         end = tokenizer.token_to_id(self._names.get("eos_token", ""))
@@ -55,10 +54,10 @@ class TokenizerText(Text):
                 prompt.encode()
             except UnicodeEncodeError as error:
                 raise RunnerError(f"the prompt is not UTF-8 at character {error.start}") from error
-        template = ChatTemplate.find(self._folder, self._settings) if chat else None
+        template = self._chat_template() if chat else None
         if template is not None:
             prompts = template.render(prompts, self._names)
-        with _blaming(f"the tokenizer in {self._folder} cannot encode the prompt"):
+        with blaming(f"the tokenizer in {self._origin} cannot encode the prompt"):
             # A template writes the special tokens itself.
             return [
                 self._tokenizer.encode(prompt, add_special_tokens=template is None).ids
@@ -67,6 +66,21 @@ class TokenizerText(Text):
 
     def decoder(self, prompt: Sequence[int] = ()) -> Detokenizer:
         return IncrementalDetokenizer(self._tokenizer, self._special_ids, prompt)
+
+    @abstractmethod
+    def _chat_template(self) -> ChatTemplate | None: ...
+
+
+class TokenizerText(LibraryText):
+    def __init__(self, files: ModelFiles, config: Settings) -> None:
+        self._folder = files.folder
+        self._settings = Settings.read(files.folder / _CONFIG_FILE, optional=True)
+        with blaming(f"the tokenizer's files in {files.folder} do not fit together"):
+            tokenizer, names = _assemble(files, config, self._settings)
+        super().__init__(tokenizer, names, str(files.folder))
+
+    def _chat_template(self) -> ChatTemplate | None:
+        return ChatTemplate.find(self._folder, self._settings)
 
 
 def _assemble(
@@ -91,7 +105,7 @@ def _assemble(
         tokenizer.add_tokens([AddedToken(token.content, special=True) for token in added.special()])
     names = {name: token.content for name, token in added.named.items()}
     if any(map(settings.has, _END_FLAGS)):
-        _mark_ends(tokenizer, settings, names)
+        mark_ends(tokenizer, settings, names)
     tokenizer.encode_special_tokens = settings.flag("split_special_tokens")
     # Left over from training, these would silently cut or pad the prompt.
     tokenizer.no_truncation()
@@ -102,12 +116,12 @@ def _assemble(
 def _read_tokenizer(files: ModelFiles, kind: TokenizerClass | None) -> Tokenizer:
     file = files.folder / _TOKENIZER_FILE
     if file.exists():
-        with _blaming(f"{file} is not a tokenizer"):
+        with blaming(f"{file} is not a tokenizer"):
             return Tokenizer.from_str(read_text(file))
     if kind is not None and not kind.is_sentencepiece:
         vocab, merges = files.fetch("vocab.json"), files.fetch("merges.txt")
         if vocab.exists() and merges.exists():
-            with _blaming(f"{vocab} and {merges.name} are not a tokenizer"):
+            with blaming(f"{vocab} and {merges.name} are not a tokenizer"):
                 return Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
     raise RunnerError(
         f"{file} is missing (a tokenizer.model or tekken.json is not read: "
@@ -115,7 +129,7 @@ def _read_tokenizer(files: ModelFiles, kind: TokenizerClass | None) -> Tokenizer
     )
 
 
-def _mark_ends(tokenizer: Tokenizer, settings: Settings, names: dict[str, str]) -> None:
+def mark_ends(tokenizer: Tokenizer, settings: Settings, names: dict[str, str]) -> None:
     """Puts a raw prompt between the tokens that `add_bos_token` and `add_eos_token` ask for."""
     before, after = (
         [name] if name in names and settings.flag(f"add_{name}") else []

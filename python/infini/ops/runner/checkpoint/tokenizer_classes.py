@@ -11,8 +11,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from infini.ops.runner.checkpoint.settings import Settings
 
-_SPACE = "▁"  # As SentencePiece writes it.
-_QWEN2_WORD = "|".join(
+SPACE = "▁"  # As SentencePiece writes it.
+QWEN2_WORD = "|".join(
     [
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
         r"[^\r\n\p{L}\p{N}]?\p{L}+",
@@ -35,7 +35,7 @@ class TokenizerClass:
     def suits(self, stored: Tokenizer) -> bool:
         """Some checkpoints name a class of the other kind, whose steps would lose their spaces."""
         model = stored.model
-        is_sentencepiece = model.token_to_id(_SPACE) is not None
+        is_sentencepiece = model.token_to_id(SPACE) is not None
         return isinstance(model, models.BPE) and is_sentencepiece == self.is_sentencepiece
 
     def rebuild(self, stored: Tokenizer, settings: Settings) -> Tokenizer:
@@ -51,10 +51,14 @@ class TokenizerClass:
         return tokenizer
 
 
+def sentencepiece_decoder(*, strips_space: bool) -> decoders.Decoder:
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", left=int(strips_space))])
+
+
 def _set_sentencepiece_steps(tokenizer: Tokenizer, scheme: str, *, strips_space: bool) -> None:
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(strips_space))])
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
+    tokenizer.decoder = sentencepiece_decoder(strips_space=strips_space)
 
 
 def _set_llama_steps(tokenizer: Tokenizer, settings: Settings) -> None:
@@ -74,7 +78,7 @@ def _set_gpt2_steps(tokenizer: Tokenizer, settings: Settings) -> None:
 
 
 def _set_qwen2_steps(tokenizer: Tokenizer, settings: Settings) -> None:
-    words = pre_tokenizers.Split(Regex(_QWEN2_WORD), "isolated")
+    words = pre_tokenizers.Split(Regex(QWEN2_WORD), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(settings.flag("add_prefix_space"), use_regex=False)
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])

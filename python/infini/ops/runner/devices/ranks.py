@@ -52,9 +52,9 @@ class Ranks:
         unit = 64 if width % 64 == 0 and width >= 64 * self.size else 1
         return self.share(width // unit, unit)
 
-    def share_of_blocks(self, width: int) -> Share:
-        """Cuts between the blocks of quantized formats where it can. The last may be short."""
-        for unit in (128, 32):
+    def share_of_blocks(self, width: int, units: tuple[int, ...]) -> Share:
+        """Cuts between blocks of the first size that gives each rank one. The last may be short."""
+        for unit in units:
             if (blocks := -(-width // unit)) >= self.size:
                 held = self.share(blocks, unit).held
                 return Share(width, range(held.start, min(held.stop, width)))

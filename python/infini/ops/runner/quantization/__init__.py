@@ -10,6 +10,7 @@ from infini.ops.runner.checkpoint import Settings, Source
 from infini.ops.runner.errors import RunnerError
 from infini.ops.runner.quantization.compressed_tensors import CompressedTensors
 from infini.ops.runner.quantization.fp8 import Fp8
+from infini.ops.runner.quantization.gguf import Gguf
 from infini.ops.runner.quantization.gptq import Awq, Gptq
 from infini.ops.runner.quantization.modelopt import ModelOpt
 from infini.ops.runner.quantization.rounding import UNQUANTIZED, Rounding, read_floats
@@ -17,6 +18,7 @@ from infini.ops.runner.quantization.scheme import Matrix, Method, Region, Role, 
 
 __all__ = [
     "UNQUANTIZED",
+    "Gguf",
     "Matrix",
     "Method",
     "Region",
@@ -31,6 +33,7 @@ _METHODS: dict[str, Callable[[Settings], Method]] = {
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
+    "gguf": Gguf,
     "modelopt": ModelOpt,
     "modelopt_fp4": ModelOpt,
 }

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from infini.ops.runner.checkpoint import Settings
+from infini.ops.runner.errors import RunnerError
 from infini.ops.runner.quantization.floats import FP8_BLOCK, Fp4Codes, Fp8Codes, block_span
 from infini.ops.runner.quantization.integers import BLOCK, PlainIntegers
 from infini.ops.runner.quantization.patterns import Patterns
@@ -39,6 +40,7 @@ class CompressedTensors:
         # Sparse weights that are stored dense are just weights with many zeros.
         settings.section("sparsity_config").require(format="dense")
         settings.require(transform_config={}, moe_sparsity_config={})
+        self._origin = settings.origin
         groups = settings.section("config_groups")
         self._schemes: dict[str, Scheme | None] = {}
         for name in groups.values:
@@ -55,6 +57,8 @@ class CompressedTensors:
         target = self._targets.best(module, role)
         if target is None or self._ignored.best(module, role) is not None:
             return None
+        if role == "embedding" and self._schemes[target] is not None:
+            raise RunnerError(f"{self._origin} quantizes {module}, which must hold floats")
         return self._schemes[target]
 
 

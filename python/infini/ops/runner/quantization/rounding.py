@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from infini import ops
 from infini.ops import _rounding
-from infini.ops.runner.checkpoint import Expectations, Expected, Tensors
+from infini.ops.runner.checkpoint import GGUF_BLOCKS, Expectations, Expected, Tensors
 from infini.ops.runner.devices import Array, Arrays
 from infini.ops.runner.errors import RunnerError
 from infini.ops.runner.quantization.scheme import Matrix, Region, Role, Scheme, new_packed
@@ -60,4 +60,5 @@ class Rounding(_Unquantized):
             return [Matrix(floats, None)]
         packed = new_packed(arrays, format, *floats.shape)
         ops.quantize_weight(floats, format, packed)
-        return [Matrix(packed, format)]
+        quantize_input = format.upper() in GGUF_BLOCKS and dtype != "float32"
+        return [Matrix(packed, format, quantize_input)]

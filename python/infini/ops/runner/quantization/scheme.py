@@ -30,6 +30,7 @@ class Matrix(NamedTuple):
 
     array: Array
     format: str | None  # `None` for floats.
+    quantize_input: bool = False  # As llama.cpp does for its formats, but not in fp32.
 
 
 class Scheme(Protocol):
