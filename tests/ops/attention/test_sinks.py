@@ -23,8 +23,10 @@ def kernel_for(target, problem):
         return "AttendOnTiles"
     if target.platform == "cpu":
         return "AttendInFloats"
-    if target.level not in ("sm80", "sm90") or problem.dtype == FP32:
+    if target.level not in ("sm80", "sm90"):
         return "GeneralAttention"
+    if problem.dtype == FP32:
+        return "GeneralAttention" if problem.fp8 or problem.dim % 4 else "Float32Attention"
     if rows <= 16:
         return "DecodeAttention"
     on_hopper = target.level == "sm90" and not problem.fp8

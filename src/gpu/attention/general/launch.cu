@@ -11,13 +11,13 @@
 
 #include "core/float_formats.h"
 #include "core/strided.h"
+#include "gpu/attention/general/plan.cuh"
 #include "gpu/attention/general/row_tile.cuh"
 #include "gpu/attention/general/schedule.cuh"
 #include "gpu/attention/hidden_nans.h"
 #include "gpu/attention/split.cuh"
 #include "gpu/base/index_guard.h"
 #include "gpu/base/launch.h"
-#include "gpu/base/scratch.h"
 #include "primitives/attention/attention.h"
 
 namespace infini::ops::gpu {
@@ -25,7 +25,6 @@ namespace general {
 namespace {
 
 using attention::Min;
-using attention::Sequence;
 
 // Whether this block's share of `out` holds a NaN. The whole block calls.
 __device__ bool HasNan(const Attention::Args& args, const Item& item, int tile_rows) {
@@ -64,13 +63,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (plan.alarm != nullptr && plan.alarm->is_raised == 0) return;
   for (int64_t number = blockIdx.x; number < plan.num_items; number += gridDim.x) {
     const Item item = FindItem(args, plan, number, kRows, guard);
-    const Sequence& sequence = item.sequence;
-    const bool is_first =
-        item.first_row == 0 && item.kv_head == 0 && item.first_dim == 0 && item.split == 0;
-    if (plan.num_splits > 1 && is_first && threadIdx.x == 0) {
-      const int first_part = static_cast<int>(sequence.index) * plan.num_splits;
-      splits.sequence(sequence.index) = {sequence, first_part, plan.num_splits};
-    }
+    ListSplitSequence(plan, item, splits);
     if (!RowOf(args, item, 0).exists) continue;
     if (plan.redoes_nans && !HasNan(args, item, kRows)) continue;
     RowTile<kThreadRows> tile(args, item, shared);
@@ -88,40 +81,15 @@ auto KernelFor(const Attention::Args& args) {
   return HasFewRows(args) ? AttentionKernel<1> : AttentionKernel<4>;
 }
 
-SplitResults SplitResultsFor(const Attention::Args& args, int num_splits) {
-  if (num_splits == 1) return {};
-  const auto batch = static_cast<int>(args.batch);
-  return {args, args.value_dim, batch, batch * num_splits};
-}
-
-// Splits the keys if that helps to make `room` items.
-Plan MakePlan(const Context& context, const Attention::Args& args, int64_t room) {
-  const int tile_rows = HasFewRows(args) ? RowTile<1>::kRows : RowTile<4>::kRows;
-  const int64_t group = args.group_size();
-  Plan plan{};
-  plan.num_row_tiles = args.batch * CeilDiv<int64_t>(args.max_queries * group, tile_rows);
-  plan.num_slices = CeilDiv(args.value_dim, kSliceDims);
-  const int64_t columns = int64_t{args.num_kv_heads} * plan.num_slices;
-  const auto useful_splits = static_cast<int>(std::clamp<int64_t>(
-      room / (plan.num_row_tiles * columns), 1, std::max(args.max_keys / (2 * kTileKeys), 1)));
-  plan.num_splits = MostThatFitScratch(
-      context, useful_splits, [&](int count) { return SplitResultsFor(args, count).size_bytes(); });
-  if (args.query_offsets && plan.num_splits == 1) {
-    plan.num_row_tiles = args.query_tokens * group / tile_rows + args.batch;
-  }
-  plan.num_items = plan.num_row_tiles * columns * plan.num_splits;
-  return plan;
+int TileRowsFor(const Attention::Args& args) {
+  return HasFewRows(args) ? RowTile<1>::kRows : RowTile<4>::kRows;
 }
 
 bool GeneralAttention(const Context& context, const Attention::Args& args) {
-  constexpr int64_t kBlocksToFillAnSm = 4;
-  const Plan plan = MakePlan(context, args, kBlocksToFillAnSm * FactsOf(context).multiprocessors);
-  SplitResults splits = SplitResultsFor(args, plan.num_splits);
-  const Scratch scratch(context, splits.size_bytes());
-  splits.PlaceAt(scratch.data());
-  Launch(context, KernelFor(args), {GridFor(plan.num_items), kThreads}, args, plan, splits,
-         IndexGuard(context));
-  if (plan.num_splits > 1) MergeSplits(context, args, splits);
+  RunInSplits(context, args, TileRowsFor(args), [&](const Plan& plan, const SplitResults& splits) {
+    Launch(context, KernelFor(args), {GridFor(plan.num_items), kThreads}, args, plan, splits,
+           IndexGuard(context));
+  });
   return true;
 }
 
@@ -134,7 +102,7 @@ INFINI_OPS_GPU_KERNEL(Attention, GeneralAttention, Level::kPortable,
 }  // namespace general
 
 void RedoTilesWithNans(const Context& context, const Attention::Args& args, NanAlarm* alarm) {
-  general::Plan plan = general::MakePlan(context, args, /*room=*/0);
+  general::Plan plan = general::MakePlan(context, args, general::TileRowsFor(args), /*room=*/0);
   plan.redoes_nans = true;
   plan.alarm = alarm;
   // No more blocks than start at once, since they nearly always have nothing to do.

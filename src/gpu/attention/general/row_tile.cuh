@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/float_formats.h"
+#include "gpu/attention/general/row.cuh"
 #include "gpu/attention/general/schedule.cuh"
 #include "gpu/attention/general/shared_tiles.cuh"
 #include "gpu/attention/softmax_state.cuh"
@@ -48,7 +49,6 @@ class RowTile {
   }
 
   __device__ void Finish(const Plan& plan, const SplitResults& splits) {
-    const attention::Sequence& sequence = item_.sequence;
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
       softmax_[r].sum = WarpReduce<kSide>(softmax_[r].sum, Sum());
@@ -56,17 +56,7 @@ class RowTile {
 #pragma unroll
       for (int c = 0; c < kThreadQuads; ++c) {
         const int dim = item_.first_dim + (x_ + kSide * c) * Quad::kSize;
-        if (!rows_[r].exists || dim >= args_.value_dim) continue;
-        const PartialAttention result{softmax_[r], outputs_[r][c]};
-        if (plan.num_splits == 1) {
-          result.Store(args_, sequence.index, sequence.first_query + rows_[r].query, rows_[r].head,
-                       item_.kv_head, dim);
-        } else {
-          const int part = static_cast<int>(sequence.index) * plan.num_splits + item_.split;
-          const int row = splits.RowOf(part, rows_[r].query, rows_[r].head);
-          splits.quads(row)[dim / Quad::kSize] = result.quad;
-          if (dim == 0) splits.softmax(row) = result.softmax;
-        }
+        StoreResult(args_, plan, splits, item_, rows_[r], dim, {softmax_[r], outputs_[r][c]});
       }
     }
     __syncthreads();
@@ -111,38 +101,10 @@ class RowTile {
     }
   }
 
-  // Turns one row's products into scores, which are -inf for hidden keys.
-  __device__ void Score(float (&scores)[kThreadKeys], const Row& row, int first_key) const {
-    const attention::Sequence& sequence = item_.sequence;
-    const auto key_of = [&](int c) { return first_key + x_ + kSide * c; };
-    attention::ApplyScore<AttentionMath>(
-        scores, args_, attention::ScaleOf(args_, item_.kv_head),
-        [&](int /*c*/) { return args_.alibi_slopes.At(sequence.index, row.head, 0.0F); },
-        [&](int c) { return static_cast<float>(row.query + sequence.diagonal - key_of(c)); });
-#pragma unroll
-    for (int c = 0; c < kThreadKeys; ++c) {
-      if (!row.exists || !args_.VisibleKeys(sequence, row.query).Contains(key_of(c))) {
-        scores[c] = -INFINITY;
-      } else if (args_.mask.data != nullptr) {
-        scores[c] = Masked(scores[c], row, key_of(c));
-      }
-    }
-  }
-
-  __device__ float Masked(float score, const Row& row, int key) const {
-    const attention::Operand& mask = args_.mask;
-    const int64_t offset =
-        mask.Offset(item_.sequence.index, row.query, row.head) + key * mask.dim_stride;
-    if (args_.mask_dtype == DataType::kBool) {
-      return attention::Masked(score, static_cast<const uint8_t*>(mask.data)[offset]);
-    }
-    return attention::Masked(score, LoadFloat(mask.data, args_.mask_dtype, offset));
-  }
-
   __device__ void UpdateSoftmax(float (&scores)[kThreadRows][kThreadKeys], int first_key) {
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      Score(scores[r], rows_[r], first_key);
+      Score(scores[r], args_, item_, rows_[r], [&](int c) { return first_key + x_ + kSide * c; });
       float max = softmax_[r].max;
 #pragma unroll
       for (const float score : scores[r]) max = fmaxf(max, score);

@@ -1,26 +1,16 @@
 #pragma once
 
-// Which rows, keys and value dimensions each block of the general kernel takes.
+// Which rows, keys and value dimensions each block takes, in the general and the fp32 kernel.
 
 #include <cstdint>
 
 #include "core/strided.h"
-#include "gpu/attention/general/shared_tiles.cuh"
-#include "gpu/attention/hidden_nans.h"
+#include "gpu/attention/general/plan.cuh"
+#include "gpu/attention/split.cuh"
 #include "gpu/base/index_guard.h"
 #include "primitives/attention/attention.h"
 
 namespace infini::ops::gpu::general {
-
-// How the work is cut up. `num_items` is the product of the other counts and the KV heads.
-struct Plan {
-  int64_t num_items;
-  int64_t num_row_tiles;  // Of all sequences.
-  int num_slices;
-  int num_splits;
-  bool redoes_nans;  // Only the tiles of `out` that hold a NaN.
-  NanAlarm* alarm;
-};
 
 // One block's share.
 struct Item {
@@ -84,18 +74,14 @@ __device__ inline attention::KeyRange KeysOf(const Attention::Args& args, const 
   return {begin, attention::Max(begin, attention::Min(begin + share, keys.end))};
 }
 
-struct Row {
-  bool exists;
-  int query;
-  int head;
-};
-
-__device__ inline Row RowOf(const Attention::Args& args, const Item& item, int row_in_tile) {
-  const int64_t row = item.first_row + row_in_tile;
-  const int64_t query = row / args.group_size();
-  const int head = static_cast<int>(row - query * args.group_size());
-  return {query < item.sequence.num_queries, static_cast<int>(query),
-          item.kv_head * args.group_size() + head};
+// Tells the merge of the item's sequence, if it is split. Thread 0 must call.
+__device__ inline void ListSplitSequence(const Plan& plan, const Item& item,
+                                         const SplitResults& splits) {
+  const bool is_first =
+      item.first_row == 0 && item.kv_head == 0 && item.first_dim == 0 && item.split == 0;
+  if (plan.num_splits == 1 || !is_first || threadIdx.x != 0) return;
+  const int first_part = static_cast<int>(item.sequence.index) * plan.num_splits;
+  splits.sequence(item.sequence.index) = {item.sequence, first_part, plan.num_splits};
 }
 
 }  // namespace infini::ops::gpu::general

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/float_formats.h"
+#include "gpu/attention/general/plan.cuh"
 #include "gpu/attention/split.cuh"
 #include "primitives/attention/attention.h"
 
@@ -12,10 +13,8 @@ namespace infini::ops::gpu::general {
 
 inline constexpr int kSide = 16;
 inline constexpr int kThreads = kSide * kSide;
-inline constexpr int kThreadKeys = 4;
-inline constexpr int kTileKeys = kSide * kThreadKeys;
-inline constexpr int kThreadQuads = 2;
-inline constexpr int kSliceDims = kSide * kThreadQuads * Quad::kSize;
+inline constexpr int kThreadKeys = kTileKeys / kSide;
+inline constexpr int kThreadQuads = kSliceDims / Quad::kSize / kSide;
 inline constexpr int kStepDims = 32;  // Of Q and K, staged at a time.
 inline constexpr int kStepKeys = 32;  // Of V, staged at a time.
 inline constexpr int64_t kNoRow = INT64_MIN;
