@@ -41,6 +41,11 @@ FOR_DECODE_KERNEL = [
     batch(1, 2000, 0, 700, 16, 33, 900, 1, 2, 500, heads=(16, 16), dim=8),
     batch(1, 5, 2500, *range(40), heads=(4, 4), dim=16, page=16),
     batch(1, *range(150), heads=(2, 2), dim=16, page=4),
+    # Whole sequences for each worker, and with a long one among them a search of three rounds.
+    *(
+        batch(1, first, *(7 * i % 50 for i in range(1100)), heads=(1, 1), dim=8, page=16)
+        for first in (100, 600)
+    ),
     batch(1, 700, 30, 500, heads=(70, 70), dim=8, page=16),
     batch(1, 700, 30, heads=(300, 300), dim=8, page=16),
     *(problem.but(**options) for problem in (DECODE, DRAFT) for options in OPTIONS),

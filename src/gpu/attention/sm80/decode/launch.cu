@@ -2,8 +2,8 @@
 //
 // A warp is one worker (see schedule.cuh) for one column: 16 rows of one KV head. The warps
 // of a block have neighbouring heads and keep in step, so that they read adjacent memory. Each has
-// a `cp.async` ring and a softmax of its own. It writes the output of a sequence that it has to
-// itself, and otherwise leaves its part for `MergeSplits`.
+// a list of pieces, a `cp.async` ring and a softmax. It writes the output of a sequence that it has
+// to itself, and otherwise leaves its part for `MergeSplits`.
 
 #include "gpu/attention/sm80/decode/accepts.h"
 
@@ -46,72 +46,125 @@ struct Shape {
   static constexpr int kBytes = kElementBytes;
   static constexpr int kStageBytes = Loader::Layout::kStageBytes;
   static constexpr int kStages = Max(kRingBytes / kStageBytes, 2);
-  using Ring = char[kStages][kStageBytes];
+
+  // A warp's share of shared memory.
+  struct alignas(128) Shared {
+    char ring[kStages][kStageBytes];
+    PieceList pieces;
+  };
 };
 
+// The stages of a warp, with copies under way into all but one of them.
 template <typename S>
-__device__ void Walk(const Plan& plan, KeyRange keys, typename S::Loader& loader,
-                     typename S::Rows& rows, typename S::Ring& ring, const IndexGuard& guard) {
-  constexpr int kLead = (S::kStages - 1) * kTileKeys;
-  int stage = 0;
-#pragma unroll 1
-  for (int key = keys.begin - kLead; key < keys.end; key += kTileKeys) {
-    __syncthreads();  // Only for speed.
-    if (key + kLead < keys.end) loader.CopyNext(SharedAddress(ring[stage]), guard);
-    CpAsyncCommit();
-    stage = stage + 1 < S::kStages ? stage + 1 : 0;
-    if (key < keys.begin) continue;
-    CpAsyncWait<S::kStages - 1>();
-    __syncwarp();  // Every lane's copies have landed.
-    rows.Attend(ring[stage], key, plan.has_extras);
-    __syncwarp();  // Every lane has read the stage that is filled next.
+class Ring {
+ public:
+  __device__ Ring(typename S::Loader& loader, typename S::Shared& shared)
+      : loader_(loader), shared_(shared) {}
+
+  __device__ void Begin(int num_pieces) {
+    loader_.Begin(shared_.pieces, num_pieces);
+    unfilled_ = S::kStages - 1;
   }
-  rows.Finish(loader.MetBadPage());
-}
+
+  // Gives `rows` the tiles of the next piece. One loop also fills the ring: a second copy of the
+  // loader's code would cost a short call half a microsecond in the instruction cache.
+  __device__ void Walk(const Plan& plan, KeyRange keys, typename S::Rows& rows,
+                       const IndexGuard& guard) {
+#pragma unroll 1
+    for (int key = keys.begin - unfilled_ * kTileKeys; key < keys.end; key += kTileKeys) {
+      __syncthreads();  // Only for speed.
+      loader_.CopyNext(SharedAddress(shared_.ring[stage_]), guard);
+      CpAsyncCommit();
+      stage_ = stage_ + 1 < S::kStages ? stage_ + 1 : 0;
+      if (key < keys.begin) continue;
+      CpAsyncWait<S::kStages - 1>();
+      __syncwarp();  // Every lane's copies have landed.
+      rows.Attend(shared_.ring[stage_], key, plan.has_extras);
+      __syncwarp();  // Every lane has read the stage that is filled next.
+    }
+    unfilled_ = 0;
+  }
+
+ private:
+  typename S::Loader& loader_;
+  typename S::Shared& shared_;
+  int stage_ = 0;
+  int unfilled_ = 0;
+};
 
 template <typename S>
 __global__ void __launch_bounds__(kMaxBlockWarps* kWarpSize)
     DecodeKernel(const __grid_constant__ Attention::Args args, const __grid_constant__ Plan plan,
                  SplitResults splits, IndexGuard guard) {
   extern __shared__ __align__(128) char decode_shared[];
-  auto& ring = reinterpret_cast<typename S::Ring*>(decode_shared)[threadIdx.y];
+  auto& shared = reinterpret_cast<typename S::Shared*>(decode_shared)[threadIdx.y];
   const auto column_number = static_cast<int>(blockIdx.x * blockDim.y + threadIdx.y);
   const auto worker = static_cast<int>(blockIdx.y);
   const Column column(args, column_number);
   typename S::Loader loader(args, plan, column.kv_head);
+  Ring<S> ring(loader, shared);
   if (column_number == 0) PrefetchIndices(args, worker * kWarpSize + static_cast<int>(threadIdx.x));
-  if (plan.guesses_keys) PrefetchFirstKeys<S::kBytes>(args, plan, worker, column.kv_head);
+  Run run(args, plan, worker);
+  GuessedSequences guesses;
+  int num_pieces = 0;
+  if (plan.guesses_keys) {
+    run.Start<GuessedSequences>();
+    num_pieces = run.List(guesses, column.first_query, shared.pieces);
+    if (num_pieces > 0) PrefetchFirstKeys<S::kBytes>(args, plan, shared.pieces[0], column.kv_head);
+  }
   WaitForPreviousKernel();
+  bool is_listed = plan.guesses_keys && plan.has_only_lengths && !run.searches();
+  if (is_listed) {
+    // The first page ids load together with the lengths.
+    ring.Begin(num_pieces);
+    is_listed = __all_sync(kAllLanes, guesses.Holds(args));
+  }
+  if (!is_listed) run.Start<StoredSequences>();
 
   // Of the sequences that start in a worker only the last can be split, so either number names it.
+  const bool has_splits = splits.max_parts() > 0;
   const bool lists_by_worker = args.batch > gridDim.y;
   const bool lists_sequences = column_number == 0 && threadIdx.x == 0;
-  if (lists_sequences && lists_by_worker && gridDim.y > 1) splits.sequence(worker).num_parts = 0;
-  Piece piece;
-  for (Pieces<CheckedSequences> pieces(args, plan, worker); pieces.Next(piece);) {
-    const Sequence& sequence = piece.sequence;
-    const auto number = [&] {
-      return lists_by_worker ? pieces.first_worker() : static_cast<int>(sequence.index);
-    };
-    if (column.first_query < sequence.num_queries) {
-      loader.Begin(piece);
-      // Any earlier, the next kernel's blocks would crowd onto the first multiprocessors to come
-      // free, and its prefetches would delay the first loads of this one.
-      AllowNextKernel();
-      typename S::Rows rows(args, sequence, column);
-      Walk<S>(plan, piece.keys, loader, rows, ring, guard);
-      if (piece.is_first && piece.is_last) {
-        rows.WriteOutput();
-      } else {
-        // Adding its number keeps a sequence's parts apart from those of the one before it.
-        rows.WritePart(splits, worker + number());
-      }
+  if (lists_sequences && lists_by_worker && has_splits) splits.sequence(worker).num_parts = 0;
+#pragma unroll 1
+  for (; is_listed || run.has_pieces(); is_listed = false) {
+    if (!is_listed) {
+      __syncwarp();  // Every lane has read the list before.
+      num_pieces = run.List(StoredSequences(), column.first_query, shared.pieces);
+      ring.Begin(num_pieces);
     }
-    if (!lists_sequences || !piece.is_first) continue;
-    guard.Report(sequence.bad);
-    if (gridDim.y == 1) continue;
-    splits.sequence(number()) = {sequence, worker + number(), pieces.last_worker() - worker + 1};
+    // Any earlier, the next kernel's blocks would crowd onto the first multiprocessors to come
+    // free, and its prefetches would delay the first loads of this one.
+    AllowNextKernel();
+#pragma unroll 1
+    for (int i = 0; i < num_pieces; ++i) {
+      const Piece& piece = shared.pieces[i];
+      const Sequence& sequence = piece.sequence;
+      const auto number = [&] {
+        return lists_by_worker ? run.FirstWorker(piece) : static_cast<int>(sequence.index);
+      };
+      if (column.first_query < sequence.num_queries) {
+        typename S::Rows rows(args, sequence, column);
+        ring.Walk(plan, piece.keys, rows, guard);
+        rows.Finish(loader.MetBadPage(i));
+        if (run.Starts(piece) && run.Ends(piece)) {
+          rows.WriteOutput();
+        } else {
+          // Adding its number keeps a sequence's parts apart from those of the one before it.
+          rows.WritePart(splits, worker + number());
+        }
+      }
+      if (!lists_sequences || !run.Starts(piece)) continue;
+      guard.Report(sequence.bad);
+      if (!has_splits) continue;
+      splits.sequence(number()) = {sequence, worker + number(), run.LastWorker(piece) - worker + 1};
+    }
   }
+}
+
+int MostVisibleKeys(const Attention::Args& args) {
+  const auto longest = static_cast<int>(Min<int64_t>(args.capacity(), attention::kMaxLength));
+  return Min(longest, (args.top_left ? args.window_right : args.window_left) + args.max_queries);
 }
 
 int MostTiles(const Attention::Args& args) {
@@ -128,13 +181,13 @@ struct Warps {
 // a large merge before them cannot push them all onto half of the device (1.5x), and prefetch twice
 // as much (3%). Warps that keep in step gain up to 4% on a long call, and lose 3% on a short one.
 Warps ChooseWarps(const DeviceFacts& device, const Attention::Args& args, int num_columns,
-                  size_t ring_bytes) {
+                  size_t ring_bytes, size_t warp_bytes) {
   constexpr int kFewQueries = 16, kFewTiles = 64;  // The tiles of one multiprocessor.
   constexpr size_t kReservedBytes = 1024;          // By the system, for each block.
   const bool is_long =
       args.kv_dtype != args.dtype || args.batch * args.max_queries > kFewQueries ||
       args.batch * MostTiles(args) * num_columns > int64_t{kFewTiles} * device.multiprocessors;
-  const auto fitting = device.shared_bytes_per_block / (ring_bytes + kReservedBytes);
+  const auto fitting = device.shared_bytes_per_block / (warp_bytes + kReservedBytes);
   const int count =
       Min(is_long && ring_bytes <= kRingBytes ? kMaxBlockWarps : 4, static_cast<int>(fitting));
   // Above four, only a block that fills a multiprocessor shares the warps out evenly.
@@ -153,31 +206,63 @@ int CountWorkers(const Attention::Args& args, int room) {
   return static_cast<int>(8 * rounded >= 7 * limit ? rounded : limit);
 }
 
+// For each worker, or 0 to share out the tiles. Whole sequences save about 3 µs on an H100, where
+// half of the workers keep the memory busy. But a warp alone takes 20 µs for 512 keys, so they must
+// be short, and very short if fewer workers get one.
+int CountWholeSequences(const Attention::Args& args, int room) {
+  constexpr int kShortTiles = 40, kVeryShortTiles = 12;
+  const int tiles = MostTiles(args);
+  const int least_batch = room * (tiles <= kVeryShortTiles ? 3 : 7) / 16;
+  if (tiles > kShortTiles || args.batch < Max(least_batch, 2)) return 0;
+  return static_cast<int>(CeilDiv<int64_t>(args.batch, room));
+}
+
+Plan MakePlan(const DeviceFacts& device, const Attention::Args& args, int num_workers,
+              int whole_sequences) {
+  // On an H100 a longer search outlasts the kernel before, and costs more than its prefetch saves.
+  constexpr int kMostSearched = 64;
+  const bool has_plain_keys = !args.key_offsets && !args.kv_entry_ids && !args.left_pads;
+  Plan plan{Divisor(num_workers), Divisor(args.kv_tokens)};
+  plan.most_visible_keys = MostVisibleKeys(args);
+  plan.whole_sequences = whole_sequences;
+  plan.has_only_lengths = has_plain_keys && !args.query_offsets;
+  plan.has_extras = !attention::OnlyScales(args);
+  plan.guesses_keys = has_plain_keys && device.overlaps_launches &&
+                      (whole_sequences > 0 || args.batch <= kMostSearched);
+  return plan;
+}
+
 template <typename S>
 bool Decode(const Context& context, const Attention::Args& args) {
   const DeviceFacts& device = FactsOf(context);
   const int num_columns =
       args.num_kv_heads * CeilDiv(args.max_queries * args.group_size(), kTileRows);
-  const Warps warps = ChooseWarps(device, args, num_columns, sizeof(typename S::Ring));
-  const int num_workers =
-      CountWorkers(args, warps.per_multiprocessor * device.multiprocessors / num_columns);
-  const bool has_only_lengths =
-      !args.query_offsets && !args.key_offsets && !args.kv_entry_ids && !args.left_pads;
-  const Plan plan{Divisor(num_workers), Divisor(args.kv_tokens), has_only_lengths,
-                  !attention::OnlyScales(args), has_only_lengths && device.overlaps_launches};
-
-  SplitResults splits;
-  if (num_workers > 1) {
+  Warps warps = ChooseWarps(device, args, num_columns, S::kStages * S::kStageBytes,
+                            sizeof(typename S::Shared));
+  const int room = Max(warps.per_multiprocessor * device.multiprocessors / num_columns, 1);
+  const int whole_sequences = CountWholeSequences(args, room);
+  // Then some multiprocessors may stay short of warps, and small blocks spread them evenly.
+  if (whole_sequences > 0) warps.per_block = 1;
+  const auto splits_for = [&](int num_workers) {
+    if (num_workers == 1 || whole_sequences > 0) return SplitResults();
     const auto num_sequences = static_cast<int>(Min<int64_t>(args.batch, num_workers));
-    splits = SplitResults(args, S::kDim, num_sequences, num_workers + num_sequences - 1);
-  }
+    return SplitResults(args, S::kDim, num_sequences, num_workers + num_sequences - 1);
+  };
+  const int num_workers =
+      whole_sequences > 0 ? static_cast<int>(CeilDiv<int64_t>(args.batch, whole_sequences))
+                          : MostThatFitScratch(context, CountWorkers(args, room), [&](int count) {
+                              return splits_for(count).size_bytes();
+                            });
+  const Plan plan = MakePlan(device, args, num_workers, whole_sequences);
+
+  SplitResults splits = splits_for(num_workers);
   const Scratch scratch(context, splits.size_bytes());
   splits.PlaceAt(scratch.data());
   Launch(context, DecodeKernel<S>,
          {dim3(num_columns / warps.per_block, num_workers), dim3(kWarpSize, warps.per_block),
-          warps.per_block * sizeof(typename S::Ring)},
+          warps.per_block * sizeof(typename S::Shared)},
          args, plan, splits, IndexGuard(context));
-  if (num_workers > 1) MergeSplits(context, args, splits);
+  if (splits.max_parts() > 0) MergeSplits(context, args, splits);
   if (CanLeakHiddenNans(args)) RedoTilesWithNans(context, args, nullptr);
   return true;
 }
@@ -200,7 +285,8 @@ bool DecodeAttention(const Context& context, const Attention::Args& args) {
 
 INFINI_OPS_GPU_KERNEL(Attention, DecodeAttention, Level::kSm80,
                       Features(kHalfFloats, kFloat8s, attention::kAddressing, attention::kScoring,
-                               Attention::Feature::kMask, attention::kFinishing),
+                               Attention::Feature::kMask, Attention::Feature::kFloat8Queries,
+                               attention::kFinishing),
                       /*priority=*/1);
 
 // Whether `TileLoader` can count the chunks of a cache in 32 bits, which is up to 32 GiB.
@@ -223,7 +309,7 @@ bool DecodeAccepts(const Attention::Args& args) {
   // Tiles are numbered in an `int`, whatever the lengths turn out to be.
   const bool has_few_tiles = args.batch <= (1 << 30) / TilesFor(static_cast<int>(args.capacity()));
   return has_few_rows && has_few_tiles &&
-         HasRowsOf(kChunkBytes, args.q, args.dtype, args.head_dim) &&
+         HasRowsOf(kChunkBytes, args.q, args.q_dtype, args.head_dim) &&
          HasRowsOf(sizeof(uint32_t), args.out, args.dtype, args.value_dim) &&
          IsLoadable(args, args.k, args.head_dim) && IsLoadable(args, args.v, args.value_dim);
 }

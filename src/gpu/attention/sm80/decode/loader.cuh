@@ -57,29 +57,49 @@ class TileLoader {
     head_offset_ = static_cast<uint32_t>(kv_head * source.head_stride / Layout::kChunkDims);
   }
 
-  __device__ void Begin(const Piece& piece) {
-    const auto first_key = static_cast<uint32_t>(piece.sequence.first_key);
-    sequence_ = static_cast<int>(piece.sequence.index);
-    position_ = first_key + piece.keys.begin + lane_ % kTileKeys;
-    end_ = first_key + piece.keys.end;
-    entry_ = piece.sequence.kv_entry;
-    has_bad_page_ = false;
+  // The loader goes from one piece to the next by itself, so that the ring never runs empty.
+  __device__ void Begin(const PieceList& pieces, int count) {
+    pieces_ = pieces;
+    count_ = count;
+    piece_ = -1;
+    bad_pieces_ = 0;
+    NextPiece();
     FetchPage();
   }
 
+  // Does nothing after the last tile.
   __device__ void CopyNext(uint32_t stage, const IndexGuard& guard) {
+    if (piece_ == count_) return;
     const int32_t row = OwnRow(guard);
-    // Loads return in order: asked for after the tile, the next page id would wait for all of it.
     position_ += kTileKeys;
+    if (position_ - lane_ % kTileKeys >= end_) NextPiece();
+    // Loads return in order: asked for after the tile, the next page id would wait for all of it.
     FetchPage();
     Copy(stage, row);
   }
 
-  // Whether a page id since `Begin` was out of range. The whole warp calls.
-  __device__ bool MetBadPage() const { return __any_sync(kAllLanes, has_bad_page_); }
+  // Whether a page id of that piece was out of range. The whole warp calls.
+  __device__ bool MetBadPage(int piece) const {
+    return __any_sync(kAllLanes, (bad_pieces_ >> piece & 1) != 0);
+  }
 
  private:
   static constexpr int32_t kNoRow = INT32_MIN;
+
+  __device__ void NextPiece() {
+    position_ = end_ = 0;
+#pragma unroll 1
+    while (++piece_ < count_) {
+      const Piece& piece = pieces_[piece_];
+      if (piece.keys.end <= piece.keys.begin) continue;
+      const auto first_key = static_cast<uint32_t>(piece.sequence.first_key);
+      sequence_ = static_cast<int>(piece.sequence.index);
+      position_ = first_key + piece.keys.begin + lane_ % kTileKeys;
+      end_ = first_key + piece.keys.end;
+      entry_ = piece.sequence.kv_entry;
+      return;
+    }
+  }
 
   __device__ void FetchPage() {
     token_ = position_;
@@ -94,7 +114,7 @@ class TileLoader {
     if (position_ >= end_) return kNoRow;
     if (args_.block_table && args_.CheckPage(entry)) {
       guard.Report(args_.CheckPage(entry));
-      has_bad_page_ = true;
+      bad_pieces_ |= 1U << piece_;
       return kNoRow;
     }
     return static_cast<int32_t>(static_cast<uint32_t>(entry) * entry_stride_ +
@@ -132,13 +152,17 @@ class TileLoader {
   uint32_t token_stride_;
   uint32_t head_offset_;
 
+  const Piece* pieces_ = nullptr;
+  int count_ = 0;
+  int piece_ = 0;
+  uint32_t bad_pieces_ = 0;  // A bit for each.
+
   int sequence_ = 0;
   uint32_t end_ = 0;
   // This lane's key in the next tile.
   uint32_t position_ = 0;
   uint64_t entry_ = 0;  // With pages, as `Indices::Fetch` gave it.
   uint32_t token_ = 0;
-  bool has_bad_page_ = false;
 };
 
 }  // namespace infini::ops::gpu::decode

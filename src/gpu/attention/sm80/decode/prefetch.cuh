@@ -3,8 +3,8 @@
 // What a warp of the decode kernel brings into the L2 while the previous kernel still runs.
 //
 // Finding its first keys takes the lengths and a page id, which that kernel may be writing. So they
-// are only guesses: a wrong one wastes a prefetch, and all is read again after the wait. No
-// other kernel reads before its wait; here it saves about 4% on an H100.
+// are only guesses: a wrong one wastes a prefetch, and all is read again after the wait. On an
+// H100 the prefetch saves about 4% of a call, and a list of pieces that holds about 0.5 µs.
 
 #include <cstdint>
 
@@ -39,21 +39,38 @@ __device__ __forceinline__ int64_t Guess(const attention::Indices& indices, int6
              : static_cast<const volatile int32_t*>(indices.data)[offset];
 }
 
-// For `Pieces`, in a call that `has_only_lengths`.
-struct GuessedSequences {
-  __device__ static attention::Sequence At(const Attention::Args& args, const Plan&, int index) {
-    const int64_t cached = args.key_lengths ? Guess(args.key_lengths, index) : 0;
+// For `Run`, in a call that `guesses_keys`.
+class GuessedSequences {
+ public:
+  // Negative for a length that is out of range.
+  __device__ static int CountKeys(const Attention::Args& args, int index) {
+    if (!args.key_lengths) return args.max_keys;
+    const int64_t cached = Guess(args.key_lengths, index);
     const int64_t longest = attention::Min<int64_t>(args.capacity(), attention::kMaxLength);
+    const bool is_valid =
+        cached >= 0 && cached <= longest - args.appended_keys && cached <= args.max_cached_keys;
+    return is_valid ? static_cast<int>(cached) + args.appended_keys : -1;
+  }
+
+  __device__ attention::Sequence At(const Attention::Args& args, const Plan& /*plan*/, int index) {
+    index_ = index;
+    keys_ = CountKeys(args, index);
     attention::Sequence sequence;
     sequence.index = sequence.kv_entry = index;
     sequence.num_queries = args.max_queries;
-    if (cached >= 0 && cached <= longest - args.appended_keys) {
-      sequence.num_keys =
-          args.key_lengths ? static_cast<int>(cached) + args.appended_keys : args.max_keys;
-    }
+    sequence.num_keys = attention::Max(keys_, 0);
     sequence.diagonal = args.top_left ? 0 : sequence.num_keys - sequence.num_queries;
     return sequence;
   }
+
+  // After the wait: whether this lane's sequence is as guessed, in a call that `has_only_lengths`.
+  __device__ bool Holds(const Attention::Args& args) const {
+    return keys_ >= 0 && StoredSequences::CountKeys(args, index_) == static_cast<uint64_t>(keys_);
+  }
+
+ private:
+  int index_ = 0;
+  int keys_ = -1;
 };
 
 // Whole, aligned chunks of 16 bytes.
@@ -71,9 +88,7 @@ __device__ __forceinline__ void PrefetchRow(const void* row, [[maybe_unused]] in
 // One key and its value for each lane. On an H100 more only delay the loads that follow.
 template <int kElementBytes>
 __device__ __forceinline__ void PrefetchFirstKeys(const Attention::Args& args, const Plan& plan,
-                                                  int worker, int kv_head) {
-  Piece piece;
-  if (!Pieces<GuessedSequences>(args, plan, worker).Next(piece)) return;
+                                                  const Piece& piece, int kv_head) {
   int64_t entry = piece.sequence.kv_entry;
   int token = piece.keys.begin + static_cast<int>(threadIdx.x);
   if (token >= piece.keys.end) return;

@@ -173,18 +173,27 @@ class QueryRows {
   // K, and the same dimensions of Q, so that both come in loads of 16 bytes.
   __device__ void LoadQuery(int half) {
     const int64_t token = sequence_.first_query + Query(half);
-    const T* row = args_.q.Row<const T>(sequence_.index, token, column_.heads[half]);
+    const int64_t row = args_.q.Offset(sequence_.index, token, column_.heads[half]);
 #pragma unroll
     for (int step = 0; step < kDim / 16; step += 2) {
       const int chunk = step / kStepsPerChunk * 4 + t_;
       const int dim = chunk * Layout::kChunkDims + step % kStepsPerChunk * 4;
-      uint4 pairs = {};
-      if (dim < args_.head_dim) pairs = *reinterpret_cast<const uint4*>(row + dim);
+      const uint4 pairs = dim < args_.head_dim ? LoadQueryPairs(row + dim) : uint4{};
       q_[step][half] = pairs.x;
       q_[step][half + 2] = pairs.y;
       q_[step + 1][half] = pairs.z;
       q_[step + 1][half + 2] = pairs.w;
     }
+  }
+
+  __device__ uint4 LoadQueryPairs(int64_t offset) const {
+    if (kIsFp8 && args_.HasFloat8Queries()) {
+      const auto bytes =
+          *reinterpret_cast<const uint2*>(static_cast<const char*>(args_.q.data) + offset);
+      const auto widen = [&](uint32_t bits) { return WidenFloat8Pair<T>(bits, args_.q_dtype); };
+      return {widen(bytes.x), widen(bytes.x >> 16), widen(bytes.y), widen(bytes.y >> 16)};
+    }
+    return *reinterpret_cast<const uint4*>(static_cast<const T*>(args_.q.data) + offset);
   }
 
   template <DataType kFormat>

@@ -3,7 +3,9 @@
 // How the decode kernel deals keys to warps, on the device, from the lengths of the moment.
 //
 // The key tiles of all sequences are laid end to end, and every worker takes an equal run of them:
-// part of a long sequence, or many short ones.
+// part of a long sequence, or many short ones. If the host knows that there are many sequences and
+// all are short, every worker takes as many whole ones instead, which spares the search and the
+// merge.
 
 #include <cstdint>
 
@@ -27,6 +29,8 @@ INFINI_OPS_HOST_DEVICE int TilesFor(int num_keys) {
 struct Plan {
   Divisor num_workers;
   Divisor page_size;
+  int most_visible_keys;  // Of one sequence, whatever its length.
+  int whole_sequences;    // For each worker; 0 if they share out the tiles.
   bool has_only_lengths;  // No offsets, entry ids or left pads.
   bool has_extras;        // A soft cap, ALiBi or a mask.
   bool guesses_keys;      // See prefetch.cuh.
@@ -35,13 +39,16 @@ struct Plan {
 // A worker's part of one sequence.
 struct Piece {
   attention::Sequence sequence;
-  attention::KeyRange keys;  // Reversed if the piece lies past the last key.
-  bool is_first;
-  bool is_last;
+  attention::KeyRange keys = {};
+  int begin_tile = 0;  // Of the whole sequence, among those of all.
+  int end_tile = 0;
 };
 
-// For `Pieces`, once the previous kernel has ended.
-struct CheckedSequences {
+// The pieces that a warp finds at a time, one with each lane.
+using PieceList = Piece[kWarpSize];
+
+// Where `Run` gets the sequences from, once the previous kernel has ended.
+struct StoredSequences {
   __device__ static attention::Sequence At(const Attention::Args& args, const Plan& plan,
                                            int index) {
     if (!plan.has_only_lengths) return args.Resolve(index);
@@ -50,77 +57,134 @@ struct CheckedSequences {
     plain.query_offsets = plain.key_offsets = plain.kv_entry_ids = plain.left_pads = {};
     return plain.Resolve(index);
   }
+
+  // At least as many as the sequence has. Without checks, several loads can go together.
+  __device__ static uint64_t CountKeys(const Attention::Args& args, int index) {
+    uint64_t keys = args.max_keys;
+    if (args.key_lengths) {
+      keys = static_cast<uint64_t>(args.key_lengths.At(index)) + args.appended_keys;
+    } else if (args.key_offsets) {
+      keys = static_cast<uint64_t>(args.key_offsets.At(index + 1)) - args.key_offsets.At(index);
+    }
+    return args.left_pads ? keys - args.left_pads.At(index) : keys;
+  }
 };
 
-// The pieces of one worker. Every warp works them out for itself, with all its lanes.
-template <typename Sequences>
-class Pieces {
+// The tiles of one worker. Every warp works them out for itself, with all its lanes.
+class Run {
  public:
-  __device__ Pieces(const Attention::Args& args, const Plan& plan, int worker)
-      : args_(args), plan_(plan), worker_(worker), batch_(static_cast<int>(args.batch)) {
-    if (batch_ > 1) FindRun();
+  __device__ Run(const Attention::Args& args, const Plan& plan, int worker)
+      : args_(args), plan_(plan), worker_(worker), batch_(static_cast<int>(args.batch)) {}
+
+  // Goes to within one list of the first piece.
+  template <typename Sequences>
+  __device__ void Start() {
+    // A whole sequence counts as one tile. Without a search, `List` places the run.
+    size_ = attention::Max(plan_.whole_sequences, 1);
+    begin_ = index_ = tile_ = worker_ * plan_.whole_sequences;
+    if (searches()) Search<Sequences>();
   }
 
-  __device__ bool Next(Piece& piece) {
-#pragma unroll 1
-    while (index_ < batch_ && end_ < run_begin_ + run_size_) {
-      piece.sequence = Sequences::At(args_, plan_, index_++);
-      const attention::KeyRange visible = args_.VisibleKeys(piece.sequence);
-      begin_ = end_;
-      end_ += TilesFor(visible.end - visible.begin);
-      if (batch_ == 1) {
-        // A lone sequence needs no scan. Every worker gets a piece, as the merge assumes.
-        SetRun(end_);
-        end_ = run_size_ * static_cast<int>(plan_.num_workers.value());
-      }
-      if (end_ <= run_begin_) continue;
+  // Whether its tiles depend on more sequences than one list reads.
+  __device__ bool searches() const { return plan_.whole_sequences == 0 && batch_ > kWarpSize; }
 
-      const int first_tile = attention::Max(run_begin_ - begin_, 0);
-      const int end_tile = attention::Min(run_begin_ + run_size_, end_) - begin_;
-      piece.keys = {visible.begin + first_tile * kTileKeys,
-                    attention::Min(visible.begin + end_tile * kTileKeys, visible.end)};
-      piece.is_first = first_tile == 0;
-      piece.is_last = end_ <= run_begin_ + run_size_;
-      return true;
+  __device__ bool has_pieces() const { return index_ < batch_ && tile_ < begin_ + size_; }
+
+  // The sequence that this lane reads for the next list.
+  __device__ int own_index() const { return attention::Min(index_ + lane_, batch_ - 1); }
+
+  // Finds the next pieces, and gives their number. Those of too few queries get no keys.
+  template <typename Sequences>
+  __device__ int List(Sequences&& sequences, int first_query, PieceList& pieces) {
+    Piece piece{sequences.At(args_, plan_, own_index())};
+    const attention::KeyRange visible = args_.VisibleKeys(piece.sequence);
+    int tiles = TilesFor(visible.end - visible.begin);
+    if (plan_.whole_sequences > 0) {
+      tiles = 1;
+    } else if (searches()) {
+      tiles = TilesOf(sequences.CountKeys(args_, own_index()));
     }
-    return false;
+    unsigned listed = 1;
+    if (batch_ == 1) {
+      // A lone sequence needs no scan. Every worker gets a piece, as the merge assumes.
+      Place(tiles);
+      piece.end_tile = size_ * static_cast<int>(plan_.num_workers.value());
+    } else {
+      listed = Scan(index_ + lane_ < batch_ ? tiles : 0, piece);
+    }
+    if (first_query < piece.sequence.num_queries) piece.keys = KeysOf(visible, piece.begin_tile);
+    if ((listed >> lane_ & 1) != 0) pieces[lane_ + 1 - __ffs(static_cast<int>(listed))] = piece;
+    __syncwarp();
+    index_ += kWarpSize;
+    return __popc(listed);
   }
 
-  // The workers that have the first and the last piece of the current sequence.
-  __device__ int first_worker() const { return begin_ / run_size_; }
-  __device__ int last_worker() const { return (end_ - 1) / run_size_; }
+  __device__ bool Starts(const Piece& piece) const { return piece.begin_tile >= begin_; }
+  __device__ bool Ends(const Piece& piece) const { return piece.end_tile <= begin_ + size_; }
+
+  // The workers that have the first and the last piece of a sequence.
+  __device__ int FirstWorker(const Piece& piece) const { return piece.begin_tile / size_; }
+  __device__ int LastWorker(const Piece& piece) const { return (piece.end_tile - 1) / size_; }
 
  private:
-  __device__ void SetRun(int total_tiles) {
-    run_size_ = static_cast<int>(plan_.num_workers.Quotient(total_tiles - 1)) + 1;
-    run_begin_ = worker_ * run_size_;
+  __device__ int TilesOf(uint64_t keys) const {
+    return TilesFor(static_cast<int>(attention::Min<uint64_t>(keys, plan_.most_visible_keys)));
   }
 
-  // Each lane sums a range of sequences. The ranges that end before the run are then skipped.
-  __device__ void FindRun() {
-    const auto lane = static_cast<int>(threadIdx.x);
-    const auto per_lane = static_cast<int>(CeilDiv<unsigned>(batch_, kWarpSize));
-    int own = 0;
+  __device__ void Place(int total_tiles) {
+    size_ = static_cast<int>(plan_.num_workers.Quotient(total_tiles - 1)) + 1;
+    begin_ = worker_ * size_;
+  }
+
+  // Each lane sums a range of sequences. The search goes on within the range where the run begins.
+  template <typename Sequences>
+  __device__ void Search() {
 #pragma unroll 1
-    for (int i = lane * per_lane; i < attention::Min((lane + 1) * per_lane, batch_); ++i) {
-      const attention::KeyRange keys = args_.VisibleKeys(Sequences::At(args_, plan_, i));
-      own += TilesFor(keys.end - keys.begin);
+    for (int count = batch_; count > kWarpSize;) {
+      const auto per_lane = static_cast<int>(CeilDiv<unsigned>(count, kWarpSize));
+      int own = 0;
+#pragma unroll 2
+      for (int i = lane_ * per_lane; i < attention::Min((lane_ + 1) * per_lane, count); ++i) {
+        own += TilesOf(Sequences::CountKeys(args_, index_ + i));
+      }
+      if (count == batch_) Place(__reduce_add_sync(kAllLanes, own));
+      const bool is_before = tile_ + WarpInclusiveSum(own) <= begin_;
+      const int skipped = __popc(__ballot_sync(kAllLanes, is_before)) * per_lane;
+      tile_ += __reduce_add_sync(kAllLanes, is_before ? own : 0);
+      index_ += skipped;
+      count = attention::Min(per_lane, count - skipped);
     }
-    SetRun(__reduce_add_sync(kAllLanes, own));
-    const bool is_before = WarpInclusiveSum(own) <= run_begin_;
-    index_ = __popc(__ballot_sync(kAllLanes, is_before)) * per_lane;
-    end_ = __reduce_add_sync(kAllLanes, is_before ? own : 0);
+  }
+
+  // Lays the lanes' sequences end to end. Gives the lanes whose sequences reach into the run.
+  __device__ unsigned Scan(int tiles, Piece& piece) {
+    piece.end_tile = tile_ + WarpInclusiveSum(tiles);
+    piece.begin_tile = piece.end_tile - tiles;
+    tile_ += __reduce_add_sync(kAllLanes, tiles);
+    if (plan_.whole_sequences == 0 && !searches()) Place(tile_);
+    return __ballot_sync(kAllLanes,
+                         tiles > 0 && piece.end_tile > begin_ && piece.begin_tile < begin_ + size_);
+  }
+
+  __device__ attention::KeyRange KeysOf(attention::KeyRange visible, int begin_tile) const {
+    using attention::Max, attention::Min;
+    if (plan_.whole_sequences > 0) return visible;
+    const int tiles = TilesFor(visible.end - visible.begin);
+    const auto key_at = [&](int tile) {
+      return Min(visible.begin + Min(Max(tile - begin_tile, 0), tiles) * kTileKeys, visible.end);
+    };
+    return {key_at(begin_), key_at(begin_ + size_)};
   }
 
   const Attention::Args& args_;
   const Plan& plan_;
+  const int lane_ = static_cast<int>(threadIdx.x);
   const int worker_;
   const int batch_;
-  int run_begin_ = 0;
-  int run_size_ = 1;
-  int index_ = 0;  // Of the next sequence.
-  int begin_ = 0;  // The tiles of the current one.
-  int end_ = 0;
+  int begin_ = 0;
+  int size_ = 1;
+  int index_ = 0;  // The first sequence of the next list,
+  int tile_ = 0;   // and its first tile.
 };
 
 }  // namespace infini::ops::gpu::decode
