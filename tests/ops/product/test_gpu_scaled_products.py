@@ -183,7 +183,7 @@ def test_ragged_groups(target, m, n, sizes, kind):
     rest, out = map(target.input, (offs, bias, scale_a, scale_b)), target.output((m, n), BF16)
     kernels = target.run(ops.grouped_mm, target.input(a), target.input(weights).mT, *rest, out)
     assert_same_bits(out, expected)
-    confirm(target, name_of(kernels), "TallFp8")
+    confirm(target, name_of(kernels), "TallFp8" if kind == "fine" or n % 8 else "RaggedFp8")
 
 
 @cases("kind", ["int8", "block"])

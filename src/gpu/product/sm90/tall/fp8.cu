@@ -11,7 +11,7 @@ bool TallFp8Product(const Context& context, const Product::Args& args) {
 INFINI_OPS_GPU_KERNEL(Product, TallFp8Product, Level::kSm90,
                       Features(DataType::kFloat8E4M3, Product::Feature::kDepthScales,
                                Product::Feature::kRaggedGroups),
-                      /*priority=*/1);
+                      /*priority=*/-2);
 
 }  // namespace
 }  // namespace infini::ops::gpu::tall

@@ -15,6 +15,14 @@
 
 namespace infini::ops::gpu::tall {
 
+template <typename Layout>
+__device__ __forceinline__ Layout& BlockShared() {
+  extern __shared__ __align__(1024) char tall_shared[];
+  // Knowing where the address comes from, ptxas would read a slow special register in every k-tile.
+  const uint32_t address = Uniform(static_cast<int>(SharedAddress(tall_shared)));
+  return *static_cast<Layout*>(__cvta_shared_to_generic(address));
+}
+
 template <typename Shape>
 __device__ __forceinline__ void Initialize(const Problem& problem, Shared<Shape>& shared) {
   const bool multicasts = problem.plan.cluster.multicasts();
@@ -42,10 +50,7 @@ __device__ __forceinline__ void Initialize(const Problem& problem, Shared<Shape>
 template <typename Shape, template <typename> class TileConsumer>
 __global__ void __launch_bounds__(kThreads, 1)
     TallProductKernel(const __grid_constant__ Problem problem) {
-  extern __shared__ __align__(1024) char tall_shared[];
-  // Knowing where the address comes from, ptxas would read a slow special register in every k-tile.
-  const uint32_t address = Uniform(static_cast<int>(SharedAddress(tall_shared)));
-  auto& shared = *static_cast<Shared<Shape>*>(__cvta_shared_to_generic(address));
+  auto& shared = BlockShared<Shared<Shape>>();
   Initialize(problem, shared);
   AllowNextKernel();
   if (Shape::kIsFp8 && problem.args.groups.is_ragged) {
