@@ -10,7 +10,7 @@ pytestmark = pytest.mark.cuda
 
 
 @cases("stale", [-(2**31), -1, 0, 5, 2**31 - 1])
-@cases("batch", [1, 40])
+@cases("batch", [1, 8, 40])
 def test_indices_may_come_from_the_kernel_just_before(batch, stale):
     pages = 64
     q = torch.randn(batch, 1, 8, 128, dtype=torch.bfloat16, device="cuda")
