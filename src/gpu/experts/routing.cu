@@ -1,6 +1,8 @@
 // A warp routes a token. It keeps the experts' merits in shared memory, and takes the best one
 // that is left `top_k` times.
 
+#include <algorithm>
+
 #include "gpu/base/launch.h"
 #include "gpu/base/reduce.cuh"
 #include "primitives/experts/experts.h"
@@ -39,39 +41,52 @@ __device__ OrderKey FirstInWarp(OrderKey key) {
 }
 
 // Gives the keys of some merits, best first, and leaves out NaN. A lane owns the merits that are
-// its own number modulo the warp's size, and holds the best that is left of them. The whole warp
-// finds the successor of one that is taken, so taking all is hardly more than linear.
+// its own number modulo the warp's size, and starts with the best two in registers. After those,
+// the whole warp finds the lane's next, so taking all is hardly more than linear.
 class BestFirst {
  public:
   __device__ BestFirst(const float* merits, int size, int lane)
-      : merits_(merits), size_(size), lane_(lane), own_(BestAfter(0, lane, kWarpSize)) {
+      : merits_(merits), size_(size), lane_(lane) {
+#pragma unroll 4
+    for (int i = lane; i < size; i += kWarpSize) {
+      const OrderKey key = KeyAt(i);
+      second_ = std::min(second_, std::max(best_, key));
+      best_ = std::min(best_, key);
+    }
     __syncwarp();
   }
 
   __device__ OrderKey Take() {
-    const OrderKey taken = FirstInWarp(own_);
+    const OrderKey taken = FirstInWarp(best_);
     const auto owner = static_cast<int>(IdOf(taken) % kWarpSize);
-    const OrderKey next =
-        FirstInWarp(BestAfter(taken, owner + lane_ * kWarpSize, kWarpSize * kWarpSize));
-    if (lane_ == owner) own_ = next;
+    const bool is_own = lane_ == owner;
+    if (__shfl_sync(kAllLanes, second_ == kUnknown ? 1 : 0, owner) != 0) {
+      OrderKey next = kLastKey;
+      for (int i = owner + lane_ * kWarpSize; i < size_; i += kWarpSize * kWarpSize) {
+        if (const OrderKey key = KeyAt(i); key > taken) next = std::min(next, key);
+      }
+      next = FirstInWarp(next);
+      if (is_own) second_ = next;
+    }
+    if (is_own) {
+      best_ = second_;
+      second_ = kUnknown;
+    }
     return taken;
   }
 
  private:
-  // No merit has the key 0, which is a NaN's.
-  __device__ OrderKey BestAfter(OrderKey taken, int first, int step) const {
-    OrderKey best = kLastKey;
-    for (int i = first; i < size_; i += step) {
-      const OrderKey key = KeyOf(merits_[i], i);
-      if (merits_[i] >= -HUGE_VALF && key > taken && key < best) best = key;
-    }
-    return best;
+  static constexpr OrderKey kUnknown = 0;  // Only a NaN would have this key.
+
+  __device__ OrderKey KeyAt(int i) const {
+    return merits_[i] >= -HUGE_VALF ? KeyOf(merits_[i], i) : kLastKey;
   }
 
   const float* merits_;
   int size_;
   int lane_;
-  OrderKey own_;
+  OrderKey best_ = kLastKey;
+  OrderKey second_ = kLastKey;
 };
 
 __device__ void DropGroups(const ExpertRouting::Args& args, const Board& board, int lane) {
