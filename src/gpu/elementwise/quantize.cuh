@@ -109,6 +109,17 @@ __device__ __forceinline__ std::uint32_t QuantizedWord(float a, float b, float c
   return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
 }
 
+template <bool kIsInt8, typename T>
+__device__ __forceinline__ uint2 QuantizedVector(const Vector<T, kQuantizedVectorSize>& values,
+                                                 float inverse_scale) {
+  float x[kQuantizedVectorSize];
+  values.ToFloats(x);
+#pragma unroll
+  for (float& value : x) value *= inverse_scale;
+  return {QuantizedWord<kIsInt8>(x[0], x[1], x[2], x[3]),
+          QuantizedWord<kIsInt8>(x[4], x[5], x[6], x[7])};
+}
+
 // One thread's share of a row: the vectors `vector_at(h)`, as far as they are below `end`. With
 // scales by group, each aligned run of `kVectorsPerScaleGroup` lanes holds whole groups, in order.
 template <typename VectorAt>
@@ -182,12 +193,7 @@ class QuantizedShare {
                                              const float (&inverses)[kHeld]) const {
 #pragma unroll
     for (int h = 0; h < kHeld; ++h) {
-      float x[kQuantizedVectorSize];
-      held[h].ToFloats(x);
-#pragma unroll
-      for (float& value : x) value *= inverses[h];
-      const uint2 bytes{QuantizedWord<kIsInt8>(x[0], x[1], x[2], x[3]),
-                        QuantizedWord<kIsInt8>(x[4], x[5], x[6], x[7])};
+      const uint2 bytes = QuantizedVector<kIsInt8>(held[h], inverses[h]);
       if (vector_at_(h) < end_) reinterpret_cast<uint2*>(out_)[vector_at_(h)] = bytes;
     }
   }

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kLoads = kIsWeighted ? 8 : 4;
   const std::int64_t vectors = args.width / kSize;
   AllowNextKernel();
-  WaitForPreviousKernel();
+  if (!args.are_rows_settled) WaitForPreviousKernel();
   for (std::int64_t task = std::int64_t{kThreads} * blockIdx.x + threadIdx.x;
        task < args.num_tokens * vectors; task += std::int64_t{kThreads} * gridDim.x) {
     const std::int64_t token = task / vectors;
@@ -46,10 +46,14 @@ __global__ void __launch_bounds__(kThreads)
         weights[i] = kIsWeighted ? all_weights[args.weights.Offset(token, term)] : 1;
       }
       const auto counts = [&](int i) { return k + i < args.top_k && rows[i] >= 0; };
+      const T* addresses[kLoads];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) addresses[i] = input + rows[i] * args.input_strides[1];
+      if (kIsWeighted) WaitForPreviousKernel();
       Vector<T, kSize> terms[kLoads] = {};
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
-        if (counts(i)) terms[i] = Vector<T, kSize>::Load(input + rows[i] * args.input_strides[1]);
+        if (counts(i)) terms[i] = Vector<T, kSize>::Load(addresses[i]);
       }
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {

@@ -215,6 +215,7 @@ struct ExpertSum {
     // `input[t, rows[t, k]]`, and does not count if that row is negative.
     experts::Table weights{};
     const int* rows = nullptr;
+    bool are_rows_settled = false;  // A GPU kernel may read both before its wait.
   };
 };
 

@@ -189,6 +189,17 @@ __device__ __forceinline__ void TmaPrefetch(const CUtensorMap& map, int x, int y
                : "memory");
 }
 
+// As `TmaLoad` in five dimensions, with the second and third coordinates 0.
+__device__ __forceinline__ void TmaLoad5d(uint32_t shared, const CUtensorMap& map, Mbarrier& full,
+                                          int x, int w, int v, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %7, %7, %4, %5}], [%2], %6;" ::"r"(shared),
+      "l"(&map), "r"(full.address()), "r"(x), "r"(w), "r"(v), "l"(static_cast<uint64_t>(policy)),
+      "r"(0)
+      : "memory");
+}
+
 // As `TmaLoad`, to the same address and barrier in each block whose bit is set in `blocks`.
 __device__ __forceinline__ void TmaLoadMulticast(uint32_t shared, const CUtensorMap& map,
                                                  Mbarrier& full, uint16_t blocks, int x, int y,

@@ -1,35 +1,20 @@
 // The counting sort of an expert layer's slots. A block that has placed some slots also copies
 // their tokens, if the caller wants that.
 //
-// With few tokens, the sort and the start of the first product would leave the memory idle for a
-// tenth of the layer. So the blocks prefetch some of the chosen experts' weights to L2.
+// The sort and the start of the first product would leave the memory idle for some microseconds. So
+// the blocks end by prefetching some of the chosen experts' weights to L2.
 
 #include "gpu/experts/layer/sorted_slots.h"
 
 #include "gpu/base/index_guard.h"
 #include "gpu/base/items.cuh"
 #include "gpu/base/vector.cuh"
+#include "gpu/elementwise/quantize.cuh"
 #include "gpu/experts/counting_sort.cuh"
+#include "gpu/experts/layer/expert_of_slot.cuh"
 
 namespace infini::ops::gpu {
 namespace {
-
-// Slots without an expert get the one past the last.
-struct ExpertAt {
-  __device__ int operator()(int slot) const {
-    const int token = static_cast<int>(top_k.Quotient(slot));
-    const int expert = choices.ExpertAt(
-        token, slot - token * choices.top_k,
-        [&](std::int64_t id, std::int64_t limit) { id_guard.Report(id, limit); },
-        [&](std::int64_t id, std::int64_t limit) { map_guard.Report(id, limit); });
-    return expert < 0 ? choices.num_experts : expert;
-  }
-
-  experts::Choices choices;
-  Divisor top_k;
-  IndexGuard id_guard;
-  IndexGuard map_guard;
-};
 
 // One projection's weights, as bytes.
 struct Weights {
@@ -62,13 +47,14 @@ struct Prefetched {
 
 struct Problem {
   SortPlan plan;
-  ExpertAt expert_at;
+  ExpertOfSlot expert_at;
   Weights gate_up, down;
   Prefetched prefetched;
   int *rows, *tokens, *ends;
   const uint4* input;
   std::int64_t input_stride;
-  uint4* copy;
+  DataType dtype;
+  TokenCopies copies;
   Divisor vectors;  // Of a token.
 };
 
@@ -78,11 +64,23 @@ __device__ void PrefetchWeights(const Problem& problem) {
   const int blocks_per_slot = problem.plan.blocks / slots, slot = blockIdx.x / blocks_per_slot;
   if (slot >= slots) return;
   const int expert = problem.expert_at(slot);
-  if (expert == problem.expert_at.choices.num_experts) return;
+  if (expert == problem.expert_at.none()) return;
   for (int line = blockIdx.x % blocks_per_slot * kSortThreads + threadIdx.x; line < lines;
        line += blocks_per_slot * kSortThreads) {
     Prefetch(problem.gate_up.Of(expert) + line * kLineBytes);
   }
+}
+
+// The whole warp calls, and each run of lanes holds one group of values. A `place` counts vectors,
+// and is negative for none.
+template <typename T>
+__device__ void StoreQuantized(const TokenCopies& copies, int place, uint4 word) {
+  const Vector<T, kQuantizedVectorSize> values{word};
+  const float amax = WarpReduce<kVectorsPerScaleGroup>(LargestFinite(&values, 1), Max{});
+  if (place < 0) return;
+  const float scale = Quantizer{}.ScaleFor(amax, INFINITY);
+  if (place % kVectorsPerScaleGroup == 0) copies.scales[place / kVectorsPerScaleGroup] = scale;
+  static_cast<uint2*>(copies.rows)[place] = QuantizedVector<false>(values, 1 / scale);
 }
 
 // Called by the whole block, whose threads have the `count` slots from `first` on.
@@ -92,23 +90,30 @@ __device__ void CopyTokens(const Problem& problem, int first, int count, int own
   rows[threadIdx.x] = own_row;
   __syncthreads();
   const auto vectors = static_cast<int>(problem.vectors.value());
-  for (int item = threadIdx.x; item < count * vectors; item += kLoads * kSortThreads) {
-    uint4 held[kLoads];
+  for (int done = 0; done < count * vectors; done += kLoads * kSortThreads) {
+    uint4 held[kLoads] = {};
     int places[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       places[i] = -1;
-      const int own = item + i * kSortThreads;
-      const int slot = static_cast<int>(problem.vectors.Quotient(own));
+      const int item = done + i * kSortThreads + static_cast<int>(threadIdx.x);
+      const int slot = static_cast<int>(problem.vectors.Quotient(item));
       if (slot >= count || rows[slot] < 0) continue;
-      const int vector = own - slot * vectors;
-      const std::int64_t token = problem.expert_at.top_k.Quotient(first + slot);
+      const int vector = item - slot * vectors;
+      const std::int64_t token = problem.expert_at.TokenOf(first + slot);
       held[i] = problem.input[token * problem.input_stride + vector];
       places[i] = rows[slot] * vectors + vector;
     }
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      if (places[i] >= 0) problem.copy[places[i]] = held[i];
+      if (done + i * kSortThreads >= count * vectors) break;
+      if (problem.copies.scales == nullptr) {
+        if (places[i] >= 0) static_cast<uint4*>(problem.copies.rows)[places[i]] = held[i];
+      } else if (problem.dtype == DataType::kFloat16) {
+        StoreQuantized<Half>(problem.copies, places[i], held[i]);
+      } else {
+        StoreQuantized<BFloat16>(problem.copies, places[i], held[i]);
+      }
     }
   }
 }
@@ -116,7 +121,7 @@ __device__ void CopyTokens(const Problem& problem, int first, int count, int own
 __global__ void __launch_bounds__(kSortThreads) SortSlotsKernel(const Problem problem) {
   const SortPlan& plan = problem.plan;
   const int num_experts = problem.expert_at.choices.num_experts;
-  ChunkSort<ExpertAt> sort(plan, problem.expert_at, /*alignment=*/1);
+  ChunkSort<ExpertOfSlot> sort(plan, problem.expert_at, /*alignment=*/1);
   WaitForPreviousKernel();
   // Any sooner, and the product's blocks would crowd onto the multiprocessors that come free first.
   AllowNextKernel();
@@ -128,8 +133,8 @@ __global__ void __launch_bounds__(kSortThreads) SortSlotsKernel(const Problem pr
   }
   sort.Place([&](int slot, int expert, int row) {
     if (slot < plan.End()) problem.rows[slot] = expert < num_experts ? row : -1;
-    if (row >= 0) problem.tokens[row] = static_cast<int>(problem.expert_at.top_k.Quotient(slot));
-    if (problem.copy != nullptr) {
+    if (row >= 0) problem.tokens[row] = problem.expert_at.TokenOf(slot);
+    if (problem.copies.rows != nullptr) {
       const int first = slot - static_cast<int>(threadIdx.x);
       CopyTokens(problem, first, min(kSortThreads, plan.End() - first), row);
     }
@@ -159,9 +164,9 @@ std::int64_t DenseBytesOf(const experts::Projection& projection) {
 
 Prefetched PlanPrefetch(const experts::Projection& gate_up, const SortPlan& plan) {
   constexpr int kMostSlots = 8;
-  const std::int64_t bytes = (gate_up.TakesFloat8Rows() ? 12 : 8) << 20;
+  constexpr std::int64_t kBytes = 6 << 20;
   const int slots = std::min({plan.size, plan.blocks, kMostSlots});
-  return {slots, static_cast<int>(std::min(bytes / slots, DenseBytesOf(gate_up)) / kLineBytes)};
+  return {slots, static_cast<int>(std::min(kBytes / slots, DenseBytesOf(gate_up)) / kLineBytes)};
 }
 
 }  // namespace
@@ -171,13 +176,13 @@ std::size_t SortedSlots::BytesFor(const Context& context, const ExpertLayer::Arg
          PlanFor(context, args).TableBytes();
 }
 
-SortedSlots::SortedSlots(const Context& context, const ExpertLayer::Args& args, void* copy)
+SortedSlots::SortedSlots(const Context& context, const ExpertLayer::Args& args,
+                         const TokenCopies& copies)
     : size_(SlotsOf(args)), scratch_(context, BytesFor(context, args)) {
   SortPlan plan = PlanFor(context, args);
   plan.table = ends() + args.choices.num_experts;
   const auto vector_size = static_cast<int>(kVectorBytes / kDataTypeToSize.at(args.dtype()));
-  const ExpertAt expert_at{args.choices, Divisor(args.choices.top_k),
-                           IndexGuard(context, "topk_ids"), IndexGuard(context, "expert_map")};
+  const ExpertOfSlot expert_at(context, args.choices);
   const Problem problem{plan,
                         expert_at,
                         Weights(context, "w1", args.gate_up.b),
@@ -188,7 +193,8 @@ SortedSlots::SortedSlots(const Context& context, const ExpertLayer::Args& args, 
                         ends(),
                         static_cast<const uint4*>(args.input.data),
                         args.input.row_stride / vector_size,
-                        static_cast<uint4*>(copy),
+                        args.dtype(),
+                        copies,
                         Divisor(args.gate_up.k / vector_size)};
   CountChunks(context, plan, expert_at);
   Launch(context, SortSlotsKernel, plan.Shape(), problem);

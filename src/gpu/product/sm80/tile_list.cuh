@@ -20,6 +20,20 @@ inline bool FitsTileList(const Product::Args& args, std::int64_t tile_rows, std:
          (args.groups.count + 1) * CeilDiv(args.m, tile_rows) < kLimit / per_tile;
 }
 
+// As `Groups::End` for at least one group, but with no branch around the load. The upper half of an
+// int64 is left to `GroupGuard`. Padding that may be skipped ends where it starts.
+template <bool kSkipsL1 = false>
+__device__ __forceinline__ int EndOfGroup(const Product::Args& args, int group) {
+  const Groups& groups = args.groups;
+  const int count = static_cast<int>(groups.count), m = static_cast<int>(args.m);
+  const std::int64_t step = groups.end_stride * (groups.end_dtype == DataType::kInt64 ? 2 : 1);
+  const int* const address =
+      static_cast<const int*>(groups.ends) + max(min(group, count - 1), 0) * step;
+  const int stored = kSkipsL1 ? __ldcg(address) : *address;
+  const int least = group >= count && !groups.may_skip_padding ? m : 0;
+  return min(max(stored, least), group < 0 ? 0 : m);
+}
+
 // A list that `kIsEarly` is made before `WaitForPreviousKernel`, and serves only to prefetch. It
 // reads past L1, so that no stale ends stay there.
 template <bool kIsEarly = false>
@@ -68,17 +82,9 @@ class TileList {
  private:
   static constexpr int kLoads = 8;  // In flight in each lane.
 
-  // As `Groups::End`, but with no branch around the load. The upper half of an int64 is left to
-  // `GroupGuard`. Padding that may be skipped ends where it starts.
   __device__ __forceinline__ int End(int group) const {
-    const Groups& groups = args_.groups;
-    const std::int64_t step = groups.end_stride * (groups.end_dtype == DataType::kInt64 ? 2 : 1);
-    const int* const address =
-        static_cast<const int*>(groups.ends) + max(min(group, groups_ - 1), 0) * step;
-    const int m = static_cast<int>(args_.m);
-    const int stored = groups_ == 0 ? 0 : kIsEarly ? __ldcg(address) : *address;
-    if (group >= groups_ && !groups.may_skip_padding) return m;
-    return group < 0 ? 0 : min(max(stored, 0), m);
+    return groups_ == 0 ? (group < 0 ? 0 : static_cast<int>(args_.m))
+                        : EndOfGroup<kIsEarly>(args_, group);
   }
 
   __device__ __forceinline__ int TilesOf(int rows) const {

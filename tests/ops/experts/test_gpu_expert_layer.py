@@ -1,0 +1,80 @@
+"""How a GPU sorts an expert layer's slots, or does without, and the memory that it takes."""
+
+import pytest
+import torch
+
+from infini import ops
+from tests.support import assert_same_bits, cases, smoke
+from tests.support.experts import Layer, check, place, run_and_check
+
+pytestmark = pytest.mark.cuda
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+BLOCKS = "e4m3_block_block"
+
+
+def ran(kernels, name):
+    return any(kernel.endswith(f"/{name}") for kernel in kernels)
+
+
+@cases("kind", ["", BLOCKS])
+@cases("routing", ["uniform", "repeated", "sparse", "none"])
+@cases(
+    "tokens, experts, top_k, is_sorted",
+    [
+        smoke(1, 4, 3, False),
+        (2, 4, 3, True),
+        (4, 64, 2, False),
+        (5, 64, 2, True),
+        (1, 260, 256, False),
+        (1, 260, 257, True),
+    ],
+)
+def test_hopper_does_not_sort_few_slots(target, tokens, experts, top_k, is_sorted, routing, kind):
+    layer = Layer(tokens, 144, 48, experts, top_k, w1=kind, bias=FP32, routing=routing)
+    kernels = run_and_check(target, layer.arguments())
+    assert ran(kernels, "UnsortedExpertLayer") == (target.level == "sm90" and not is_sorted)
+
+
+@cases("layout", ["padded", "strided", "transposed"])
+@cases("kind", ["", BLOCKS])
+def test_one_token_in_any_layout(target, kind, layout):
+    call = Layer(1, 256, 144, dtype=FP16, w1=kind, bias=FP16).arguments(activation="swigluoai")
+    placed = place(target, call)
+    placed |= {name: target.input(call[name], layout) for name in ("hidden_states", "topk_ids")}
+    target.run(ops.fused_experts, **placed)
+    check(placed["out"], call)
+
+
+@cases("dtype", [FP16, BF16])
+@cases("slots", [130, 134, 2048, 2050])  # Around a slot for each block, and a table of counts.
+def test_the_sort_quantizes_the_tokens(target, slots, dtype):
+    layer = Layer(slots // 2, 384, 32, dtype=dtype, w1=BLOCKS, routing="falling")
+    run_and_check(target, layer.arguments())
+
+
+def test_a_workspace_too_short_for_any_chunk_is_refused(target):
+    placed = place(target, Layer(1100, 256, 128).arguments())
+    before, workspace = placed["out"].clone(), torch.empty(500 << 10, device=target.device).byte()
+    with pytest.raises(ops.ArgumentError, match=r"workspace must have at least \d+ bytes"):
+        ops.fused_experts(**placed, workspace=workspace)
+    assert_same_bits(placed["out"], before)
+
+
+@cases("kind", ["", BLOCKS])
+@cases("tokens", [1, 16])
+def test_the_ids_may_come_from_the_kernel_just_before(target, tokens, kind):
+    """Launches overlap, so a product that trusted what it read early would use the old ones."""
+    calls = [Layer(tokens, 512, 256, 16, 4, w1=kind).arguments()]
+    calls += [calls[0] | {"topk_ids": (calls[0]["topk_ids"] + i) % 16} for i in (5, 11)]
+    placed = place(target, calls[0])
+    ids = [call["topk_ids"].to(target.device) for call in calls]
+    outs = [torch.empty_like(placed["out"]) for _ in calls]
+    placed["topk_ids"] = torch.empty_like(ids[0])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for own_ids, out in zip(ids, outs, strict=True):
+            ops.copy(own_ids, False, placed["topk_ids"])
+            ops.fused_experts(**placed | {"out": out})
+    graph.replay()
+    for call, out in zip(calls, outs, strict=True):
+        check(out, call)
