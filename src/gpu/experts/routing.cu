@@ -1,5 +1,6 @@
 // A warp routes a token. It keeps the experts' merits in shared memory, and takes the best one
-// that is left `top_k` times.
+// that is left `top_k` times. Most loops stay rolled: with few tokens each instruction runs about
+// once, and fetching it is what takes the time.
 
 #include <algorithm>
 
@@ -22,9 +23,11 @@ struct Board {
 
 __device__ experts::SoftmaxTerms SoftmaxTermsOf(const float* logits, int size, int lane) {
   float maximum = -HUGE_VALF;
+#pragma unroll 1
   for (int i = lane; i < size; i += kWarpSize) maximum = fmaxf(maximum, logits[i]);
   maximum = WarpReduce(maximum, Max{});
   float sum = 0;
+#pragma unroll 1
   for (int i = lane; i < size; i += kWarpSize) sum += expf(logits[i] - maximum);
   return {maximum, WarpReduce(sum, Sum{})};
 }
@@ -47,7 +50,7 @@ class BestFirst {
  public:
   __device__ BestFirst(const float* merits, int size, int lane)
       : merits_(merits), size_(size), lane_(lane) {
-#pragma unroll 4
+#pragma unroll 1
     for (int i = lane; i < size; i += kWarpSize) {
       const OrderKey key = KeyAt(i);
       second_ = std::min(second_, std::max(best_, key));
@@ -62,6 +65,7 @@ class BestFirst {
     const bool is_own = lane_ == owner;
     if (__shfl_sync(kAllLanes, second_ == kUnknown ? 1 : 0, owner) != 0) {
       OrderKey next = kLastKey;
+#pragma unroll 1
       for (int i = owner + lane_ * kWarpSize; i < size_; i += kWarpSize * kWarpSize) {
         if (const OrderKey key = KeyAt(i); key > taken) next = std::min(next, key);
       }
@@ -92,12 +96,15 @@ class BestFirst {
 __device__ void DropGroups(const ExpertRouting::Args& args, const Board& board, int lane) {
   const int size = args.num_experts / args.num_groups;
   __syncwarp();
+#pragma unroll 1
   for (int group = lane; group < args.num_groups; group += kWarpSize) {
     board.extra[group] = args.GroupMerit(board.merits, group);
   }
   BestFirst groups(board.extra, args.num_groups, lane);
   OrderKey last_kept = 0;
+#pragma unroll 1
   for (int i = 0; i < args.kept_groups; ++i) last_kept = groups.Take();
+#pragma unroll 1
   for (int i = lane; i < args.num_experts; i += kWarpSize) {
     if (KeyOf(board.extra[i / size], i / size) > last_kept) board.merits[i] = NAN;
   }
@@ -123,12 +130,14 @@ __global__ void RouteKernel(const ExpertRouting::Args args) {
     if (args.scoring == experts::Scoring::kSoftmax) {
       terms = SoftmaxTermsOf(board.merits, args.num_experts, lane);
     }
+#pragma unroll 1
     for (int i = lane; i < args.num_experts; i += kWarpSize) {
       board.merits[i] = args.Merit(board.merits[i], i, terms);
     }
     if (args.kept_groups < args.num_groups) DropGroups(args, board, lane);
 
     BestFirst candidates(board.merits, args.num_experts, lane);
+#pragma unroll 1
     for (int place = 0; place < args.top_k; ++place) {
       const std::uint32_t expert = IdOf(candidates.Take());
       if (place % kWarpSize == lane) board.extra[place] = BitCast<float>(expert);
@@ -141,18 +150,21 @@ __global__ void RouteKernel(const ExpertRouting::Args args) {
     };
     const auto sum_of_scores = [&] {
       float sum = 0;
+#pragma unroll 1
       for (int place = lane; place < args.top_k; place += kWarpSize) sum += score_at(place);
       return WarpReduce(sum, Sum{});
     };
     float sum = sum_of_scores();
     // `best` matters only to scores that underflow, which cannot add up to this much.
     if (args.renormalize && !(sum > 1e-9F)) {
+#pragma unroll 1
       for (int place = lane; place < args.top_k; place += kWarpSize) {
         best = fmaxf(best, args.Contender(logit_of(expert_at(place))));
       }
       best = WarpReduce(best, Max{});
       sum = sum_of_scores();
     }
+#pragma unroll 1
     for (int place = lane; place < args.top_k; place += kWarpSize) {
       args.Store(token, place, expert_at(place), score_at(place), sum);
     }
