@@ -27,7 +27,8 @@ class DotProducts {
   // Cores do not get equal shares of the memory bandwidth, so a large product is dealt in parts:
   // 15% faster than one part a thread on a shared Sapphire Rapids.
   static constexpr int64_t kTileBytes = 256 * 1024;
-  static constexpr int kPrefetchBytes = 1024;
+  // 512 reads 13% faster than 1024 on Zen 3, and up to 3% slower on Emerald Rapids.
+  static constexpr int kPrefetchBytes = kLanes == 16 ? 1024 : 512;
 
   // `y` is cut into ranges that are read side by side, each from start to end. The hardware
   // prefetches each such stream, so more of them keep more cache lines in flight: 8 read 10% faster
