@@ -23,7 +23,7 @@ MODELS = (
 )
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 TOKENS = 1, 16, 512
-LEAST_BYTES = 400e6  # Of the weights that calls take turns on, so that no cache holds them.
+LEAST_BYTES = 1e9  # Of the weights that calls take turns on, so that no cache holds them.
 
 
 def eager(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ def eager(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor) -> Te
     return out
 
 
-def dense(x: Tensor, w1: Tensor, w2: Tensor, _: Tensor, ids: Tensor) -> Tensor:
+def dense(x: Tensor, w1: Tensor, w2: Tensor, _: Tensor, ids: Tensor) -> object:
     first = int(ids[0].min()) // ids.shape[1] * ids.shape[1]
     gate_up, down = (w[first : first + ids.shape[1]] for w in (w1, w2))
     inner = functional.linear_silu_and_mul(x, gate_up.flatten(0, 1))
@@ -86,7 +86,7 @@ def run(bench: Bench) -> None:
     if bench.device != "cpu":
         return
     for model, (kind, dtype) in itertools.product(MODELS, DTYPES.items()):
-        layers = []
+        layers: list[list[Tensor]] = []
         for tokens in TOKENS:
             if bench.wants("fused_experts", case := f"{model.name} {kind} t{tokens}"):
                 layers = layers or random_layers(bench, model, dtype)
