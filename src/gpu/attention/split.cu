@@ -8,6 +8,7 @@ namespace infini::ops::gpu {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kResidentBlocks = 4;  // On one multiprocessor.
 // Readers of one quad are this many threads apart, so that neighbours read a whole line.
 constexpr int kLineQuads = 8;
 // Every warp width is a multiple of this.
@@ -36,9 +37,9 @@ __device__ __forceinline__ PartialAttention MergeInLaneGroup(PartialAttention ow
 // launch bounds grant the registers without which the compiler spreads those loads over several
 // trips.
 template <int kReaders, int kInFlight>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     MergeSplitsKernel(Attention::Args args, SplitResults splits, Divisor quads_per_row,
-                      Divisor num_heads, Divisor group_size) {
+                      Divisor num_heads, Divisor group_size, bool is_lone) {
   const unsigned line = threadIdx.x / kLineQuads;
   const auto reader = static_cast<int>(line % kReaders);
   const unsigned item =
@@ -53,9 +54,8 @@ __global__ void __launch_bounds__(kThreads, 4)
   // Not reading what is known saves a trip to the L2.
   attention::Sequence lone;
   lone.num_queries = args.max_queries;
-  const SplitSequence sequence = args.batch == 1 && !args.query_offsets
-                                     ? SplitSequence(lone, 0, splits.max_parts())
-                                     : splits.sequence(blockIdx.y);
+  const SplitSequence sequence =
+      is_lone ? SplitSequence(lone, 0, splits.max_parts()) : splits.sequence(blockIdx.y);
   const int num_parts =
       sequence.num_parts > 1 && query < sequence.num_queries ? sequence.num_parts : 0;
   PartialAttention own = PartialAttention::Empty();
@@ -96,22 +96,29 @@ __global__ void __launch_bounds__(kThreads, 4)
 }
 
 template <int kReaders, int kInFlight>
-void Merge(const Context& context, const Attention::Args& args, const SplitResults& splits) {
+void Merge(const Context& context, const Attention::Args& args, const SplitResults& splits,
+           bool is_lone) {
   const int quads_per_row = CeilDiv(args.value_dim, Quad::kSize);
   const int quads = args.max_queries * args.num_heads * quads_per_row;
   const dim3 grid(CeilDiv(quads, kThreads / kReaders), splits.num_sequences());
   Launch(context, MergeSplitsKernel<kReaders, kInFlight>, {grid, kThreads}, args, splits,
-         Divisor(quads_per_row), Divisor(args.num_heads), Divisor(args.group_size()));
+         Divisor(quads_per_row), Divisor(args.num_heads), Divisor(args.group_size()), is_lone);
 }
 
 }  // namespace
 
-void MergeSplits(const Context& context, const Attention::Args& args, const SplitResults& splits) {
+void MergeSplits(const Context& context, const Attention::Args& args, const SplitResults& splits,
+                 bool lists_lone_sequence) {
+  const bool is_lone = args.batch == 1 && !args.query_offsets && !lists_lone_sequence;
   const int usual_parts = splits.max_parts() / splits.num_sequences();
-  if (usual_parts <= 4) return Merge<1, 8>(context, args, splits);
-  if (usual_parts <= 16) return Merge<4, 4>(context, args, splits);
-  if (usual_parts <= 64) return Merge<16, 4>(context, args, splits);
-  Merge<16, 8>(context, args, splits);
+  // Four readers for each quad are worth less once they take several waves.
+  const int64_t quads = int64_t{args.max_queries} * args.num_heads * splits.num_sequences() *
+                        CeilDiv(args.value_dim, Quad::kSize);
+  const int64_t room = int64_t{2} * kResidentBlocks * kThreads * FactsOf(context).multiprocessors;
+  if (usual_parts <= (4 * quads > room ? 8 : 4)) return Merge<1, 8>(context, args, splits, is_lone);
+  if (usual_parts <= 16) return Merge<4, 4>(context, args, splits, is_lone);
+  if (usual_parts <= 64) return Merge<16, 4>(context, args, splits, is_lone);
+  Merge<16, 8>(context, args, splits, is_lone);
 }
 
 }  // namespace infini::ops::gpu

@@ -110,7 +110,7 @@ class SplitResults {
   int num_sequences() const { return num_sequences_; }
   INFINI_OPS_HOST_DEVICE int max_parts() const { return max_parts_; }
 
-  // The kernel that splits must write every one of these, and give a lone sequence every part.
+  // The kernel that splits must write every one of these.
   __device__ SplitSequence& sequence(int64_t number) const { return sequences_[number]; }
 
   __device__ int RowOf(int part, int query, int head) const {
@@ -132,7 +132,9 @@ class SplitResults {
   int quads_per_row_ = 0;
 };
 
-// Merges the parts of every split sequence, always in the same order, into `out` and `lse`.
-void MergeSplits(const Context& context, const Attention::Args& args, const SplitResults& splits);
+// Merges the parts of every split sequence, always in the same order, into `out` and `lse`. A
+// lone sequence has every part, unless the kernel says that it lists that one like any other.
+void MergeSplits(const Context& context, const Attention::Args& args, const SplitResults& splits,
+                 bool lists_lone_sequence = false);
 
 }  // namespace infini::ops::gpu

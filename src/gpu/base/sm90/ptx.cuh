@@ -182,6 +182,16 @@ __device__ __forceinline__ void TmaLoad(uint32_t shared, const CUtensorMap& map,
       : "memory");
 }
 
+__device__ __forceinline__ void TmaLoad(uint32_t shared, const CUtensorMap& map, Mbarrier& full,
+                                        int x, int y, int z, int w, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared),
+      "l"(&map), "r"(full.address()), "r"(x), "r"(y), "r"(z), "r"(w),
+      "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
 // Starts bringing the box at the coordinates into L2.
 __device__ __forceinline__ void TmaPrefetch(const CUtensorMap& map, int x, int y, int z) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x),
@@ -219,6 +229,18 @@ __device__ __forceinline__ void TmaLoadMulticast(uint32_t shared, const CUtensor
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6, %7;" ::"r"(shared),
       "l"(&map), "r"(full.address()), "r"(x), "r"(y), "r"(z), "h"(blocks),
       "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
+__device__ __forceinline__ void TmaLoadMulticast(uint32_t shared, const CUtensorMap& map,
+                                                 Mbarrier& full, uint16_t blocks, int x, int y,
+                                                 int z, int w, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], %7, %8;"
+      :
+      : "r"(shared), "l"(&map), "r"(full.address()), "r"(x), "r"(y), "r"(z), "r"(w), "h"(blocks),
+        "l"(static_cast<uint64_t>(policy))
       : "memory");
 }
 
