@@ -116,7 +116,8 @@ def run_and_check(target, arguments, expected):
 @pytest.mark.parametrize("problem", [smoke(DECODE), smoke(DRAFT), *FOR_DECODE_KERNEL], ids=str)
 def test_few_queries(target, problem):
     kernels = run_and_check(target, arguments_of(target, problem), problem.expected)
-    if target.device == "cuda":
+    # Hopper's own kernel takes most calls with more than one query.
+    if target.device == "cuda" and (target.level != "sm90" or problem.lengths[0][0] == 1):
         assert kernels == [
             "portable/GeneralAttention" if target.level == "portable" else "sm80/DecodeAttention"
         ]

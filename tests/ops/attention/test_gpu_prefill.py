@@ -20,6 +20,7 @@ pytestmark = pytest.mark.cuda
 BF16, FP16 = torch.bfloat16, torch.float16
 KERNELS = {"sm80": "sm80/MmaPrefillAttention", "sm90": "sm90/HopperPrefillAttention"}
 PLAIN, SCORED, MMA = KERNELS["sm90"], "sm90/HopperScoredPrefillAttention", KERNELS["sm80"]
+FLOAT8 = "sm90/HopperFloat8PrefillAttention"
 DIMS = [64, 128, 256]
 BATCH = Problem(((150, 150), (70, 333)), causal=True, dim=128)
 
@@ -58,7 +59,8 @@ def varlen(gpu, problem):
         ({"alibi": "sequence", "softcap": 3.0, "page": 16, "dim": 64}, SCORED),
         ({"scale": -0.2}, SCORED),
         ({"softcap": 2.0, "page": 12}, MMA),
-        ({"fp8": torch.float8_e4m3fn, "page": 16}, MMA),
+        ({"fp8": torch.float8_e4m3fn, "page": 16}, FLOAT8),
+        ({"fp8": torch.float8_e5m2, "dim": 72}, MMA),
     ],
 )
 def test_which_kernel_runs(gpu, change, on_hopper):
@@ -76,6 +78,7 @@ def test_which_kernel_runs(gpu, change, on_hopper):
         {"heads": (12, 12)},
         {"page": 16},
         {"softcap": 3.0, "alibi": "sequence", "sink_dtype": BF16},
+        {"fp8": torch.float8_e4m3fn, "page": 16},
     ],
 )
 def test_many_short_tiles_give_the_same_bits_every_time(gpu, dim, options):
@@ -153,6 +156,22 @@ def test_masks_with_uniform_blocks(gpu, dim, mask_dtype):
     if mask_dtype != torch.bool:
         mask = torch.where(mask, 0.0, -math.inf).to(mask_dtype)
     run_and_check(gpu, shapes_of(100, 270, dim, (2, 1)), FP16, mask)
+
+
+@cases("mask_dtype", [torch.bool, FP16])
+@cases("keys", [700, 2500])
+@cases("shape", ["band", "padding", "gap"])
+def test_masks_that_hide_whole_blocks(gpu, shape, keys, mask_dtype):
+    """Hopper trims each tile to the keys that its rows see, and may then split them."""
+    key, query = torch.arange(keys), torch.arange(200)[:, None]
+    mask = {
+        "band": ((key - 3 * query - 130).abs() < 150) & (query < 130),
+        "padding": (key >= 129) & (key < torch.tensor([0, keys - 200]).view(2, 1, 1, 1)),
+        "gap": (key < 256) | (key > 400 + query),
+    }[shape]
+    if mask_dtype != torch.bool:
+        mask = torch.where(mask, torch.where(key == 300, 2.0, 0.0), -math.inf).to(mask_dtype)
+    run_and_check(gpu, shapes_of(200, keys, 128), FP16, mask)
 
 
 @cases("dim", DIMS)

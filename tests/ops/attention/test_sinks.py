@@ -27,10 +27,15 @@ def kernel_for(target, problem):
         return "GeneralAttention"
     if problem.dtype == FP32:
         return "GeneralAttention" if problem.fp8 or problem.dim % 4 else "Float32Attention"
-    if rows <= 16:
+    has_few_causal_queries = problem.causal and problem.lengths[0][0] > 1
+    if rows <= 16 and not (target.level == "sm90" and has_few_causal_queries):
         return "DecodeAttention"
-    on_hopper = target.level == "sm90" and not problem.fp8
-    return "HopperScoredPrefillAttention" if on_hopper else "MmaPrefillAttention"
+    if target.level == "sm80":
+        return "MmaPrefillAttention"
+    if problem.fp8:
+        return "HopperFloat8PrefillAttention"
+    is_scored = problem.softcap or problem.alibi or problem.scale == 0
+    return "HopperScoredPrefillAttention" if is_scored else "HopperPrefillAttention"
 
 
 def assert_ran(kernels, target, problem):

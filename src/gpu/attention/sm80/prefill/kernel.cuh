@@ -6,7 +6,8 @@
 
 #include <cstdint>
 
-#include "gpu/attention/sm80/prefill/mask.cuh"
+#include "gpu/attention/hidden_nans.h"
+#include "gpu/attention/sm80/prefill/mask_survey.cuh"
 #include "gpu/attention/sm80/prefill/row_copier.cuh"
 #include "gpu/attention/sm80/tile/output.cuh"
 #include "gpu/attention/sm80/tile/schedule.cuh"
@@ -85,13 +86,7 @@ class MmaTile {
       Weigh(scores);
       MultiplyValues(scores, seen);
     }
-    const float value_scale = kPlain ? 1 : args_.v_scale.At(0, tile_.kv_head, 1);
-    const float sink = args_.sinks.At(strip_.head);
-#pragma unroll
-    for (int m = 0; m < kRowTiles; ++m) {
-      FinishedRows<T>(args_, tile_, RowTile(m), softmax_[m], params_.temperature, sink, value_scale)
-          .Store(args_, output_[m], params_.alarm);
-    }
+    Finish();
     CpAsyncWait<0>();
     __syncthreads();
   }
@@ -104,8 +99,9 @@ class MmaTile {
   using BlockCopier = RowCopier<T, Shape::kDim, kBlockKeys, 32 * Shape::kWarps>;
   using Scores = float[kRowTiles][kBlockKeys / 2];
 
-  __device__ __forceinline__ Strip RowTile(int m) const {
-    return {strip_.head, strip_.first_query + 16 * m};
+  __device__ __forceinline__ LaneRows RowTile(int m) const {
+    const int first = strip_.first_query + 16 * m;
+    return {{{first + LaneRow(0), strip_.head}, {first + LaneRow(1), strip_.head}}};
   }
 
   __device__ __forceinline__ bool IsFloat8() const {
@@ -189,9 +185,12 @@ class MmaTile {
                                          bool masked) const {
 #pragma unroll
     for (int m = 0; m < kRowTiles; ++m) {
-      if constexpr (!kPlain) ScoreProducts(scores[m], args_, tile_, RowTile(m), key);
+      if constexpr (!kPlain) {
+        ScoreProducts<AttentionMath>(scores[m], args_, tile_.sequence, RowTile(m), key,
+                                     attention::ScaleOf(args_, tile_.kv_head));
+      }
       if (masked) ApplyMask<T>(scores[m], args_, tile_.sequence, RowTile(m), key);
-      HideInvisible(scores[m], args_, tile_.sequence, RowTile(m).first_query, key, common);
+      HideInvisible(scores[m], args_, tile_.sequence, RowTile(m), key, common);
     }
   }
 
@@ -223,6 +222,25 @@ class MmaTile {
           Mma<T>(output_[m] + column / 2, p[m], v[0], v[1]);
           Mma<T>(output_[m] + column / 2 + 4, p[m], v[2], v[3]);
         }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void Finish() {
+    const float value_scale = kPlain ? 1 : args_.v_scale.At(0, tile_.kv_head, 1);
+    const float sink = args_.sinks.At(strip_.head);
+#pragma unroll
+    for (int m = 0; m < kRowTiles; ++m) {
+      const LaneRows rows = RowTile(m);
+      float factors[2];
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const SoftmaxState state = softmax_[m].State(row, params_.temperature);
+        factors[row] = FinishRow(args_, tile_, rows.at[row], state, sink, value_scale);
+      }
+      StoreRows<T>(args_, tile_.sequence, rows, factors, output_[m]);
+      if (params_.alarm != nullptr && (HasNan(output_[m], 0) || HasNan(output_[m], 1))) {
+        params_.alarm->is_raised = 1;
       }
     }
   }

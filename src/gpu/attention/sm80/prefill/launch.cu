@@ -63,8 +63,7 @@ bool LaunchMmaForDim(const Context& context, const Attention::Args& args) {
 }
 
 bool MmaPrefillAttention(const Context& context, const Attention::Args& args) {
-  const bool has_strided_mask = args.mask.data != nullptr && args.mask.dim_stride != 1;
-  if (!Accepts(args) || has_strided_mask) return false;
+  if (!Accepts(args)) return false;
   return DispatchHalfFloat(
       args.dtype, [&](auto zero) { return LaunchMmaForDim<decltype(zero)>(context, args); });
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "gpu/attention/sm80/layout.h"
+#include "gpu/attention/sm80/tile/softmax.cuh"
 #include "primitives/attention/attention.h"
 #include "primitives/attention/score.h"
 
@@ -13,7 +14,8 @@ inline bool HasChunkedRows(const attention::Operand& operand, DataType dtype, in
 
 // What both prefill kernels ask of a call.
 inline bool Accepts(const Attention::Args& args) {
-  return HasChunkedRows(args.q, args.dtype, args.head_dim) &&
+  const bool has_strided_mask = args.mask.data != nullptr && args.mask.dim_stride != 1;
+  return !has_strided_mask && HasChunkedRows(args.q, args.q_dtype, args.head_dim) &&
          HasChunkedRows(args.k, args.kv_dtype, args.head_dim) &&
          HasChunkedRows(args.v, args.kv_dtype, args.value_dim) &&
          HasChunkedRows(args.out, args.dtype, args.value_dim);
@@ -21,8 +23,8 @@ inline bool Accepts(const Attention::Args& args) {
 
 // Whether a score is a positive multiple of `q * k`, which a `Temperature` can stand for.
 inline bool IsPlain(const Attention::Args& args) {
-  const bool scale_folds = args.scale > 1e-20F && args.scale < 1e20F;
-  return scale_folds && args.kv_dtype == args.dtype && attention::OnlyScales(args);
+  return Temperature::CanBe(args.scale) && args.kv_dtype == args.dtype &&
+         attention::OnlyScales(args);
 }
 
 }  // namespace infini::ops::gpu::prefill

@@ -25,6 +25,17 @@ __device__ constexpr int ColumnOf(int i) { return i / 4 * 8 + i % 2; }
 __device__ __forceinline__ int LaneRow(int row) { return threadIdx.x % 32 / 4 + 8 * row; }
 __device__ __forceinline__ int LaneColumn() { return threadIdx.x % 4 * 2; }
 
+// What one row of a tile computes. It is idle if its query lies past the end of the sequence.
+struct QueryHead {
+  int query;
+  int head;
+};
+
+// A lane's two rows.
+struct LaneRows {
+  QueryHead at[2];
+};
+
 // The keys that all of the queries `first` to `last` see. May be reversed.
 __device__ __forceinline__ attention::KeyRange CommonKeys(const Attention::Args& args,
                                                           const attention::Sequence& sequence,
@@ -35,11 +46,9 @@ __device__ __forceinline__ attention::KeyRange CommonKeys(const Attention::Args&
 // Sets to -inf the scores outside each query's window. `common` spares most blocks the work.
 template <int kCount>
 __device__ __forceinline__ void HideInvisible(float (&scores)[kCount], const Attention::Args& args,
-                                              const attention::Sequence& sequence, int first_query,
+                                              const attention::Sequence& sequence, LaneRows rows,
                                               int first_key, attention::KeyRange common) {
-  const auto visible = [&](int row) {
-    return args.VisibleKeys(sequence, first_query + LaneRow(row));
-  };
+  const auto visible = [&](int row) { return args.VisibleKeys(sequence, rows.at[row].query); };
   const int lane_key = first_key + LaneColumn();
   if (first_key + 2 * kCount > common.end) {
     const int end[2] = {visible(0).end - lane_key, visible(1).end - lane_key};
@@ -63,7 +72,11 @@ struct Temperature {
   // most blocks the search for a maximum and the rescaling of the output.
   static constexpr float kSlackLog2 = 3.0F;
 
-  static Temperature Of(float scale) { return {scale * kLog2E, kSlackLog2 / (scale * kLog2E)}; }
+  INFINI_OPS_HOST_DEVICE static bool CanBe(float scale) { return scale > 1e-20F && scale < 1e20F; }
+
+  INFINI_OPS_HOST_DEVICE static Temperature Of(float scale) {
+    return {scale * kLog2E, kSlackLog2 / (scale * kLog2E)};
+  }
 
   float to_log2;
   float slack;

@@ -1,88 +1,87 @@
 #pragma once
 
-// Prefill attention on Hopper. One block stays on each SM and draws tile after tile. Its first
-// warpgroup copies with TMA; each of the others multiplies one strip of the tile with `wgmma`.
+// Attention on Hopper, for prompts and for batches that mix them with decodes. One block stays on
+// each SM and takes tile after tile.
+//
+//   warp 0            finds the tiles and fetches their queries   tile_producer.cuh
+//   warps 1 to 3      fetch keys and values with TMA, widen fp8   block_producers.cuh
+//   other warpgroups  each multiply one strip with `wgmma`        consumer.cuh
+//
+// tiling.cuh says what a tile is, and plan.cuh how a batch is dealt out.
 //
 // The consumers' loop is sensitive to code generation: equivalent rewrites have cost 5%, so
 // benchmark any edit. That is why options beyond a positive scale go to a variant of their own.
 
-#include <numeric>
-
-#include "gpu/attention/sm80/tile/accepts.h"
+#include "gpu/attention/sm90/prefill/block_producers.cuh"
+#include "gpu/attention/sm90/prefill/config.cuh"
 #include "gpu/attention/sm90/prefill/consumer.cuh"
+#include "gpu/attention/sm90/prefill/launch.cuh"
 #include "gpu/attention/sm90/prefill/pipeline.cuh"
-#include "gpu/attention/sm90/prefill/producers.cuh"
+#include "gpu/attention/sm90/prefill/tile_producer.cuh"
 #include "gpu/base/launch.h"
 
 namespace infini::ops::gpu::prefill {
 
-template <typename Shape>
-inline constexpr int kHopperThreads = (1 + Shape::kConsumers) * kWarpgroupThreads;
+// The lengths are needed one after the other, and a layer's weights have pushed them out of the L2.
+__device__ __forceinline__ void PrefetchLengths(const Attention::Args& args) {
+  if (blockIdx.x != 0 || threadIdx.x >= args.batch) return;
+  if (args.query_offsets) PrefetchIndex(args.query_offsets, threadIdx.x);
+  if (args.key_offsets) PrefetchIndex(args.key_offsets, threadIdx.x);
+  if (args.key_lengths) PrefetchIndex(args.key_lengths, threadIdx.x);
+}
 
-template <typename T, typename Shape, bool kScored>
-__global__ void __launch_bounds__(kHopperThreads<Shape>, 1)
+template <typename Config>
+__global__ void __launch_bounds__((1 + Config::kConsumers) * kWarpgroupThreads, 1)
     HopperPrefillKernel(const __grid_constant__ HopperParams params) {
   // The producers hand the consumers all the registers they can spare.
-  constexpr int kProducerRegisters = Shape::kConsumers == 2 ? 40 : 32;
-  constexpr int kConsumerRegisters = (512 - kProducerRegisters) / Shape::kConsumers / 8 * 8;
+  constexpr int kProducerRegisters = Config::kConsumers == 2 ? 40 : 32;
+  constexpr int kConsumerRegisters = (512 - kProducerRegisters) / Config::kConsumers / 8 * 8;
 
   extern __shared__ __align__(1024) char hopper_shared[];
-  auto& shared = *reinterpret_cast<HopperShared<Shape>*>(hopper_shared);
-  if (threadIdx.x == 0) {
-    PrefetchTensorMap(params.q_map);
+  auto& shared = *reinterpret_cast<HopperShared<Config>*>(hopper_shared);
+  if (threadIdx.x == 0) shared.InitBarriers(params.tiling.cluster_size());
+  if (threadIdx.x == 32) {
+    for (const CUtensorMap& map : params.q_maps) PrefetchTensorMap(map);
     PrefetchTensorMap(params.k_map);
     PrefetchTensorMap(params.v_map);
-    shared.InitBarriers(params.cluster_size);
   }
+  PrefetchLengths(params.args);
   ClusterSyncRelaxed();
   AllowNextKernel();
-  WaitForPreviousKernel();
+  const int warp = UniformWarpIndex();
+  if (warp != 0 || !params.has_fixed_tiles) WaitForPreviousKernel();
+  shared.plan.Start(params, shared.works());
 
   // No block may leave while the other of its cluster can still signal it.
-  const int warp = UniformWarpIndex();
   if (warp < 4) {
     SetMaxNRegDec<kProducerRegisters>();
-    if (warp == 0) ProduceTiles(params, shared);
-    if (warp == 1) ProduceBlocks<false>(params, shared);
-    if (warp == 2) ProduceBlocks<true>(params, shared);
+    if (warp == 0) {
+      ProduceTiles(params, shared);
+    } else {
+      ProduceBlocks(params, shared, warp - 1);
+    }
     ClusterSyncRelaxed();
   } else {
     SetMaxNRegInc<kConsumerRegisters>();
-    Consumer<T, Shape, kScored>(params, shared, warp - 4).Run();
+    // Or the consumers read a special register in every step, to find their shared memory.
+    void* const pinned =
+        __cvta_shared_to_generic(Uniform(static_cast<int>(SharedAddress(&shared))));
+    Consumer<Config>(params, *static_cast<HopperShared<Config>*>(pinned), warp - 4).Run();
     ClusterSyncRelaxed();
   }
 }
 
-// Fills in all of `params` but its guard, tickets and alarm. False if TMA cannot fetch a tensor.
-template <typename Shape>
-bool PlanHopper(const Attention::Args& args, int cluster_size, HopperParams& params) {
-  constexpr int kSwizzleRows = 8;
-  int box_keys = Shape::kBlockKeys;
-  if (args.block_table) box_keys = static_cast<int>(std::gcd<int64_t>(box_keys, args.kv_tokens));
-  if (box_keys == Shape::kBlockKeys) box_keys /= cluster_size;
-  if (box_keys % kSwizzleRows != 0 || (args.block_table && args.left_pads)) return false;
-
-  const auto schedule = Schedule<kWarpgroupQueries>::Plan(args, Shape::kConsumers * cluster_size);
-  if (!schedule) return false;
-  params.args = args;
-  params.schedule = *schedule;
-  params.folds_scale = IsPlain(args);
-  params.temperature = Temperature::Of(params.folds_scale ? args.scale : 1);
-  params.cluster_size = cluster_size;
-  params.box_keys = box_keys;
-
-  const auto encode_cache = [&](CUtensorMap& map, const attention::Operand& cache, int dim) {
-    return EncodeTensorMap<Element>(map, cache.data, dim,
-                                    {{args.kv_tokens, cache.token_stride, box_keys},
-                                     {args.num_kv_heads, cache.head_stride, 1},
-                                     {args.kv_entries, cache.entry_stride, 1}});
-  };
-  return encode_cache(params.k_map, args.k, args.head_dim) &&
-         encode_cache(params.v_map, args.v, args.value_dim) &&
-         EncodeTensorMap<Element>(params.q_map, args.q.data, args.head_dim,
-                                  {{args.query_tokens, args.q.token_stride, kWarpgroupQueries},
-                                   {args.num_heads, args.q.head_stride, 1},
-                                   {args.query_offsets ? 1 : args.batch, args.q.entry_stride, 1}});
+template <typename Inputs, typename Shape>
+HopperVariant VariantOf() {
+  using Config = HopperConfig<Inputs, Shape>;
+  static_assert(sizeof(HopperShared<Config>) <= 227 * 1024);
+  HopperVariant variant;
+  variant.kernel = HopperPrefillKernel<Config>;
+  variant.shared_bytes = sizeof(HopperShared<Config>);
+  variant.consumers = Config::kConsumers;
+  variant.block_keys = Config::kBlockKeys;
+  variant.value_dim = Config::kValueDim;
+  return variant;
 }
 
 }  // namespace infini::ops::gpu::prefill

@@ -1,88 +1,114 @@
 #pragma once
 
-// What the warps of the Hopper prefill kernel share: its parameters and its shared memory.
+// The shared memory of the Hopper prefill kernel, and the barriers between its warps.
 
 #include <cstdint>
 
-#include "gpu/attention/hidden_nans.h"
-#include "gpu/attention/sm80/tile/schedule.cuh"
-#include "gpu/attention/sm80/tile/softmax.cuh"
-#include "gpu/base/index_guard.h"
+#include "core/strided.h"
+#include "gpu/attention/sm90/prefill/tile_finder.cuh"
+#include "gpu/attention/sm90/prefill/tiling.cuh"
 #include "gpu/base/sm90/ptx.cuh"
 #include "gpu/base/sm90/ring.cuh"
-#include "gpu/base/sm90/tensor_map.cuh"
-#include "primitives/attention/attention.h"
 
 namespace infini::ops::gpu::prefill {
-
-inline constexpr int kWarpgroupQueries = 64;
-
-// fp16 or bf16, which TMA moves alike.
-using Element = uint16_t;
-
-struct TicketCounters {
-  uint32_t drawn;
-  uint32_t clusters_done;
-};
-
-struct HopperParams {
-  IndexGuard guard;
-  CUtensorMap q_map, k_map, v_map;  // As `[entry, head, token, dim]`.
-  Attention::Args args;
-  Schedule<kWarpgroupQueries> schedule;
-  Temperature temperature;
-  TicketCounters* tickets;  // Null if each cluster has one tile.
-  NanAlarm* alarm;          // Null unless `CanLeakHiddenNans`.
-  int cluster_size;         // 1, or 2 blocks that share a tile and each fetch half of its keys.
-  int box_keys;             // The keys in one copy, which never crosses a page.
-  bool folds_scale;         // `temperature` is all that the products need.
-};
 
 // Tiles are announced through a ring. Every thread that writes or reads a stage arrives itself,
 // which is the only order that racecheck sees. To make that rare, stages are freed half a ring at a
 // time, and a half is longer than any reader can lag behind.
-inline constexpr int kTileStages = 16;
+inline constexpr int kTileStages = 8;
 inline constexpr int kHalfTileStages = kTileStages / 2;
 
+template <int kConsumerWarps>
 struct TileStage {
-  Tile tile;
-  uint32_t ticket;
-  bool valid;
-  Mbarrier ticket_full;  // Used by the second block of a cluster.
+  HopperTile tile;
+  attention::KeyRange common[kConsumerWarps];  // The keys that all rows of a warp see.
   Mbarrier tile_full;
+  bool valid;
 };
 
-template <typename Shape>
-struct HopperShared {
-  static_assert(Shape::kStages + 3 <= kHalfTileStages);
-  using Queries = SwizzledTile<Element, kWarpgroupQueries, Shape::kHeadDim>;
-  using Keys = SwizzledTile<Element, Shape::kBlockKeys, Shape::kHeadDim>;
-  using Values = SwizzledTile<Element, Shape::kBlockKeys, Shape::kValueDim>;
+// On its way to the second block of a cluster.
+struct TicketStage {
+  Mbarrier full;
+  uint32_t ticket;
+};
+
+template <typename T, int kRows, int kColumns>
+using PaddedTile = SwizzledTile<T, kRows, RoundUp(kColumns, kSwizzleColumns<T>)>;
+
+// A row of a box and a half is fetched as its last whole box and then its first, since TMA is slow
+// to fill the half with zeros. That rotates the row by this many columns, which no score notices.
+template <typename T, int kColumns>
+inline constexpr int kRotation = kColumns > kSwizzleColumns<T> ? kColumns % kSwizzleColumns<T> : 0;
+
+template <typename T, int kColumns>
+__device__ constexpr int BoxColumn(int box) {
+  return (kRotation<T, kColumns> + box * kSwizzleColumns<T>) % kColumns;
+}
+
+// Blocks of fp8 values, and after them any of keys, that wait to be widened.
+template <typename Config, int kCount = Config::kNarrowStages*(Config::kWidensKeys ? 2 : 1)>
+struct NarrowBlocks {
+  static_assert(Config::kHeadDim == Config::kValueDim);
+  PaddedTile<uint8_t, Config::kBlockKeys, Config::kValueDim> narrow[kCount];
+};
+
+template <typename Config>
+struct NarrowBlocks<Config, 0> {};
+
+template <typename Config>
+struct HopperShared : NarrowBlocks<Config> {
+  // The first block of a cluster can draw this many tickets ahead of the second.
+  static_assert(Config::kStages + 3 <= kTileStages);
+  using Queries = PaddedTile<typename Config::Key, kStripRows, Config::kHeadDim>;
+  using Keys = PaddedTile<typename Config::Key, Config::kBlockKeys, Config::kHeadDim>;
+  using Values = PaddedTile<typename Config::Value, Config::kBlockKeys, Config::kValueDim>;
+  using BatchPlan = typename TileFinder<Config>::BatchPlan;
+
+  static constexpr int kConsumerWarps = 4 * Config::kConsumers;
+  // Of the rings that TMA fills.
+  static constexpr int kFetchedStages =
+      Config::kWidensValues ? Config::kNarrowStages : Config::kStages;
+  static_assert(Config::kWidensKeys || kFetchedStages == Config::kStages);
+  // Of the two warps that widen, one takes the keys if they need it.
+  static constexpr int kValueWideners = Config::kWidensKeys ? 1 : 2;
 
   __device__ __forceinline__ void InitBarriers(int cluster_size) {
-    for (TileStage& stage : tiles) {
-      stage.ticket_full.Init(1);
-      stage.tile_full.Init(32);
+    for (auto& stage : tiles) stage.tile_full.Init(32);
+    for (TicketStage& stage : tickets) stage.full.Init(1);
+    for (Mbarrier& empty : tiles_empty) empty.Init(32 * (3 + kConsumerWarps));
+    ticket_wanted.Init(1);
+    const auto init = [](auto& ring, int fillers, int releasers) {
+      for (Mbarrier& full : ring.full) full.Init(fillers);
+      for (Mbarrier& empty : ring.empty) empty.Init(releasers);
+    };
+    init(q_ring, 1, 4);
+    // A stage that TMA fills is refilled by every block of the cluster, so each must hear that it
+    // is free.
+    if constexpr (Config::kWidensKeys) {
+      init(narrow_k_ring, 1, 32 + cluster_size - 1);
+      init(k_ring, 32, kConsumerWarps);
+    } else {
+      init(k_ring, 1, kConsumerWarps * cluster_size);
     }
-    for (Mbarrier& empty : tiles_empty) empty.Init(2 * 32 + Shape::kConsumers * kWarpgroupThreads);
-    tile_wanted.Init(1);
-    v_landed.Init(1);
-    for (int i = 0; i < Shape::kConsumers; ++i) {
-      q_ring.full[i].Init(1);
-      q_ring.empty[i].Init(4);
-    }
-    for (int i = 0; i < Shape::kStages; ++i) {
-      k_ring.full[i].Init(1);
-      v_ring.full[i].Init(1);
-      k_ring.empty[i].Init(4 * Shape::kConsumers * cluster_size);
-      v_ring.empty[i].Init(4 * Shape::kConsumers * cluster_size);
+    if constexpr (Config::kWidensValues) {
+      init(narrow_v_ring, 1, kValueWideners * (32 + cluster_size - 1));
+      init(v_ring, kValueWideners * 32, kConsumerWarps);
+    } else {
+      init(v_ring, 1, kConsumerWarps * cluster_size);
+      for (Mbarrier& landed : edge_landed) landed.Init(1);
     }
     FenceMbarrierInit();
   }
 
+  // Until the first queries are fetched, their memory holds what the plan found.
+  __device__ __forceinline__ Work* works() {
+    static_assert(BatchPlan::kKeptWorks * sizeof(Work) <= sizeof(q));
+    return reinterpret_cast<Work*>(q);
+  }
+
   // Waits for the tile at `position`. False after the last.
   __device__ __forceinline__ bool AwaitTile(RingCursor position) {
-    TileStage& stage = tiles[position.stage];
+    auto& stage = tiles[position.stage];
     stage.tile_full.Wait(position.parity);
     return Uniform(stage.valid) != 0;
   }
@@ -93,15 +119,36 @@ struct HopperShared {
       tiles_empty[stage / kHalfTileStages].Arrive();
   }
 
-  Queries q[Shape::kConsumers];
-  Keys k[Shape::kStages];
-  Values v[Shape::kStages];
-  RingBarriers<Shape::kConsumers> q_ring;
-  RingBarriers<Shape::kStages> k_ring, v_ring;
-  TileStage tiles[kTileStages];
+  // Calls `step(tile, first_key)` for every block of keys of every tile. A tile that sees no key
+  // still has one block, all hidden, so that consumers need no special case.
+  template <typename Step>
+  __device__ __forceinline__ void ForEachBlock(Step step) {
+    for (RingCursor position; AwaitTile(position); position.Advance(kTileStages)) {
+      HopperTile& tile = tiles[position.stage].tile;
+      const int end_key = tile.keys.end;
+      int key = tile.keys.begin;
+#pragma unroll 1
+      do {
+        step(tile, key);
+        key += Config::kBlockKeys;
+      } while (key < end_key);
+      ReleaseTile(position.stage);
+    }
+  }
+
+  Queries q[Config::kConsumers];
+  Keys k[Config::kStages];
+  Values v[Config::kStages];
+  RingBarriers<Config::kConsumers> q_ring;
+  RingBarriers<Config::kStages> k_ring, v_ring;
+  RingBarriers<kFetchedStages> narrow_k_ring, narrow_v_ring;
+  // For blocks of values that must be cleaned before they count as full.
+  Mbarrier edge_landed[Config::kStages];
+  TileStage<kConsumerWarps> tiles[kTileStages];
   Mbarrier tiles_empty[2];
-  Mbarrier tile_wanted;
-  Mbarrier v_landed;  // For a block of values that must be cleaned before it counts as full.
+  TicketStage tickets[kTileStages];
+  Mbarrier ticket_wanted;
+  BatchPlan plan;
 };
 
 }  // namespace infini::ops::gpu::prefill

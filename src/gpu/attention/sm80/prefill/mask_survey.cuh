@@ -1,6 +1,6 @@
 #pragma once
 
-// Masks in the `mma.sync` prefill kernel. They hold bool, fp32 or `T`, the dtype of the queries.
+// What the `mma.sync` prefill kernel learns of a mask before and after it applies it to a block.
 
 #include <cmath>
 #include <cstdint>
@@ -9,41 +9,8 @@
 #include "gpu/attention/sm80/tile/schedule.cuh"
 #include "gpu/attention/sm80/tile/softmax.cuh"
 #include "primitives/attention/attention.h"
-#include "primitives/attention/score.h"
 
 namespace infini::ops::gpu::prefill {
-
-// Queries past the end, whose scores go unused, read the last one's mask.
-template <typename Element, int kCount>
-__device__ __forceinline__ void ApplyMaskOf(float (&scores)[kCount], const Attention::Args& args,
-                                            const attention::Sequence& sequence, Strip rows,
-                                            int first_key) {
-  const int lane_key = first_key + LaneColumn();
-  const auto mask_row = [&](int row) {
-    const int query = min(rows.first_query + LaneRow(row), sequence.num_queries - 1);
-    return args.mask.Row<const Element>(sequence.index, query, rows.head) + lane_key;
-  };
-  const Element* const mask[2] = {mask_row(0), mask_row(1)};
-  const int keys_left = sequence.num_keys - lane_key;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const Element element = ColumnOf(i) < keys_left ? mask[RowOf(i)][ColumnOf(i)] : Element{};
-    scores[i] = attention::Masked(scores[i], element);
-  }
-}
-
-template <typename T, int kCount>
-__device__ __forceinline__ void ApplyMask(float (&scores)[kCount], const Attention::Args& args,
-                                          const attention::Sequence& sequence, Strip rows,
-                                          int first_key) {
-  if (args.mask_dtype == DataType::kBool) {
-    ApplyMaskOf<uint8_t>(scores, args, sequence, rows, first_key);
-  } else if (args.mask_dtype == DataType::kFloat32) {
-    ApplyMaskOf<float>(scores, args, sequence, rows, first_key);
-  } else {
-    ApplyMaskOf<T>(scores, args, sequence, rows, first_key);
-  }
-}
 
 // What a mask does to a block of scores. Most blocks of most masks are not mixed.
 enum class MaskEffect { kNone, kHidesAll, kMixed };
