@@ -61,13 +61,14 @@ class _Reader(gguf.GGUFReader):
     def _strings(self, offset: int, count: int) -> tuple[list[str], int]:
         if count > _MAX_STRINGS:
             raise ValueError(f"it has a list of {count} strings")
-        data, length_at, texts = memoryview(self.data), struct.Struct("<Q").unpack_from, []
+        data: Any = self.data.base  # The `mmap`, whose slices are plain bytes.
+        length_at, texts = struct.Struct("<Q").unpack_from, []
         for _ in range(count):
             (length,) = length_at(data, offset)
             if length > _MAX_STRING_BYTES:
                 raise ValueError(f"it has a string of {length} bytes")
             start, offset = offset + 8, offset + 8 + length
-            texts.append(str(data[start:offset], "utf-8", "replace"))
+            texts.append(data[start:offset].decode("utf-8", "replace"))
         return texts, offset
 
     def _get_tensor_info_field(self, orig_offs: int) -> gguf.ReaderField:
