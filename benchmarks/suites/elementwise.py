@@ -122,5 +122,7 @@ def run(bench: Bench) -> None:
             compare_all(bench, tokens, 4096, 14336, dtype)
         compare_cast(bench, tokens)
         compare_embedding(bench, tokens)
-    if not on_cpu:
+    if on_cpu:
+        compare_all(bench, 1500, 2048, 7168, torch.bfloat16)
+    else:
         compare_all(bench, 8192, 3584, 18944, torch.bfloat16)

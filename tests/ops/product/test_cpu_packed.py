@@ -16,7 +16,7 @@ pytestmark = pytest.mark.one_width
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 RUN = 32  # The inputs that share a scale.
-LEAST_AMX_ROWS = {False: 4, True: 20}  # By `quantize_input`.
+LEAST_AMX_ROWS = {False: 6, True: 32}  # By `quantize_input`.
 
 
 @pytest.fixture(autouse=True)
@@ -76,7 +76,7 @@ def test_formats(target, format, m, n, k, dtype, quantize_input):
     "size",
     [
         smoke((5, 48, 256)),
-        *((m, 40, 160) for m in (1, 2, 3, 4, 5, 8, 19, 20, 21, 127, 128, 129)),
+        *((m, 40, 160) for m in (1, 2, 3, 4, 5, 6, 8, 16, 17, 31, 32, 128, 129, 133)),
         # Several tiles of the output, and several blocks of the depth.
         (1, 2100, 1024),
         (2, 2100, 1024),

@@ -89,7 +89,7 @@ class IntegerUnit {
     INFINI_OPS_SIMD_INLINE void Decode(PanelValues<Decoder>& values) const {
 #pragma GCC unroll 8
       for (int quad = 0; quad < kRunQuads; ++quad) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
         for (int j = 0; j < Dots::kVectors * Dots::kParts; ++j) {
           const int vector = j / Dots::kParts, part = j % Dots::kParts;
           values[quad][vector][part] = (*this)(vector, quad, part);

@@ -56,9 +56,10 @@ class ResidentWeights {
 
  private:
   using Run = typename Unit::Run;
-  // Up to here memory is the limit. On Zen 3, four streams then read 1.2 times as fast as one.
-  static constexpr int64_t kFewRows = 4;
-  static constexpr int kStreams = 4;
+  // Up to here the speed of memory counts. Three streams read 1.2 times as fast as one on Zen 3,
+  // where more are slower, and eight 1.4 times on a Xeon.
+  static constexpr int64_t kFewRows = 16;
+  static constexpr int kStreams = kLanes == 16 ? 8 : 3;
   // Each tile prepares its rows anew, which takes about as long as multiplying them by a strip.
   static constexpr int64_t kMaxLines = 1024;
   static constexpr int64_t kMaxLinesOfFewRows = 2048;

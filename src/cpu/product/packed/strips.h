@@ -85,8 +85,8 @@ struct TileVisit {
   // Of the tile's corner, from the block's.
   int64_t line;
   int64_t run;
-  int64_t ahead;  // From the tile to the bytes that are read soon.
-  int64_t run_bytes;
+  int64_t ahead;      // From the tile to the bytes that are read soon.
+  int64_t run_bytes;  // A run's share of the tile.
 };
 
 // How to read one layout, and what to do with each tile.

@@ -56,16 +56,19 @@ void PackLanes<DecodedPairs>(const Factor& factor, int64_t depth, uint32_t* pack
 
 namespace {
 
-// Of a group, on average. For fewer, the vector units are faster.
-constexpr int64_t kLeastRows = 4;
-constexpr int64_t kLeastRowsBesideIntegers = 20;
+// Of a group, on average. For fewer, the vector units of a Xeon are faster.
+constexpr int64_t kLeastRows = 6;
+constexpr int64_t kLeastRowsBesideIntegers = 32;
+// On a Xeon, 128 lines are 1.2 times as fast as 256 for 128 rows, and as fast for 512.
 constexpr int64_t kMaxRows = 512;
+constexpr int64_t kMaxLines = 128;
 
 Method ChooseMethod(const Product::Args& /*args*/) {
   static constexpr Method kBlocked = Blocked<TileUnit<DecodedPairs>>::Straight();
   Method method = kBlocked;
   method.multiply = MultiplyAnyLines<kBlocked.multiply>;
   method.limits.max_m = kMaxRows;
+  method.limits.max_n = kMaxLines;
   return method;
 }
 
