@@ -1,5 +1,7 @@
 #include "cpu/base/scratch.h"
 
+#include <sys/mman.h>
+
 #include <new>
 
 namespace infini::ops::cpu::scratch_detail {
@@ -13,6 +15,19 @@ void* Allocate(size_t size_bytes) {
 }
 
 void Free(void* data) { ::operator delete (data, std::align_val_t{kAlignment}); }
+
+// For what the arena cannot hold. The C library maps a large block anew for each call, and its
+// faults in small pages can take longer than the work. Huge pages are only a hint.
+void* AllocateLarge(size_t size_bytes) {
+  constexpr size_t kHugePageBytes = size_t{2} << 20;
+  auto* const data = static_cast<char*>(Allocate(size_bytes));
+  const size_t skipped = -reinterpret_cast<uintptr_t>(data) % kHugePageBytes;
+  if (size_bytes >= kArenaBytes) {
+    madvise(data + skipped, (size_bytes - skipped) / kHugePageBytes * kHugePageBytes,
+            MADV_HUGEPAGE);
+  }
+  return data;
+}
 
 // A stack: local variables are released in the reverse of the order they were made in.
 struct Arena {
@@ -31,7 +46,7 @@ Arena& ThreadArena() {
 
 void* Acquire(size_t size_bytes) {
   Arena& arena = ThreadArena();
-  if (size_bytes >= kArenaBytes - arena.used) return Allocate(size_bytes);
+  if (size_bytes >= kArenaBytes - arena.used) return AllocateLarge(size_bytes);
   char* data = arena.base + arena.used;
   arena.used += (size_bytes + kAlignment - 1) / kAlignment * kAlignment;
   return data;
