@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -45,6 +46,11 @@ def engine_for(model: Decoder, prompt_tokens: int) -> Engine:
     return Engine(model, NumpyArrays(), Ranks(), prompts, 2 * NEW_TOKENS + 1, Sampling())
 
 
+def generate(engine: Engine) -> None:
+    for _ in range(NEW_TOKENS):
+        engine.decode_step()
+
+
 def time_tokens(bench: Bench, path: Path, case: str) -> None:
     model = load_weights(open_checkpoint(str(path)), NumpyArrays(), Ranks())
     runs = 1 if bench.quick else 2
@@ -62,7 +68,7 @@ def time_tokens(bench: Bench, path: Path, case: str) -> None:
         if not bench.wants(name, case):
             continue
         (engine := engine_for(model, context)).prefill()
-        total = best_of(runs, lambda: [engine.decode_step() for _ in range(NEW_TOKENS)])
+        total = best_of(runs, partial(generate, engine))
         if not torch.from_numpy(engine.logits.astype("float32")).isfinite().all():
             raise RuntimeError(f"{case}: the logits are not finite")
         times = {OURS: total / NEW_TOKENS} | peer(f"-p 0 -n {NEW_TOKENS} -d {context}", NEW_TOKENS)

@@ -3,6 +3,7 @@
 import itertools
 import re
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ class _Reader(gguf.GGUFReader):
             raise ValueError("it is big-endian")
         if raw_type != gguf.GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        kind, count = struct.unpack_from("<IQ", self.data, orig_offs)
+        kind, count = struct.unpack_from("<IQ", self.data.data, orig_offs)
         kind, start = gguf.GGUFValueType(kind), orig_offs + 12
         if kind == gguf.GGUFValueType.STRING:
             values, end = self._strings(start, count)
@@ -124,6 +125,7 @@ def _choose(files: ModelFiles, model: str, tag: str) -> str:
 
 def read_model(model: str, tag: str | None) -> tuple[Settings, dict[str, StoredTensor]]:
     """The metadata, and the tensors of all parts. `model` is a file, or with `tag` a repository."""
+    fetch: Callable[[str], Path]
     if tag is None:
         path = Path(model).expanduser()
         name, fetch = path.name, path.parent.joinpath

@@ -55,7 +55,7 @@ class GgufCheckpoint(MappedTensors):
             self._metadata,
             stored,
             vocab_size=embedding.shape[0] if embedding else 1,
-            rope_factors=factors and self._map(factors).tolist(),
+            rope_factors=self._map(factors).tolist() if factors else None,
         )
         self.generation = generation_config(self._metadata)
 
