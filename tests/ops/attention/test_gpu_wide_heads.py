@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from infini import ops
-from infini.ops._records.attention.reference import Expected
+from infini.ops._records.attention.reference import Expected, attend
 from tests.ops.attention import test_flash_attn_varlen_func as varlen
 from tests.ops.attention import test_flash_attn_with_kvcache as kvcache
 from tests.ops.attention import test_flash_mla_with_kvcache as mla
@@ -80,6 +80,25 @@ def test_every_fp8_number_is_widened_exactly(target, dtype, fp8):
     assert target.run(ops.flash_attn_with_kvcache, *tensors, **options) == KERNELS[target.level]
     expected = cache[:, :1, None].to(dtype)
     torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@cases("mask_dtype", [torch.bool, BF16, FP32])
+@cases("queries", [1, 300])
+def test_masks(target, queries, mask_dtype):
+    """Each head has its own, the first query sees nothing, and hidden padding holds NaN."""
+    q, (k, v) = torch.randn(2, 4, queries, 512).to(BF16), torch.randn(2, 2, 2, 200, 512).to(BF16)
+    seen = torch.rand(2, 4, queries, 200) > 0.3
+    seen[0, :, 0] = seen[1, ..., 150:] = False
+    bias = seen.double().log()
+    if mask_dtype != torch.bool:
+        bias += torch.randn(200).to(BF16)
+    mask = seen if mask_dtype == torch.bool else bias
+    expected = attend(q, k, v, bias=bias)
+    k[1, :, 150:] = v[1, :, 150:] = math.nan
+    tensors, out = map(target.input, (q, k, v, mask.to(mask_dtype))), target.output(q.shape, BF16)
+    kernels = target.run(ops.scaled_dot_product_attention, *tensors, enable_gqa=True, out=out)
+    assert kernels == KERNELS[target.level]
+    expected.check(out)
 
 
 @cases("page", [None, 16])

@@ -59,6 +59,7 @@ bool Accepts(const Attention::Args& args) {
   };
   return std::max(args.head_dim, args.value_dim) > kNarrowDims && args.head_dim > 0 &&
          args.value_dim <= kMaxValueDims &&
+         (args.mask.data == nullptr || args.mask.dim_stride == 1) &&
          std::max({args.batch, args.kv_entries, args.kv_tokens}) <= attention::kMaxLength &&
          has_rows(sizeof(uint4), args.q, args.dtype, args.head_dim) &&
          has_rows(sizeof(uint4), args.k, args.kv_dtype, args.head_dim) &&
@@ -104,7 +105,9 @@ void Run(const Context& context, Call& call, const std::function<void(dim3)>& la
   call.splits = splits_for(workers);
   const Scratch scratch(context, call.splits.size_bytes());
   call.splits.PlaceAt(scratch.data());
-  const ZeroedCounters alarm(context, CanLeakHiddenNans(args) ? sizeof(NanAlarm) : 0);
+  // Values are zeroed only outside the window, so those that a mask hides can always leak.
+  const bool can_leak = CanLeakHiddenNans(args) || args.mask.data != nullptr;
+  const ZeroedCounters alarm(context, can_leak ? sizeof(NanAlarm) : 0);
   call.alarm = alarm.data<NanAlarm>();
 
   launch(dim3(columns, workers));

@@ -20,7 +20,8 @@ inline constexpr int kMaxValueDims = 512;
 inline constexpr int kHalfDims = kMaxValueDims / 2;
 
 inline constexpr Features kFeatures(kHalfFloats, kFloat8s, attention::kAddressing,
-                                    attention::kScoring, attention::kFinishing);
+                                    attention::kScoring, Attention::Feature::kMask,
+                                    attention::kFinishing);
 
 bool Accepts(const Attention::Args& args);
 

@@ -59,7 +59,7 @@ class MmaTile {
       if (!has_rows) continue;
 #pragma unroll
       for (int i = 0; i < kScores; ++i) scores[i] += shared_.products[i][threadIdx.x ^ kWarpSize];
-      Score(scores, call_, piece_, first_row(), key, common, scale);
+      Score<T>(scores, call_, piece_, first_row(), key, common, scale);
       if (softmax_.Prepare(scores, call_.temperature)) softmax_.Rescale(sums_);
       softmax_.Weigh(scores, call_.temperature);
       MultiplyValues(scores, stage);

@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "core/strided.h"
+#include "gpu/attention/sm80/tile/softmax.cuh"
 #include "gpu/attention/split.cuh"
 #include "gpu/base/index_guard.h"
 #include "gpu/base/items.cuh"
@@ -38,11 +39,6 @@ struct Plan {
   unsigned most_keys = 0;  // That a sequence can address.
 };
 
-struct Row {
-  int query;  // Within the band, perhaps past its end.
-  int head;
-};
-
 // This thread block's rows of every band, which are (query, head) pairs of one KV head.
 struct RowTile {
   __device__ explicit RowTile(const Plan& plan)
@@ -51,9 +47,15 @@ struct RowTile {
             (static_cast<int>(blockIdx.x) - kv_head * static_cast<int>(plan.band_tiles.value())) *
             kTileRows) {}
 
-  __device__ Row At(const Plan& plan, int row) const {
+  // Its query counts from the band's first.
+  __device__ prefill::QueryHead At(const Plan& plan, int row) const {
     const auto query = static_cast<int>(plan.group_size.Quotient(first_row + row));
     return {query, first_row + row + (kv_head - query) * static_cast<int>(plan.group_size.value())};
+  }
+
+  // Of a lane whose warp has the 16 rows from `row` on.
+  __device__ prefill::LaneRows OfLane(const Plan& plan, int row) const {
+    return {{At(plan, row + prefill::LaneRow(0)), At(plan, row + prefill::LaneRow(1))}};
   }
 
   int kv_head;
@@ -68,6 +70,7 @@ struct Piece {
 
   attention::Sequence band;     // As a sequence with only its queries.
   attention::KeyRange visible;  // To any of them.
+  int queries_before = 0;       // In the sequence.
   int first_key = 0;
   int num_blocks = 0;        // 0 after the last piece. A band that sees no key has one, all hidden.
   int part = kWholeBand;     // In `SplitResults`.
@@ -134,6 +137,7 @@ class Scheduler {
   __device__ __forceinline__ Piece WholeBand(const attention::Sequence& sequence,
                                              int first_query) const {
     Piece piece{sequence};
+    piece.queries_before = first_query;
     piece.band.first_query += first_query;
     piece.band.diagonal += first_query;
     piece.band.num_queries = min(sequence.num_queries - first_query, plan_.band_queries);

@@ -57,7 +57,7 @@ class OutputHalf {
   }
 
   __device__ __forceinline__ void Store(const Params& params, const Piece& piece,
-                                        const SoftmaxState (&states)[2]) const {
+                                        const SoftmaxState (&states)[2]) {
     StoreHalf<T>(params, piece, FirstRow(), half_, sums_, states);
   }
 
@@ -93,7 +93,7 @@ class FirstConsumer {
         Multiply<kMaxValueDims>(keys);
       }
       stages_.LeaveKeys();
-      Score(scores_, params_, piece, FirstRow(), key, common, scale);
+      Score<T>(scores_, params_, piece, FirstRow(), key, common, scale);
       float corrections[4] = {1, 1, 1, 1};
       if (softmax_.Prepare(scores_, params_.temperature) && key > first_key) {
         softmax_.Rescale(corrections);
@@ -230,7 +230,7 @@ class SecondConsumer {
     const Attention::Args& args = params_.args;
 #pragma unroll 1
     for (int at = GroupThread() / 8; at < kTileRows; at += kWarpgroupThreads / 8) {
-      const Row row = RowTile(params_.plan).At(params_.plan, at);
+      const prefill::QueryHead row = RowTile(params_.plan).At(params_.plan, at);
       const Element* const source =
           args.q.Row<const Element>(band.index, band.first_query + row.query, row.head);
       CopyRow(shared_.q, at, row.query < band.num_queries ? source : nullptr,
