@@ -104,7 +104,8 @@ def compare(bench: Bench, case: Case) -> None:
     if bench.device == "cpu":
         contenders["sdpa"] = sdpa(case)
     elif case.cache == "auto" and bench.has_vllm:
-        contenders |= gpu_peers(case, *make_inputs()[:2], table, seqlens)
+        q, cache, _ = make_inputs()
+        contenders |= gpu_peers(case, q, cache, table, seqlens)
     options = {"cache_seqlens": seqlens, "head_dim_v": LATENT, "causal": True}
     cost = cost_of("flash_mla_with_kvcache", "q", "kv_cache", "out", **options)
     bench.compare(

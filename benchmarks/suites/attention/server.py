@@ -145,14 +145,13 @@ class Batch:
             for index, (queries, keys) in enumerate(self.case.sequences):
                 query = q[slice(*self.first_queries[index : index + 2])].transpose(0, 1)[None]
                 key, value = (
-                    x[self.first_pages[index] :].view(-1)[: keys * x[0, 0].numel()] for x in (k, v)
+                    x[self.first_pages[index] :]
+                    .view(-1)[: keys * x[0, 0].numel()]
+                    .view(1, self.case.kv_heads, keys, -1)
+                    for x in (k, v)
                 )
                 scaled_dot_product_attention(
-                    query,
-                    *(x.view(1, self.case.kv_heads, keys, -1) for x in (key, value)),
-                    masks[index],
-                    is_causal=queries == keys,
-                    enable_gqa=True,
+                    query, key, value, masks[index], is_causal=queries == keys, enable_gqa=True
                 )
 
         return call

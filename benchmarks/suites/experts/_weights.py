@@ -58,7 +58,7 @@ def random_weights(bench: Bench, kind: str, experts: int, n: int, k: int) -> Wei
     """Each has a deviation of about `k ** -0.5`."""
 
     def uniform(*shape: int) -> Tensor:
-        return (torch.rand(experts, *shape, device=bench.device) + 0.5) * k**-0.5
+        return (torch.rand(experts, *shape, device=bench.device) + 0.5).mul(k**-0.5)
 
     if kind == "bf16":
         return Weights(bench.randn(experts, n, k).mul_(k**-0.5), k)
