@@ -14,7 +14,7 @@ __device__ __forceinline__ float ScaleAndAdd(const Epilogue& epilogue, float sum
   return fmaf(epilogue.beta, addend, epilogue.alpha * sum);
 }
 
-// The only gate that kernels fuse. `ProductThenGate` serves the others.
+// The only gate that dense float kernels fuse. `ProductThenGate` serves the others.
 inline constexpr Activation kFusedActivation = Activation::kSilu;
 
 template <typename T>

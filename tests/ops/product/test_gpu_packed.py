@@ -135,19 +135,46 @@ def test_gate(target, format, n, k, m):
     assert_close(out, gated((input.double() @ weight.values.T + bias).to(BF16), "silu"), scale=1)
 
 
-@cases("options", [{}, {"activation": "silu"}])
-@cases("ends", [[0, 0, 0], smoke([1, 1, 4]), [17, 40, 41], [0, 300, 333], [700, 701, 1500]])
+@cases("m", [3, 40])
+@cases(
+    "activation, n",
+    [
+        *((activation, 48) for activation in ("gelu", "gelu_tanh", "silu_clamp")),
+        *(("swigluoai", n) for n in (1, 7, 8, 9, 1040, 20012)),
+    ],
+)
+def test_other_gates(target, activation, n, m):
+    weight = exact_weight("nvfp4", (2 * n, 128))
+    input, bias = (eighths(random_factor(shape, BF16)) for shape in ((m, 128), 2 * n))
+    options = {"activation": activation, "activation_params": [3.0] * (activation == "silu_clamp")}
+    out = run(target, pack(target, weight), "nvfp4", input, bias, **options)
+    product = (input.double() @ weight.values.T + bias).to(BF16)
+    assert_close(out, gated(product, *options.values()), scale=1)
+
+
+@cases("options", [{}, {"activation": "silu"}, {"activation": "swigluoai"}])
+@cases(
+    "ends",
+    [
+        [0, 0, 0],
+        smoke([1, 1, 4]),
+        [17, 40, 41],
+        [0, 300, 333],
+        [700, 701, 1500],
+        [0] * 9 + [1] * 23 + [30, 31],
+    ],
+)
 @cases("n, padding", [(96, 0), (4000, 37)])
 def test_experts(target, n, padding, ends, options):
-    weight = exact_weight("nvfp4", (3, n, 192))
-    shapes = (max(ends[-1] + padding, 1), 192), (3, n)
+    weight = exact_weight("nvfp4", (len(ends), n, 192))
+    shapes = (max(ends[-1] + padding, 1), 192), (len(ends), n)
     input, bias = (eighths(random_factor(shape, BF16)) for shape in shapes)
     offs = torch.tensor(ends, dtype=torch.int32)
     out = run(target, pack(target, weight), "nvfp4", input, bias, offs, **options)
     expected = torch.zeros(out.shape, dtype=torch.float64)
     for expert, rows in row_groups(offs):
         product = (input[rows].double() @ weight.values[expert].T + bias[expert]).to(BF16)
-        expected[rows] = gated(product, "silu") if options else product
+        expected[rows] = gated(product, *options.values()) if options else product
     assert_close(out, expected, scale=bool(options))
 
 

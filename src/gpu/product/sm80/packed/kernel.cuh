@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(Sums::kMostWarps* kWarpSize, 1)
     if (blockIdx.x == 0) problem.guard.CheckEnds(args);
   }
   const int index = blockIdx.x;
-  const Work work(problem, index);
+  const Work work(problem, PlaceOf(problem, index));
   const int tokens = static_cast<int>(work.tokens.rows);
   if (tokens == 0) return;
   const int steps = work.tokens.is_padding ? 0 : CeilDiv(part.tiles, plan.depth_warps);

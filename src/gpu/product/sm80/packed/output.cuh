@@ -59,7 +59,7 @@ struct RowTerms {
   // All `threads` call it after `WaitForPreviousKernel`, and a barrier must follow.
   __device__ __forceinline__ void Load(const Problem& problem, const Work& work, int threads) {
     const Product::Args& args = problem.args;
-    const int half = work.OutStrips() * kTileRows, columns = static_cast<int>(args.OutColumns());
+    const int half = work.OutStrips() * kTileRows, columns = problem.divided_rows;
 #pragma unroll 1
     for (int i = threadIdx.x; i < problem.plan.strips * kTileRows; i += threads) {
       const int column = min(work.first_column + (i < half ? i : i - half), columns - 1);
@@ -68,7 +68,9 @@ struct RowTerms {
       if (!work.tokens.is_padding) {
         if (problem.has_row_scales) scale = work.RowScales()[row];
         if (const MatrixView& addend = args.epilogue.addend; addend.data != nullptr) {
-          bias = ToFloat(*addend.At<const T>(work.tokens.group, 0, row));
+          bias = args.epilogue.has_float32_addend
+                     ? *addend.At<const float>(work.tokens.group, 0, row)
+                     : ToFloat(*addend.At<const T>(work.tokens.group, 0, row));
         }
       }
       if (i == 0) has_weights = problem.guard.HasWeights(args, work.tokens);
@@ -83,7 +85,7 @@ struct RowTerms {
 };
 
 // A thread's share of a panel's output: a `QuadPair` of every so many tokens. With a gate, the two
-// quads make one.
+// quads make one. If that is interleaved, they are neighbours.
 template <typename T>
 class OutputColumns {
  public:
@@ -96,11 +98,11 @@ class OutputColumns {
       token_ = INT32_MAX;
       return;
     }
-    row_ = (thread - token_ * token_threads.value) * 4;
+    const int shift = IsInterleaved() ? 1 : 0;
+    row_ = (thread - token_ * token_threads.value) * 4 << shift;
     const int column = work.first_column + row_;
-    columns_left_ =
-        min(static_cast<int>(problem.args.OutColumns()) - column, work.strips * kTileRows - row_);
-    out_ = problem.args.out.At<T>(0, work.tokens.first_row + token_, column);
+    columns_left_ = min(problem.divided_rows - column, work.strips * kTileRows - row_) >> shift;
+    out_ = problem.args.out.At<T>(0, work.tokens.first_row + token_, column >> shift);
   }
 
   // `deficit` is the decoder's.
@@ -131,10 +133,7 @@ class OutputColumns {
       };
       const Quad first = finish(0), second = finish(1);
       if (args.epilogue.is_gated) {
-        Write(0, Quad::Generate([&](int i) {
-                return ApplyGate<kFusedActivation, T>(args.epilogue.gate, ToFloat(first[i]),
-                                                      ToFloat(second[i]));
-              }));
+        Write(0, Gated(first, second));
       } else {
         Write(0, first);
         Write(half, second);
@@ -145,7 +144,37 @@ class OutputColumns {
  private:
   using Quad = Vector<T, 4>;
 
-  __device__ __forceinline__ int HalfRows() const { return problem_.plan.strips * kTileRows / 2; }
+  __device__ __forceinline__ bool IsInterleaved() const {
+    return problem_.args.epilogue.gate.is_interleaved;
+  }
+
+  // From a pair's first quad to its second.
+  __device__ __forceinline__ int HalfRows() const {
+    return IsInterleaved() ? 4 : problem_.plan.strips * kTileRows / 2;
+  }
+
+  __device__ __forceinline__ Quad Gated(Quad gates, Quad ups) const {
+    if (IsInterleaved()) {
+      const auto every_other = [&](int selector) {
+        return Quad{{__byte_perm(gates.word.x, gates.word.y, selector),
+                     __byte_perm(ups.word.x, ups.word.y, selector)}};
+      };
+      const Quad even = every_other(0x5410);
+      ups = every_other(0x7632);
+      gates = even;
+    }
+    const Gate& gate = problem_.args.epilogue.gate;
+    const auto apply = [&](auto activation) {
+      return Quad::Generate([&](int i) {
+        return ApplyGate<decltype(activation)::value, T>(gate, ToFloat(gates[i]), ToFloat(ups[i]));
+      });
+    };
+    if (gate.activation == Activation::kSilu) return apply(ActivationConstant<Activation::kSilu>{});
+    if (gate.activation == Activation::kGelu) return apply(ActivationConstant<Activation::kGelu>{});
+    return gate.activation == Activation::kGeluTanh
+               ? apply(ActivationConstant<Activation::kGeluTanh>{})
+               : apply(ActivationConstant<Activation::kSiluClamp>{});
+  }
 
   __device__ __forceinline__ void Write(int column, const Quad& quad) const {
     if (problem_.has_aligned_out) {

@@ -1,9 +1,11 @@
 #include "gpu/product/sm80/packed/plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "gpu/base/device.h"
 #include "gpu/product/layout.h"
+#include "gpu/product/sm80/group_walk.cuh"
 
 namespace infini::ops::gpu::packed {
 namespace {
@@ -33,10 +35,48 @@ constexpr Costs kAmpere{0.137F, 0.0034F, 0.6F, 45e3F, 1.95F, 2.6e-3F, 1.04F, 1e-
 constexpr Costs kHopperMma{0.108F, 0.0029F, 0.33F, 90e3F, 1.5F, 1.5e-3F, 0.9F, 1e-3F};
 constexpr Costs kHopperWgmma{0.145F, 0.0013F, 0.7F, 90e3F, 2, 0.9e-3F, 1.4F, 0.3e-3F};
 
+// What the host can tell of the groups' sizes. Ragged ones are taken to be drawn at random.
+class GroupSizes {
+ public:
+  explicit GroupSizes(const Product::Args& args) {
+    const auto m = static_cast<float>(args.m);
+    mean_ = large_ = m;
+    if (!args.groups.is_ragged || args.groups.count <= 1) return;
+    const auto count = static_cast<float>(args.groups.count);
+    most_used_ = std::min(m, count);
+    used_ = count * (1 - std::exp(-m / count));
+    mean_ = m / used_;
+    large_ = m / count + 2 * std::sqrt(m / count);
+    is_known_ = false;
+  }
+
+  float mean() const { return mean_; }
+
+  // A size that few groups exceed.
+  float large() const { return large_; }
+
+  // How often the busiest multiprocessor takes a block, if each tile of tokens needs `blocks`.
+  float Waves(int tokens, int blocks, int multiprocessors) const {
+    const auto waves = [&](float tiles) { return tiles * blocks / multiprocessors; };
+    if (is_known_) return std::ceil(waves(std::ceil(mean_ / tokens)));
+    // What is uncertain is rounded up by half, on average.
+    if (tokens < large_) return std::max(1.0F, waves(used_ * (mean_ / tokens + 0.5F)) + 0.5F);
+    return std::clamp(waves(used_) + 0.5F, 1.0F, std::ceil(waves(most_used_)));
+  }
+
+ private:
+  bool is_known_ = true;
+  float used_ = 1;  // The groups that have rows.
+  float most_used_ = 1;
+  float mean_;  // Of those.
+  float large_;
+};
+
 class Planner {
  public:
   Planner(const Context& context, const Product::Args& args, Level level)
       : args_(args),
+        sizes_(args),
         is_hopper_(level == Level::kSm90),
         multiprocessors_(FactsOf(context).multiprocessors),
         room_bytes_(static_cast<int>(FactsOf(context).shared_bytes_per_block) - kOtherBytes),
@@ -45,16 +85,15 @@ class Planner {
 
   // The tiling with the least estimated time.
   Tiling Choose() const {
-    const std::int64_t groups = std::clamp<std::int64_t>(args_.groups.count, 1, args_.m);
     const int limit = is_hopper_ ? kMostWgmmaTokens : kMostAmpereTokens;
     int most_tokens = 8;
-    while (most_tokens < limit && most_tokens * groups < args_.m) most_tokens *= 2;
+    while (most_tokens < limit && most_tokens < sizes_.large()) most_tokens *= 2;
     const int least_tokens = std::min(most_tokens, std::max(most_tokens / 4, 32));
 
     Tiling best;
     float least = 0;
     for (int tokens = most_tokens; tokens >= least_tokens; tokens /= 2) {
-      const auto token_tiles = static_cast<int>(groups * CeilDiv(args_.m, groups * tokens));
+      const int token_tiles = TokenTiles(tokens);
       const int step = UsesWgmma(tokens) ? 4 : kMmaStrips;
       for (int strips = step; strips <= kMaxStrips; strips += step) {
         const int works = CeilDiv(all_strips_, strips) * token_tiles;
@@ -62,7 +101,7 @@ class Planner {
           Tiling tiling{tokens, strips, parts};
           tiling.depth_warps = DepthWarps(tiling);
           if (tiling.depth_warps == 0) continue;
-          const float time = Microseconds(tiling, works);
+          const float time = Microseconds(tiling);
           if (best.parts == 0 || time < least) best = tiling, least = time;
         }
       }
@@ -80,17 +119,21 @@ class Planner {
     plan.depth_warps = tiling.depth_warps;
     plan.token_threads = {tiling.strips * kTileRows / 8};
 
-    plan.token_tiles = static_cast<int>(args_.groups.CountTiles(args_.m, tiling.tokens));
+    plan.token_tiles = TokenTiles(tiling.tokens);
     plan.panels = CeilDiv(all_strips_, tiling.strips);
-    const int out_strips = CeilDiv(static_cast<int>(args_.OutColumns()), kTileRows);
+    const int out_strips = CeilDiv(DividedRows(args_), kTileRows);
     plan.panel_strips = out_strips / plan.panels;
     plan.larger_panels = out_strips % plan.panels;
     plan.parts = tiling.parts;
     plan.strip_tiles = strip_tiles_;
     plan.part_tiles = CeilDiv(strip_tiles_, tiling.parts);
     const int works = plan.panels * plan.token_tiles;
-    const bool is_persistent = is_hopper_ && tiling.parts == 1;
-    plan.clusters = is_persistent ? CeilDiv(works, CeilDiv(works, multiprocessors_)) : works;
+    plan.clusters = works;
+    if (is_hopper_ && tiling.parts == 1) {
+      plan.clusters = args_.groups.is_ragged ? std::min(works, multiprocessors_)
+                                             : CeilDiv(works, CeilDiv(works, multiprocessors_));
+    }
+    plan.reads_weights_once = sizes_.large() <= tiling.tokens;
 
     plan.stage_bytes = RoundUp(tiling.depth_warps * ColumnBytes(tiling), kStageAlignment);
     SizeRing(plan);
@@ -102,6 +145,10 @@ class Planner {
   static constexpr int kOtherBytes = 7 << 10;
 
   bool UsesWgmma(int tokens) const { return is_hopper_ && tokens > kMostMmaTokens; }
+
+  int TokenTiles(int tokens) const {
+    return static_cast<int>(std::min(args_.m, args_.groups.CountTiles(args_.m, tokens)));
+  }
 
   int WarpStrips(const Tiling& tiling) const { return UsesWgmma(tiling.tokens) ? 1 : kMmaStrips; }
   int RowWarps(const Tiling& tiling) const { return tiling.strips / WarpStrips(tiling); }
@@ -134,17 +181,20 @@ class Planner {
                      CeilDiv(strip_tiles_, tiling.parts)});
   }
 
-  float Microseconds(const Tiling& tiling, int works) const {
-    const int blocks = works * tiling.parts, waves = CeilDiv(blocks, multiprocessors_);
+  float Microseconds(const Tiling& tiling) const {
+    const int blocks = CeilDiv(all_strips_, tiling.strips) * tiling.parts;
+    const float waves = sizes_.Waves(tiling.tokens, blocks, multiprocessors_);
     const int steps = CeilDiv(CeilDiv(strip_tiles_, tiling.parts), tiling.depth_warps);
     const int warps = RowWarps(tiling) * tiling.depth_warps;
     const Costs& costs = !is_hopper_                ? kAmpere
                          : UsesWgmma(tiling.tokens) ? kHopperWgmma
                                                     : kHopperMma;
-    const float tiles = WarpStrips(tiling) * (CeilDiv(warps, 4) + costs.idle_warps);
+    // Those of the busiest scheduler. With ragged groups, the mean fits a sweep 3% better.
+    const float turns = args_.groups.is_ragged ? warps / 4.0F : CeilDiv(warps, 4);
+    const float tiles = WarpStrips(tiling) * (turns + costs.idle_warps);
     const float step = std::max(tiles * (costs.tile + costs.tile_token * tiling.tokens),
                                 tiling.depth_warps * ColumnBytes(tiling) / costs.bytes);
-    const float sums = std::min<std::int64_t>(args_.m, tiling.tokens) * tiling.strips;
+    const float sums = std::min<float>(sizes_.mean(), tiling.tokens) * tiling.strips;
     const float split = tiling.parts > 1 ? costs.split + costs.split_sum * sums * tiling.parts : 0;
     return waves * (steps * step + costs.panel + costs.sum * sums * tiling.depth_warps + split);
   }
@@ -155,7 +205,7 @@ class Planner {
     const int most = std::min(room_bytes_ / plan.stage_bytes, kMaxStages);
     const bool has_bytes = args_.b.format.tile_bytes >= kTileRows * kTileColumns;
     // With few tokens, asking for more weights at once delays the first ones, and costs up to 10%.
-    const int wanted = plan.uses_wgmma ? most
+    const int wanted = plan.uses_wgmma || (args_.groups.is_ragged && has_more_panels) ? most
                        : plan.tokens == 8 && !has_more_panels
                            ? std::max(CeilDiv(64 << 10, step_bytes), has_bytes ? 2 : 3)
                            : std::max((120 << 10) / step_bytes, kLeastStages);
@@ -187,6 +237,7 @@ class Planner {
   }
 
   const Product::Args& args_;
+  GroupSizes sizes_;
   bool is_hopper_;
   int multiprocessors_;
   int room_bytes_;
@@ -204,11 +255,12 @@ bool SuitsPackedProduct(const Product::Args& args) {
   const bool has_even_groups = format.scale_slots != 2 || format.group_size == 64;
   const auto input = reinterpret_cast<std::uintptr_t>(args.a.data) / 2;
   const bool is_aligned = (input | args.k | args.a.row_stride) % 8 == 0 &&
-                          (!epilogue.is_gated || args.OutColumns() % kTileRows == 0);
+                          (!HasHalves(args) || args.OutColumns() % kTileRows == 0);
   // Tokens and works are counted in 32 bits.
   const std::int64_t works = INT32_MAX / 8 / CeilDiv(format.n, kTileRows);
   return has_even_groups && is_aligned && HasAtMostBias(epilogue) &&
-         args.groups.CountTiles(args.m, 8) <= works;
+         args.groups.CountTiles(args.m, 8) <= works &&
+         (!args.groups.is_ragged || FitsGroupWalk(args, 8, CeilDiv(format.n, kTileRows)));
 }
 
 Plan PlanFor(const Context& context, const Product::Args& args, Level level) {

@@ -41,6 +41,17 @@ constexpr int MostWarps(bool uses_wgmma, int tokens) {
   return tokens == 64 ? 8 : 16;
 }
 
+// Whether half of a panel's strips are a gate's, and half the up's. An interleaved gate has both in
+// each strip, so its panels are those of a plain product.
+INFINI_OPS_HOST_DEVICE bool HasHalves(const Product::Args& args) {
+  return args.epilogue.is_gated && !args.epilogue.gate.is_interleaved;
+}
+
+// The rows of weights that panels divide among themselves: all, or those of one half.
+INFINI_OPS_HOST_DEVICE int DividedRows(const Product::Args& args) {
+  return static_cast<int>(HasHalves(args) ? args.n / 2 : args.n);
+}
+
 // Divides a thread's or a warp's index in two instructions.
 struct SmallDivisor {
   INFINI_OPS_HOST_DEVICE int Quotient(int index) const { return index * reciprocal >> kBits; }
@@ -61,17 +72,17 @@ struct Plan {
   bool uses_wgmma;
   int tokens;        // Of a block: a power of two from 8 on.
   int input_tokens;  // Those that a stage has room for: `tokens`, or `m` if that is below 8.
-  int strips;  // Of a panel. With a gate, the first half are the gate's and the rest the up's.
+  int strips;        // Of a panel, in both halves.
   SmallDivisor row_warps{1};
   SmallDivisor token_threads{1};  // Those that write one token's output.
   int depth_warps;
 
   int panels;
-  int panel_strips;  // Those of `out` that a panel makes. The first `larger_panels` make one more.
+  int panel_strips;  // Those that it has of `DividedRows`. The first `larger_panels` have one more.
   int larger_panels;
-  int token_tiles;
-  int parts;       // The blocks that share a sum.
-  int part_tiles;  // The last part may have fewer, but never none.
+  int token_tiles;  // With ragged groups, the most that there can be.
+  int parts;        // The blocks that share a sum.
+  int part_tiles;   // The last part may have fewer, but never none.
   int strip_tiles;
   int clusters;  // Those of `parts` blocks in the grid.
 
@@ -80,8 +91,9 @@ struct Plan {
   int shared_bytes;
   int pass_tokens;  // The tokens whose sums pass through shared memory at once.
 
-  int prefetched_steps;  // What goes to L2 while the previous kernel still runs.
-  int closing_steps;     // The next kernel may move in when this many remain to be asked for.
+  bool reads_weights_once;  // Or nearly so.
+  int prefetched_steps;     // What goes to L2 while the previous kernel still runs.
+  int closing_steps;        // The next kernel may move in when this many remain to be asked for.
 };
 
 // Whether the packed kernels can take this layout of `a`, `out`, the addend and the groups.

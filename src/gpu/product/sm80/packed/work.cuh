@@ -8,13 +8,16 @@
 #include "gpu/base/sm80/ptx.cuh"
 #include "gpu/product/epilogue.cuh"
 #include "gpu/product/group_guard.cuh"
+#include "gpu/product/sm80/group_walk.cuh"
 #include "gpu/product/sm80/packed/plan.h"
 #include "gpu/product/sm80/packed/visit_decoder.cuh"
 
 namespace infini::ops::gpu::packed {
 
 // What both kernels support, beside their dtype.
-inline constexpr Features kPackedFeatures(kDecodedLayouts, kFusedActivation,
+inline constexpr Features kPackedFeatures(kDecodedLayouts, kGateActivations,
+                                          Product::Feature::kInterleavedGate,
+                                          Product::Feature::kFloat32Addend,
                                           Product::Feature::kRaggedGroups);
 
 struct Problem {
@@ -23,6 +26,8 @@ struct Problem {
   GroupGuard guard;
   std::int64_t strip_bytes;
   std::int64_t trailer_offset;
+  int divided_rows;
+  bool has_halves;
   bool has_row_scales;   // In the trailer.
   bool has_aligned_out;  // Its rows are whole vectors of four.
 };
@@ -40,6 +45,8 @@ inline Problem ProblemOf(const Context& context, const Product::Args& args, cons
           GroupGuard(context),
           format.StripBytes(),
           format.TrailerOffset(),
+          DividedRows(args),
+          HasHalves(args),
           has_row_scales,
           has_aligned_out};
 }
@@ -63,29 +70,56 @@ struct Part {
   int tiles;
 };
 
+// Which panel and which tile of tokens a work has.
+struct WorkPlace {
+  RowTile tokens;  // There are none past the last work.
+  int panel;
+};
+
+__device__ __forceinline__ WorkPlace PlaceInOneGroup(const Problem& problem, int index) {
+  const Plan& plan = problem.plan;
+  WorkPlace place{{0, 0, problem.args.m}, index};
+  if (plan.token_tiles > 1) {
+    // A band of panels stays in L2 while all the tokens go by.
+    constexpr int kBand = 32;
+    const int first = index / plan.token_tiles / kBand * kBand;
+    const int width = min(kBand, plan.panels - first), within = index - first * plan.token_tiles;
+    place.panel = first + within % width;
+    place.tokens.first_row = within / width * plan.tokens;
+    place.tokens.rows = min(problem.args.m - place.tokens.first_row, std::int64_t{plan.tokens});
+  }
+  return place;
+}
+
+// A whole warp calls it. With ragged groups it reads their ends, so unless it serves only to
+// prefetch, it must follow `WaitForPreviousKernel`.
+__device__ __forceinline__ WorkPlace PlaceOf(const Problem& problem, int index) {
+  const Product::Args& args = problem.args;
+  if (!args.groups.is_ragged) return PlaceInOneGroup(problem, index);
+  const Plan& plan = problem.plan;
+  const int shift = __ffs(plan.tokens) - 1, tile = index / plan.panels;
+  const GroupItem item =
+      GroupWalk(args).Find(tile, [&](int rows) { return (rows + plan.tokens - 1) >> shift; });
+  const int above = item.index << shift,
+            rows = item.rows == 0 ? 0 : min(item.rows - above, plan.tokens);
+  return {{item.group, item.first_row + above, rows, item.group == args.groups.count},
+          index - tile * plan.panels};
+}
+
 // One panel times one tile of tokens.
 class Work {
  public:
-  // With ragged groups this reads their ends, so it must follow `WaitForPreviousKernel`.
-  __device__ __forceinline__ Work(const Problem& problem, int index) : problem_(problem) {
+  __device__ __forceinline__ Work(const Problem& problem, const WorkPlace& place)
+      : tokens(place.tokens), problem_(problem) {
     const Plan& plan = problem.plan;
-    int panel = index;
-    tokens.rows = problem.args.m;
-    if (plan.token_tiles > 1 || problem.args.groups.is_ragged) {
-      // A band of panels stays in L2 while all the tokens go by.
-      constexpr int kBand = 32;
-      const int first = index / plan.token_tiles / kBand * kBand;
-      const int width = min(kBand, plan.panels - first), within = index - first * plan.token_tiles;
-      panel = first + within % width;
-      tokens = problem.args.groups.Tile(within / width, problem.args.m, plan.tokens);
-    }
+    const int panel = place.panel;
     first_column = (panel * plan.panel_strips + min(panel, plan.larger_panels)) * kTileRows;
     strips = plan.panel_strips + (panel < plan.larger_panels ? 1 : 0);
   }
 
-  // The most strips of `out` that a panel makes.
+  // The most that `strips` can be.
   __device__ __forceinline__ int OutStrips() const {
-    return problem_.args.epilogue.is_gated ? problem_.plan.strips / 2 : problem_.plan.strips;
+    return problem_.has_halves ? problem_.plan.strips / 2 : problem_.plan.strips;
   }
 
   __device__ __forceinline__ const char* Matrix() const {
@@ -97,7 +131,7 @@ class Work {
     return Matrix() + kHeaderBytes + first_column / kTileRows * problem_.strip_bytes;
   }
   __device__ __forceinline__ std::int64_t UpBytes() const {
-    return Columns() / kTileRows * problem_.strip_bytes;
+    return problem_.divided_rows / kTileRows * problem_.strip_bytes;
   }
 
   // Past the panel's end it is the last strip again.
@@ -111,23 +145,24 @@ class Work {
     return reinterpret_cast<const float*>(Matrix() + problem_.trailer_offset);
   }
 
-  // The tag, and the scales of the panel's rows. A warp calls it.
+  // The tag, and the scales and biases of the panel's rows. A warp calls it.
   __device__ __forceinline__ void PrefetchEpilogue() const {
     if (Lane() == 0) Prefetch(Matrix());
-    if (!problem_.has_row_scales || Lane() / 2 >= strips) return;
-    const int up = problem_.args.epilogue.is_gated ? Lane() % 2 * Columns() : 0;
-    Prefetch(RowScales() + first_column + Lane() / 2 * kTileRows + up);
+    if (Lane() / 2 >= strips) return;
+    const int up = problem_.has_halves ? Lane() % 2 * problem_.divided_rows : 0;
+    const int row = first_column + Lane() / 2 * kTileRows + up;
+    if (problem_.has_row_scales) Prefetch(RowScales() + row);
+    const Epilogue& epilogue = problem_.args.epilogue;
+    if (epilogue.addend.data == nullptr) return;
+    Prefetch(static_cast<const char*>(epilogue.addend.data) +
+             epilogue.addend.Offset(tokens.group, 0, row) * (epilogue.has_float32_addend ? 4 : 2));
   }
 
   RowTile tokens;
-  int first_column;  // Of `out`.
-  int strips;        // Of `out`.
+  int first_column;  // These two count within `DividedRows`.
+  int strips;
 
  private:
-  __device__ __forceinline__ int Columns() const {
-    return static_cast<int>(problem_.args.OutColumns());
-  }
-
   const Problem& problem_;
 };
 

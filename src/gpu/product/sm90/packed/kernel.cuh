@@ -70,10 +70,12 @@ __device__ __forceinline__ void Consume(const Problem& problem, Barriers& barrie
     WaitForPreviousKernel();
     if (blockIdx.x == 0) problem.guard.CheckEnds(args, threads);
   }
-  for (int index = HardwareCluster::Index(); index < works; index += plan.clusters) {
-    const Work work(problem, index);
-    if (work.tokens.rows == 0) continue;
-    if (threadIdx.x < kWarpSize && !work.tokens.is_padding) work.PrefetchEpilogue();
+  for (int index = HardwareCluster::Index();; index += plan.clusters) {
+    const WorkPlace place =
+        args.groups.is_ragged ? barriers.PlaceAt(cursor) : PlaceInOneGroup(problem, index);
+    if (place.tokens.rows == 0) break;
+    const Work work(problem, place);
+    const bool is_last = index + plan.clusters >= works;
     Sums sums(problem, warp);
     OutputColumns<T> columns(problem, work, HardwareCluster::Rank() * threads + threadIdx.x,
                              plan.parts * threads);
@@ -102,7 +104,7 @@ __device__ __forceinline__ void Consume(const Problem& problem, Barriers& barrie
     columns.Take(terms, deficit);
     StoreSums(problem, static_cast<int>(work.tokens.rows), warp, sums, columns,
               reinterpret_cast<float*>(buffer));
-    if (index + plan.clusters >= works) break;
+    if (is_last) break;
     FenceProxyAsync();
     barriers.empty[last_stage].Arrive();
   }
@@ -133,12 +135,11 @@ __global__ void __launch_bounds__(Sums::kMostThreads, 1)
     }
     __syncwarp();
     BarArrive(kBarriersReady, threads);
-    // The other lanes must exit. If they run on, they overwrite the producer's uniform registers.
-    if (ElectOne()) Produce(problem, input, barriers);
+    Produce(problem, input, *Kept(&barriers));
   } else {
-    if (warp == 0 && !problem.args.groups.is_ragged && ElectOne()) {
+    const Groups& groups = problem.args.groups;
+    if (warp == 0 && (!groups.is_ragged || groups.has_early_ends))
       PrefetchFirstSteps(problem, input);
-    }
     __syncwarp();
     if constexpr (Sums::kUsesWgmma) SetMaxNRegInc<Sums::kRegisters>();
     BarSync(kBarriersReady, threads);
