@@ -21,6 +21,20 @@ inline bool FitsGroupWalk(const Product::Args& args, std::int64_t tile_rows,
          (args.groups.count + 1) * CeilDiv(args.m, tile_rows) < kLimit / per_tile;
 }
 
+// As `Groups::End`, but with no branch around the load. The upper half of an int64 is left to
+// `GroupGuard`. Padding that may be skipped ends where it starts. It reads past L1, where a walk
+// for a prefetch, before `WaitForPreviousKernel`, would leave stale ends.
+__device__ __forceinline__ int EndOfGroup(const Product::Args& args, int group) {
+  const Groups& groups = args.groups;
+  const int count = static_cast<int>(groups.count), m = static_cast<int>(args.m);
+  const std::int64_t step = groups.end_stride * (groups.end_dtype == DataType::kInt64 ? 2 : 1);
+  const int* const address =
+      static_cast<const int*>(groups.ends) + max(min(group, count - 1), 0) * step;
+  const int stored = count == 0 ? 0 : __ldcg(address);
+  const int least = group >= count && !groups.may_skip_padding ? m : 0;
+  return min(max(stored, least), group < 0 ? 0 : m);
+}
+
 struct GroupItem {
   int group;            // The padding is group `count`.
   int first_row, rows;  // Of the group. There are none past the last item.
@@ -41,8 +55,8 @@ class GroupWalk {
       if (next_group_ >= groups + (args_.groups.may_skip_padding ? 0 : 1)) {
         return {0, 0, 0, index - passed_};
       }
-      first_row_ = End(next_group_ + Lane() - 1);
-      rows_ = max(End(next_group_ + Lane()) - first_row_, 0);
+      first_row_ = EndOfGroup(args_, next_group_ + Lane() - 1);
+      rows_ = max(EndOfGroup(args_, next_group_ + Lane()) - first_row_, 0);
       const int items = items_of(rows_);
       first_item_ = passed_ + WarpExclusiveSum(items);
       passed_ = __shfl_sync(kAllLanes, first_item_ + items, 31);
@@ -55,20 +69,6 @@ class GroupWalk {
   }
 
  private:
-  // As `Groups::End`, but with no branch around the load. The upper half of an int64 is left to
-  // `GroupGuard`. Padding that may be skipped ends where it starts. It reads past L1, where a walk
-  // for a prefetch, before `WaitForPreviousKernel`, would leave stale ends.
-  __device__ __forceinline__ int End(int group) const {
-    const Groups& groups = args_.groups;
-    const int count = static_cast<int>(groups.count), m = static_cast<int>(args_.m);
-    const std::int64_t step = groups.end_stride * (groups.end_dtype == DataType::kInt64 ? 2 : 1);
-    const int* const address =
-        static_cast<const int*>(groups.ends) + max(min(group, count - 1), 0) * step;
-    const int stored = count == 0 ? 0 : __ldcg(address);
-    if (group >= count && !groups.may_skip_padding) return m;
-    return group < 0 ? 0 : min(max(stored, 0), m);
-  }
-
   const Product::Args& args_;
   int next_group_ = 0;
   int passed_ = 0;  // The items of the groups before that one.

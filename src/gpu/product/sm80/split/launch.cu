@@ -14,8 +14,8 @@
 #include "gpu/product/finish_sums.cuh"
 #include "gpu/product/group_guard.cuh"
 #include "gpu/product/layout.h"
+#include "gpu/product/sm80/group_walk.cuh"
 #include "gpu/product/sm80/split/warp_sums.cuh"
-#include "gpu/product/sm80/tile_list.cuh"
 
 namespace infini::ops::gpu::split_k {
 namespace {
@@ -59,9 +59,11 @@ __device__ __forceinline__ void PrefetchFirstStages(const Source<T>& weights) {
 
 __device__ __forceinline__ RowTile TileOfBlock(const Product::Args& args, int tile_rows) {
   if (!args.groups.is_ragged) return args.groups.Tile(blockIdx.z, args.m, tile_rows);
-  const TileList<> list(args, tile_rows);
-  const auto index = static_cast<int>(blockIdx.z);
-  return index < list.size() ? list[index] : RowTile{};
+  const GroupItem item = GroupWalk(args).Find(static_cast<int>(blockIdx.z),
+                                              [&](int rows) { return CeilDiv(rows, tile_rows); });
+  const int skipped = item.index * tile_rows;
+  return {item.group, item.first_row + skipped, min(max(item.rows - skipped, 0), tile_rows),
+          item.group == args.groups.count};
 }
 
 // `kIsPlain` leaves out groups and formats, whose branches cost dense weights up to 10% on an H200.
@@ -129,7 +131,7 @@ bool LaunchParts(const Context& context, const Product::Args& args) {
   constexpr std::int64_t kLeastSteps = std::is_same_v<T, float> ? 2 : 4, kBlocksPerSm = 2;
   const auto weight_tiles = CeilDiv<std::int64_t>(args.n, kTileRows);
   const std::int64_t token_tiles = std::min(args.groups.CountTiles(args.m, kTokens), args.m);
-  if (token_tiles > kMaxGridZ || !FitsTileList(args, kTokens, 1)) return false;
+  if (token_tiles > kMaxGridZ || !FitsGroupWalk(args, kTokens, 1)) return false;
   const auto steps = CeilDiv<std::int64_t>(args.k, kStepDepth<T>);
   const std::int64_t room = kBlocksPerSm * FactsOf(context).multiprocessors;
   const std::int64_t most_parts =

@@ -2,12 +2,12 @@
 
 // How the ragged streaming product divides its work. Memory is idle while a block looks for its
 // first tile, and one warp runs only about 200 instructions in a microsecond. So all threads list
-// the tiles of tokens once, in shared memory, where a `TileList` would search for each.
+// the tiles of tokens once, in shared memory, where a `GroupWalk` would search for each.
 
 #include <cstdint>
 
 #include "gpu/base/scan.cuh"
-#include "gpu/product/sm80/tile_list.cuh"
+#include "gpu/product/sm80/group_walk.cuh"
 #include "gpu/product/sm90/streaming/ragged/problem.cuh"
 
 namespace infini::ops::gpu::streaming::ragged {
