@@ -11,7 +11,7 @@ from tests.support.products import FP8_SCALES
 pytestmark = pytest.mark.cuda
 
 KERNEL = "RaggedStreaming"
-UNITS = (8, 16, 32, 48, 64, 80, 96, 128)  # The widths of its tiles.
+UNITS = (8, 16, 32, 48, 64)  # The widths of its tiles.
 
 
 @cases("kind", ["half", "block"])

@@ -17,8 +17,8 @@ namespace {
 
 // What the sort does for the first product, with `room` for a token in each row.
 TokenCopies PlanCopies(const ExpertLayer::Args& args, void* room) {
-  // Up to here the sorted tokens stay in L2. Beyond it, the first product gathers them.
-  constexpr std::int64_t kMostBytes = 16 << 20;
+  // Beyond this the first product gathers the tokens. On an H100, copying 16 MiB costs 3% more.
+  constexpr std::int64_t kMostBytes = 12 << 20;
   const experts::Projection& product = args.gate_up;
   const auto element_bytes = static_cast<std::int64_t>(kDataTypeToSize.at(args.dtype()));
   const std::int64_t values = args.num_tokens * args.choices.top_k * product.k;

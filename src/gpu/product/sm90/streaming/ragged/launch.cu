@@ -54,8 +54,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-// A group with more rows than the widest tile has its weights read again. Even if one has half of
-// all rows, that adds at most about a tenth to what the groups that have any must read.
+// A group with more rows than the widest tile has its weights read again. So the tile is several
+// times as wide as the mean group, which leaves an uneven routing few such readings.
 int MostTokensFor(const Product::Args& args) {
   const std::int64_t wanted = 8 * args.m / std::min(args.m, args.groups.count);
   return TokensOfWidth(
@@ -146,7 +146,7 @@ bool LaunchRagged(const Context& context, const Product::Args& args, const Slots
 
 bool RaggedStreamingProduct(const Context& context, const Product::Args& args) {
   // On an H100, the tall product is the faster beyond these.
-  const int most_mean_rows = args.a.dtype == DataType::kFloat8E4M3 ? 32 : kFewRows;
+  const int most_mean_rows = args.a.dtype == DataType::kFloat8E4M3 ? 16 : 32;
   return args.groups.is_ragged && args.m <= most_mean_rows * args.groups.count &&
          TakesWeights(args) && LaunchRagged(context, args, nullptr);
 }

@@ -23,14 +23,14 @@ inline constexpr int kConsumerThreads = 32 * kTileStrips;
 inline constexpr int kThreads = kConsumerThreads + 2 * 32;
 
 // A tile's tokens are padded to one of these widths of `wgmma`.
-inline constexpr int kWidths = 8;
-inline constexpr int kMaxTokens = 128;
+inline constexpr int kWidths = 5;
 INFINI_OPS_HOST_DEVICE constexpr int TokensOfWidth(int width) {
-  return width == 0 ? 8 : width + 1 < kWidths ? 16 * width : kMaxTokens;
+  return width == 0 ? 8 : 16 * width;
 }
 INFINI_OPS_HOST_DEVICE constexpr int WidthFor(int tokens) {
-  return tokens <= 8 ? 0 : std::min((tokens + 15) / 16, kWidths - 1);
+  return tokens <= 8 ? 0 : CeilDiv(tokens, 16);
 }
+inline constexpr int kMaxTokens = TokensOfWidth(kWidths - 1);
 
 inline constexpr int kMaxStages = 8;
 
