@@ -26,9 +26,8 @@ __device__ __forceinline__ float FinishRow(const Attention::Args& args, const Ti
   return finished.Output(1.0F);
 }
 
-// Neighbouring lanes trade pairs, so that each store fills whole 32-byte sectors. The sums start
-// at column `kFirstColumn`, a multiple of 16, and wrap around.
-template <typename T, int kFirstColumn = 0, int kCount>
+// Neighbouring lanes trade pairs, so that each store fills whole 32-byte sectors.
+template <typename T, int kCount>
 __device__ __forceinline__ void StoreRows(const Attention::Args& args,
                                           const attention::Sequence& sequence, LaneRows rows,
                                           const float (&factors)[2], float (&output)[kCount]) {
@@ -54,8 +53,7 @@ __device__ __forceinline__ void StoreRows(const Attention::Args& args,
       const uint32_t right = pair(i + 2 * row + 4);
       const uint32_t traded = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
       const uint2 four = {odd ? traded : left, odd ? right : traded};
-      const int at = (kFirstColumn + ColumnOf(i)) % (2 * kCount);
-      if (at < columns_left) *reinterpret_cast<uint2*>(out + at) = four;
+      if (ColumnOf(i) < columns_left) *reinterpret_cast<uint2*>(out + ColumnOf(i)) = four;
     }
   }
 }

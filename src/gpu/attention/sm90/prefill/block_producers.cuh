@@ -44,7 +44,7 @@ __device__ __forceinline__ Boxes LocateBoxes(const HopperParams& params, HopperT
 // Calls `copy(address, column, token, entry)` for the boxes `first`, `first + step` and so on of a
 // block. Taking several at a time hides the shuffles: one by one, 16-token pages take longer than
 // a step.
-template <int kDim, typename T, int kRows, int kColumns, typename Copy>
+template <typename T, int kRows, int kColumns, typename Copy>
 __device__ __forceinline__ void CopyBoxes(SwizzledTile<T, kRows, kColumns>& block, Boxes boxes,
                                           int box_keys, int first, int step, Copy copy) {
   constexpr int kBatch = 4;
@@ -63,7 +63,7 @@ __device__ __forceinline__ void CopyBoxes(SwizzledTile<T, kRows, kColumns>& bloc
       if (row >= kRows) break;
 #pragma unroll
       for (int box = 0; box < kColumns / kSwizzleColumns<T>; ++box) {
-        copy(SharedAddress(block.rows[box][row]), BoxColumn<T, kDim>(box), tokens[i], entries[i]);
+        copy(SharedAddress(block.rows[box][row]), box * kSwizzleColumns<T>, tokens[i], entries[i]);
       }
     }
   }
@@ -71,7 +71,7 @@ __device__ __forceinline__ void CopyBoxes(SwizzledTile<T, kRows, kColumns>& bloc
 
 // With `multicast` each block of the cluster fetches every second box, for both. Keys that are read
 // once must not push those of a prompt out of the L2.
-template <int kDim, typename Block>
+template <typename Block>
 __device__ __forceinline__ void FetchBlock(Block& block, const CUtensorMap& map, Mbarrier& full,
                                            const HopperTile& tile, Boxes boxes, int box_keys,
                                            bool multicast) {
@@ -79,12 +79,11 @@ __device__ __forceinline__ void FetchBlock(Block& block, const CUtensorMap& map,
   const auto policy = tile.is_read_once ? CachePolicy::kEvictFirst : CachePolicy::kEvictNormal;
   if (ElectOne()) full.ArriveExpectTx(sizeof(block));
   if (multicast) {
-    CopyBoxes<kDim>(block, boxes, box_keys, ClusterRank(), 2,
-                    [&](uint32_t to, int x, int y, int entry) {
-                      TmaLoadMulticast(to, map, full, 0b11, x, y, head, entry);
-                    });
+    CopyBoxes(block, boxes, box_keys, ClusterRank(), 2, [&](uint32_t to, int x, int y, int entry) {
+      TmaLoadMulticast(to, map, full, 0b11, x, y, head, entry);
+    });
   } else {
-    CopyBoxes<kDim>(block, boxes, box_keys, 0, 1, [&](uint32_t to, int x, int y, int entry) {
+    CopyBoxes(block, boxes, box_keys, 0, 1, [&](uint32_t to, int x, int y, int entry) {
       TmaLoad(to, map, full, x, y, head, entry, policy);
     });
   }
@@ -124,8 +123,7 @@ __device__ __forceinline__ void FetchBlocks(const HopperParams& params,
     }
     const auto fetch = [&](auto& block, const CUtensorMap& map, auto& ring) {
       ring.empty[cursor.stage].Wait(cursor.parity ^ 1);
-      FetchBlock<Config::kHeadDim>(block, map, ring.full[cursor.stage], tile, boxes, box_keys,
-                                   tile.shares_keys);
+      FetchBlock(block, map, ring.full[cursor.stage], tile, boxes, box_keys, tile.shares_keys);
     };
     if constexpr (kKeys) {
       if (key == tile.draw_key && ElectOne()) shared.ticket_wanted.Arrive();
@@ -141,10 +139,9 @@ __device__ __forceinline__ void FetchBlocks(const HopperParams& params,
     } else if constexpr (kValues) {
       const bool is_edge = IsEdge<Config>(tile, key);
       shared.v_ring.empty[cursor.stage].Wait(cursor.parity ^ 1);
-      FetchBlock<Config::kValueDim>(
-          shared.v[cursor.stage], params.v_map,
-          is_edge ? shared.edge_landed[edge_cursor.stage] : shared.v_ring.full[cursor.stage], tile,
-          boxes, box_keys, tile.shares_keys && !is_edge);
+      FetchBlock(shared.v[cursor.stage], params.v_map,
+                 is_edge ? shared.edge_landed[edge_cursor.stage] : shared.v_ring.full[cursor.stage],
+                 tile, boxes, box_keys, tile.shares_keys && !is_edge);
       if (is_edge) edge_cursor.Advance(Config::kStages);
     }
     boxes.first_lane += block_boxes;

@@ -76,42 +76,48 @@ class Consumer {
     Weigh();
     Pack();
 
-    bool accumulate = false;
     while (true) {
+      bool accumulate = false;
+      // Without `Uniform`, ptxas may take the whole loop to diverge, and spill.
+      for (key_ += kBlockKeys; Uniform(key_ < end_key_) != 0; key_ += kBlockKeys) {
+        IssueStep(accumulate);
+        AwaitScores<1>();
+        const bool moved = Weigh();
+        AwaitOutput();
+        if (moved) softmax_.Rescale(output_);
+        Pack();
+        accumulate = true;
+      }
+
+      // The last output of a tile goes with the first scores of the next.
       Epilogue<Config> epilogue(params_, *tile_, first_row_);
-      key_ += kBlockKeys;
-      const bool ends_tile = Uniform(key_ >= end_key_) != 0;
-      const bool drains = ends_tile && !(shared_.AwaitTile(next_tile_) && HasRowsInNextTile());
+      const bool drains = !(shared_.AwaitTile(next_tile_) && HasRowsInNextTile());
       if (drains) {
         IssueOutput(accumulate);
         Finish(epilogue);
         AwaitOutput();
       } else {
-        if (ends_tile) {
-          StartTile();
-          PrepareRows();
-        }
-        AwaitTurn();
-        IssueScores();
-        IssueOutput(accumulate);
-        PassTurn();
-        if (ends_tile) {
-          if (Config::kQueriesInRegisters) ReleaseQueries();
-          Finish(epilogue);
-        }
+        StartTile();
+        PrepareRows();
+        IssueStep(accumulate);
+        if (Config::kQueriesInRegisters) ReleaseQueries();
+        Finish(epilogue);
         AwaitScores<1>();
-        const bool moved = Weigh();
+        Weigh();
         AwaitOutput();
-        if (!ends_tile && moved) softmax_.Rescale(output_);
       }
-      if (ends_tile) {
-        epilogue.Store(output_);
-        if (drains) return;
-        shared_.ReleaseTile((next_tile_.stage + kTileStages - 2) % kTileStages);
-      }
-      accumulate = !ends_tile;
+      epilogue.Store(output_);
+      if (drains) return;
+      shared_.ReleaseTile((next_tile_.stage + kTileStages - 2) % kTileStages);
       Pack();
     }
+  }
+
+  __device__ __forceinline__ void IssueStep(bool accumulate) {
+    AwaitTurn();
+    IssueScores();
+    IssueOutput(accumulate);
+    PassTurn();
   }
 
   // An idle strip still takes its turns, and releases each stage in its time.

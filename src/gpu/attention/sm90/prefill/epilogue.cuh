@@ -5,7 +5,6 @@
 
 #include "gpu/attention/sm80/tile/output.cuh"
 #include "gpu/attention/sm90/prefill/params.cuh"
-#include "gpu/attention/sm90/prefill/pipeline.cuh"
 #include "gpu/attention/sm90/prefill/redo.cuh"
 #include "gpu/base/sm90/ptx.cuh"
 
@@ -58,9 +57,9 @@ class Epilogue {
     if (Uniform(tile_.parts) > 1) {
       StorePart(rows, output);
     } else if (!Config::kWidensValues || args_.dtype == DataType::kFloat16) {
-      StoreRows<typename Config::Value, kOutRotation>(args_, sequence, rows, factors_, output);
+      StoreRows<typename Config::Value>(args_, sequence, rows, factors_, output);
     } else {
-      StoreRows<BFloat16, kOutRotation>(args_, sequence, rows, factors_, output);
+      StoreRows<BFloat16>(args_, sequence, rows, factors_, output);
     }
     if (!params_.redoes_nans) return;
     unsigned with_nans = 0;
@@ -74,8 +73,6 @@ class Epilogue {
   }
 
  private:
-  static constexpr int kOutRotation = kRotation<typename Config::Value, Config::kValueDim>;
-
   __device__ __forceinline__ int PartRow(int row) const {
     return params_.parts.FirstRow(tile_, blockIdx.x) + first_row_ + ReadLane() / 4 + 8 * row;
   }
@@ -88,8 +85,7 @@ class Epilogue {
       float* const sums = params_.parts.quads(PartRow(row))->values + LaneColumn();
 #pragma unroll
       for (int i = 2 * row; i < kCount; i += 4) {
-        *reinterpret_cast<float2*>(sums + (ColumnOf(i) + kOutRotation) % (2 * kCount)) = {
-            output[i], output[i + 1]};
+        *reinterpret_cast<float2*>(sums + ColumnOf(i)) = {output[i], output[i + 1]};
       }
     }
   }

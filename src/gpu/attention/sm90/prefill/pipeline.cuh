@@ -35,16 +35,6 @@ struct TicketStage {
 template <typename T, int kRows, int kColumns>
 using PaddedTile = SwizzledTile<T, kRows, RoundUp(kColumns, kSwizzleColumns<T>)>;
 
-// A row of a box and a half is fetched as its last whole box and then its first, since TMA is slow
-// to fill the half with zeros. That rotates the row by this many columns, which no score notices.
-template <typename T, int kColumns>
-inline constexpr int kRotation = kColumns > kSwizzleColumns<T> ? kColumns % kSwizzleColumns<T> : 0;
-
-template <typename T, int kColumns>
-__device__ constexpr int BoxColumn(int box) {
-  return (kRotation<T, kColumns> + box * kSwizzleColumns<T>) % kColumns;
-}
-
 // Blocks of fp8 values, and after them any of keys, that wait to be widened.
 template <typename Config, int kCount = Config::kNarrowStages*(Config::kWidensKeys ? 2 : 1)>
 struct NarrowBlocks {

@@ -112,7 +112,7 @@ __device__ __forceinline__ void FetchQueries(const HopperParams& params,
 #pragma unroll
     for (int box = 0; box < Queries::kBoxes; ++box) {
       TmaLoad(SharedAddress(shared.q[i].rows[box]), params.q_maps[tile.is_packed ? 1 : 0], full,
-              BoxColumn<typename Config::Key, Config::kHeadDim>(box), head, token, entry);
+              box * kSwizzleColumns<typename Config::Key>, head, token, entry);
     }
   }
 }
