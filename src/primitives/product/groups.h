@@ -28,8 +28,8 @@ struct Groups {
   // previous kernel, so a prefetch may go by them. With the second, nobody reads the padding.
   bool has_early_ends = false;
   bool may_skip_padding = false;
-  // If given, row `i` of ragged groups is row `sources[i]` of `a` and of its scales. They are on the
-  // device, and all `m` are valid.
+  // If given, row `i` of ragged groups is row `sources[i]` of `a` and of its scales. They are on
+  // the device, and all `m` are valid.
   const int32_t* sources = nullptr;
 
   // Clamped, so that a bad end leads no kernel out of its tensors. Group `count` is the padding.

@@ -44,7 +44,7 @@ struct Product {
     kBatch,
     kRaggedGroups,
     kGatheredRows,  // Through `Groups::sources`.
-    kDepthScales,  // A factor's scale changes along the sum, so it cannot wait for the epilogue.
+    kDepthScales,   // A factor's scale changes along the sum, so it cannot wait for the epilogue.
     kInterleavedGate,
     kFloat32Output,
     kPermutedColumns,  // Of packed weights: see `PackedFormat::is_permuted`.
