@@ -44,6 +44,7 @@ class ScaleAndAdd {
   INFINI_OPS_SIMD_INLINE Vector operator()(Vector sums, int64_t j, int count) const {
     const Vector scaled = sums * alpha_;
     if (addend_ == nullptr) return scaled;
+    // NOLINTNEXTLINE(bugprone-branch-clone): the two are one only where `T` is float.
     const Vector addend = is_float32_ ? LoadAddend<float>(j, count) : LoadAddend<T>(j, count);
     return Fma(addend, Broadcast(beta_), scaled);
   }

@@ -34,6 +34,7 @@ INFINI_OPS_SIMD_INLINE Vector LoadFloat8(const T* source, int64_t stride, int co
   if (stride == 1 && count == kLanes) {
     codes = simd_detail::LoadSignExtended(bytes);
   } else {
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): the sign is meant to spread.
     for (int lane = 0; lane < count; ++lane) codes[lane] = bytes[lane * stride];
   }
   // Both formats are a half with the fields moved, but for e4m3's bias and its one NaN, whose
