@@ -55,6 +55,8 @@ class Dimensions {
   const T* begin() const { return values_; }
   T* end() { return values_ + size_; }
   const T* end() const { return values_ + size_; }
+  const T* cbegin() const { return begin(); }
+  const T* cend() const { return end(); }
   T& operator[](std::size_t i) { return values_[i]; }
   const T& operator[](std::size_t i) const { return values_[i]; }
   T& front() { return values_[0]; }

@@ -7,9 +7,11 @@ namespace infini::ops {
 /// `y = alpha * op(a) @ op(b) + beta * c`, where `op` transposes if its `trans_` flag is not 0.
 ///
 /// `op(a)` is `[M, K]`, `op(b)` is `[K, N]` and `y` is `[M, N]`, each with or without a leading
-/// batch dimension, which broadcasts. `c` broadcasts to `y`, and may be exactly `y`; it is not read
-/// when `beta` is 0. All are fp16, all bf16 or all fp32. `None` means 1 for `alpha` and `beta`, and
-/// 0 for the flags.
+/// batch dimension, which broadcasts. All are fp16, all bf16 or all fp32. `None` means 1 for
+/// `alpha` and `beta`, and 0 for the flags.
+///
+/// `beta` scales `c`, never what `y` held: without `c`, `y` is overwritten whatever `beta` is. To
+/// add to `y`, pass it as `c` too. `c` broadcasts to `y`, and is not read when `beta` is 0.
 ///
 /// Without `y`, the result replaces `c`. `gemm(a, b, c)` sets `c = a @ b`, and in C++
 /// `Gemm::Call(a, b)` returns that product.

@@ -91,6 +91,12 @@ class Operator {
     return Call(Handle{}, Config{}, args...);
   }
 
+  /// Allocates the output that `Call` would return for these arguments, and runs nothing.
+  template <typename... Args, typename Self = Op>
+  static auto MakeReturnValue(Args&&... args) -> decltype(Self::MakeOutput(args...)) {
+    return Self::MakeOutput(args...);
+  }
+
   /// Checks the arguments without running, and gives an object that runs with this config.
   template <typename... Args>
   static std::unique_ptr<Op> Make(const Config& config, Args&&... args) {
