@@ -144,6 +144,7 @@ class Engine:
                     query_offsets=self._array([0, end - start], "int32"),
                     key_offsets=self._array([0, end], "int32"),
                     length=end,
+                    sequence=sequence,
                 )
                 if buffers.tokens != end - start:
                     buffers = self._model.new_buffers(self._arrays, end - start)

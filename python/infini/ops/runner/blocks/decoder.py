@@ -57,6 +57,14 @@ class Decoder:
     def new_state(self, arrays: Arrays, capacity: Capacity) -> State:
         return new_state(self.scope.stateful, arrays, capacity, self.dtype)
 
+    def recurrent_arrays(self, state: State) -> list[Array]:
+        """The part of `state` that every pass overwrites, with a row for each sequence.
+
+        A KV cache goes back to an earlier position by itself. These go back only to a copy of
+        them, or to the start: a chunk at position 0 begins anew.
+        """
+        return [array for block in self.scope.recurrent for array in state[block]]
+
     def new_buffers(self, arrays: Arrays, tokens: int) -> Buffers:
         return Buffers(arrays, self.dtype, tokens, self.config.hidden_size)
 

@@ -19,9 +19,10 @@ class Scope:
     ranks: Ranks
     prefix: str = ""
     quantization: Method | None = None
-    # All the scopes of a model add to the same two.
+    # All the scopes of a model add to the same three.
     weights: Weights = field(default_factory=Weights)
     stateful: list[Stateful] = field(default_factory=list)
+    recurrent: list[Stateful] = field(default_factory=list)
 
     def __truediv__(self, name: str) -> Scope:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -43,5 +44,7 @@ class Scope:
             width, (256, 128, 32) if isinstance(self.quantization, Gguf) else (128, 32)
         )
 
-    def keep_state(self, block: Stateful) -> None:
+    def keep_state(self, block: Stateful, *, recurrent: bool = False) -> None:
         self.stateful.append(block)
+        if recurrent:
+            self.recurrent.append(block)

@@ -35,6 +35,7 @@ class Prefill(Step):
     query_offsets: Array  # 0 and T.
     key_offsets: Array  # 0 and `length`.
     length: int  # This chunk included.
+    sequence: int  # Its row in a `Decode`, and so in every recurrent state.
 
 
 class Buffers:
