@@ -30,6 +30,7 @@ FAMILIES = {
     "experts",
     "norm",
     "product",
+    "recurrent",
     "sampling",
     "softmax",
 }

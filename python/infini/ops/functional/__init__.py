@@ -17,6 +17,7 @@ if _typing.TYPE_CHECKING:
     from infini.ops.functional._experts import *  # noqa: F403
     from infini.ops.functional._norm import *  # noqa: F403
     from infini.ops.functional._product import *  # noqa: F403
+    from infini.ops.functional._recurrent import *  # noqa: F403
     from infini.ops.functional._sampling import *  # noqa: F403
     from infini.ops.functional._softmax import *  # noqa: F403
 
