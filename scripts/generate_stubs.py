@@ -43,7 +43,9 @@ def annotation(kind: str) -> str:
     if kind.endswith("?"):
         return f"{annotation(kind[:-1])} | None"
     if kind.endswith("]"):
-        return f"Sequence[{annotation(kind.rpartition('[')[0])}]"
+        element, _, size = kind[:-1].rpartition("[")
+        sequence = f"Sequence[{annotation(element)}]"
+        return f"{annotation(element)} | {sequence}" if size else sequence  # One may stand for all.
     return PYTHON_TYPES.get(kind, kind)
 
 

@@ -2,10 +2,6 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/binary_cross_entropy.h>
-#include <ATen/ops/conv1d.h>
-#include <ATen/ops/conv2d.h>
-#include <ATen/ops/conv3d.h>
-#include <ATen/ops/convolution.h>
 #include <ATen/ops/huber_loss.h>
 #include <ATen/ops/max_unpool2d.h>
 #include <ATen/ops/max_unpool3d.h>
@@ -97,40 +93,6 @@ class PythonFunction final : public Overload {
 
 void AddFunction(std::string_view schema, PythonFunction::Function function) {
   AddOverload(schema, kAtenSlot, new PythonFunction(function));
-}
-
-at::Tensor Convolve(std::int64_t rank, const AtenArguments& a) {
-  const auto with_padding = [&](const auto& padding) {
-    const at::Tensor input = a.tensor("input");
-    const at::Tensor weight = a.tensor("weight");
-    const std::optional<at::Tensor> bias = a.optional("bias");
-    const Sizes stride = a.sizes("stride");
-    const Sizes dilation = a.sizes("dilation");
-    const std::int64_t groups = a.integer("groups");
-    if (rank == 1) return at::conv1d(input, weight, bias, stride, padding, dilation, groups);
-    if (rank == 2) return at::conv2d(input, weight, bias, stride, padding, dilation, groups);
-    return at::conv3d(input, weight, bias, stride, padding, dilation, groups);
-  };
-  const c10::IValue padding = a["padding"];
-  if (padding.isString()) return with_padding(padding.toStringView());
-  return with_padding(c10::IntArrayRef(padding.toIntVector()));
-}
-
-template <int kRank>
-at::Tensor ConvNd(const AtenArguments& a) {
-  return Convolve(kRank, a);
-}
-
-at::Tensor ConvOfAnyRank(const AtenArguments& a) {
-  const std::int64_t rank = a.tensor("weight").dim();
-  Require(rank >= 3 && rank <= 5, "weight must have 3, 4 or 5 dimensions, got ", rank);
-  return Convolve(rank - 2, a);
-}
-
-at::Tensor GeneralConvolution(const AtenArguments& a) {
-  return at::convolution(a.tensor("input"), a.tensor("weight"), a.optional("bias"),
-                         a.sizes("stride"), a.sizes("padding"), a.sizes("dilation"),
-                         a["transposed"].toBool(), a.sizes("output_padding"), a.integer("groups"));
 }
 
 at::Tensor SortingIndices(const AtenArguments& a) {
@@ -245,32 +207,6 @@ at::Tensor SoftMargin(const AtenArguments& a) {
 }
 
 [[maybe_unused]] const bool kPythonFunctionsAdded = [] {
-  AddFunction(R"schema(conv1d(Tensor input, Tensor weight, Tensor? bias=None, int[1] stride=1,
-      int[1] padding=0, int[1] dilation=1, int groups=1, Tensor(a!) out) -> ())schema",
-              ConvNd<1>);
-  AddFunction(R"schema(conv1d(Tensor input, Tensor weight, Tensor? bias=None, int[1] stride=1,
-      str padding='valid', int[1] dilation=1, int groups=1, Tensor(a!) out) -> ())schema",
-              ConvNd<1>);
-  AddFunction(R"schema(conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1,
-      int[2] padding=0, int[2] dilation=1, int groups=1, Tensor(a!) out) -> ())schema",
-              ConvNd<2>);
-  AddFunction(R"schema(conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1,
-      str padding='valid', int[2] dilation=1, int groups=1, Tensor(a!) out) -> ())schema",
-              ConvNd<2>);
-  AddFunction(R"schema(conv3d(Tensor input, Tensor weight, Tensor? bias=None, int[3] stride=1,
-      int[3] padding=0, int[3] dilation=1, int groups=1, Tensor(a!) out) -> ())schema",
-              ConvNd<3>);
-  AddFunction(R"schema(conv3d(Tensor input, Tensor weight, Tensor? bias=None, int[3] stride=1,
-      str padding='valid', int[3] dilation=1, int groups=1, Tensor(a!) out) -> ())schema",
-              ConvNd<3>);
-  AddFunction(R"schema(conv_infinilm(Tensor input, Tensor weight, Tensor? bias=None,
-      int[1] padding=0, int[1] stride=1, int[1] dilation=1, int groups=1,
-      Tensor(a!) out) -> ())schema",
-              ConvOfAnyRank);
-  AddFunction(R"schema(convolution(Tensor input, Tensor weight, Tensor? bias, int[] stride,
-      int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups,
-      Tensor(a!) out) -> ())schema",
-              GeneralConvolution);
   AddFunction(R"schema(argsort(Tensor input, int dim=-1, bool descending=False, bool stable=False,
       Tensor(a!) out) -> ())schema",
               SortingIndices);

@@ -21,7 +21,7 @@ def test_the_backend_is_built_and_loads():
         ("Abs", [8]),
         ("InternalSoftmax", [8]),
         ("SpecialErf", [8]),
-        ("Conv2d", [8]),
+        ("Conv2d", [0, 8]),
         ("Add", [0, 1, 8]),
         ("Gemm", [0, 2]),
         ("Cat", [0, 8]),
@@ -144,7 +144,7 @@ def test_autocast_and_autograd_stay_out(device):
     x = torch.full([2, 2], 1 + 2**-10, device=device, requires_grad=True)
     out = torch.empty(1, 1, 1, device=device)
     with torch.autocast(device, torch.bfloat16):
-        ops.conv1d(x[None], torch.ones(1, 2, 2, device=device), out)
+        ops.conv1d(x[None], torch.ones(1, 2, 2, device=device), out, implementation_index=8)
         assert torch.is_autocast_enabled(device)
     assert out.item() == 4 + 2**-8
     assert torch.is_grad_enabled()

@@ -91,9 +91,22 @@ def test_matches_torch(device, name, arguments):
     expected = expected(**arguments)
     positional, by_keyword = torch.full_like(expected, 99), torch.full_like(expected, 99)
     getattr(ops, name)(*arguments.values(), positional)
-    getattr(ops, name)(**arguments, out=by_keyword)
+    getattr(ops, name)(**arguments, out=by_keyword, implementation_index=8)
     torch.testing.assert_close(positional, expected)
     torch.testing.assert_close(by_keyword, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64, torch.complex64], ids=str)
+@pytest.mark.parametrize("options", [dict(stride=2, padding=1), dict(padding="same", groups=2)])
+def test_convolutions_in_dtypes_that_only_torch_has(dtype, options):
+    x, weight = (
+        torch.randint(-9, 9, shape).to(dtype)
+        for shape in ((4, 6, 7), (2, 4 // options.get("groups", 1), 3, 3))
+    )
+    expected = functional.conv2d(x, weight, **options)
+    out = torch.full_like(expected, 99)
+    ops.conv2d(x, weight, **options, out=out)
+    torch.testing.assert_close(out, expected)
 
 
 @pytest.mark.parametrize(

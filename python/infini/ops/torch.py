@@ -81,7 +81,8 @@ def _overloads(schema: Schema) -> Iterator[tuple[str, list[Parameter]]]:
     """PyTorch allows defaults only at the end, so those before the outputs become overloads.
 
     The schema's own name leaves them all out, and `with_<name>` takes them up to that one. Hence a
-    schema that gains one more keeps every overload that it had.
+    schema that gains one more keeps every overload that it had. A schema that is named after one of
+    these parameters always takes it: without, it would repeat another, which PyTorch cannot hold.
     """
     full_name = schema.text.partition("(")[0]
     overload = full_name.partition(".")[2]
@@ -96,8 +97,10 @@ def _overloads(schema: Schema) -> Iterator[tuple[str, list[Parameter]]]:
     plain = 0
     if full_name in _PLAIN_NAME_ENDS_WITH:
         plain = defaults.index(_PLAIN_NAME_ENDS_WITH[full_name]) + 1
+    elif overload in defaults:
+        plain = defaults.index(overload) + 1
     yield overload, taking(plain)
-    if plain:
+    if full_name in _PLAIN_NAME_ENDS_WITH:
         yield f"{overload}_short".lstrip("_"), taking(0)
     for count in range(plain + 1, len(defaults) + 1):
         yield f"{overload}_with_{defaults[count - 1]}".lstrip("_"), taking(count)

@@ -1,11 +1,11 @@
 #include "ops/product/lowering.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "core/kernel.h"
 #include "core/strided.h"
 #include "core/views.h"
+#include "primitives/product/orientation.h"
 
 namespace infini::ops {
 namespace {
@@ -50,40 +50,8 @@ bool Merge(BatchDimension& inner, const BatchDimension& outer) {
   return true;
 }
 
-// The stride of a dimension of size 1 means nothing, so it gets the one that fast kernels look for.
-void NormalizeStrides(Args& args) {
-  if (args.k == 1) args.a.column_stride = args.b.row_stride = 1;
-  if (args.n == 1) {
-    args.b.column_stride = args.k;
-    args.epilogue.addend.column_stride = args.out.column_stride = 1;
-  }
-  if (args.m == 1) {
-    args.a.row_stride = args.k;
-    args.epilogue.addend.row_stride = 0;
-    args.out.row_stride = args.n;
-  }
-}
-
-// Kernels are tuned for rows of `out` that are dense, and for few of them rather than few columns.
-void RunOriented(const Context& context, const Args& args) {
-  const bool dense_columns = args.out.row_stride == 1 && args.out.column_stride != 1;
-  const bool can_transpose = !args.epilogue.is_gated && !args.b.format;
-  if (!can_transpose || args.m == 1 || (args.n > 1 && !dense_columns)) {
-    return Run<Product>(context, args);
-  }
-  Args transposed = args;
-  std::swap(transposed.a, transposed.b);
-  std::swap(transposed.m, transposed.n);
-  for (int operand = 0; operand < kOperands; ++operand) {
-    MatrixView& view = ViewOf(transposed, operand);
-    std::swap(view.row_stride, view.column_stride);
-  }
-  NormalizeStrides(transposed);
-  Run<Product>(context, transposed);
-}
-
 void RunAlong(const Context& context, const Args& args, Span<BatchDimension> dimensions) {
-  if (dimensions.empty()) return RunOriented(context, args);
+  if (dimensions.empty()) return Run<Product>(context, Oriented(args));
   for (int64_t index = 0; index < dimensions[0].size; ++index) {
     Args part = args;
     for (int operand = 0; operand < kOperands; ++operand) {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from infini.ops._frameworks import Array, DType, framework_of
 from infini.ops._packed import packed_row_size
-from infini.ops.functional._outputs import broadcast, compute, shape_of
+from infini.ops.functional._outputs import broadcast, compute, is_known, shape_of
 
 
 def linear(
@@ -133,3 +133,101 @@ def quantized_linear(
     options = format, quantize_input, activation, list(activation_params)
     shape = (*shape_of(input)[:-1], *columns)
     return compute("quantized_linear", input, shape, input, packed, bias, offs, *options)
+
+
+def _along(option: int | Sequence[int], axis: int) -> int:
+    """A convolution's option for one spatial dimension."""
+    if not isinstance(option, Sequence):
+        return option
+    return option[min(axis, len(option) - 1)] if option else 1
+
+
+def _convolved_shape(
+    input: Array,
+    weight: Array,
+    stride: int | Sequence[int],
+    padding: str | int | Sequence[int],
+    dilation: int | Sequence[int],
+    groups: int,
+    output_padding: Sequence[int] | None = None,  # Given exactly for a transposed convolution.
+) -> tuple[int, ...]:
+    sizes, kernel = shape_of(input), shape_of(weight)[2:]
+    first = len(sizes) - len(kernel)
+    if not kernel or first < 1:
+        return sizes
+    channels = shape_of(weight)[0] if output_padding is None else shape_of(weight)[1] * groups
+    shape = [*sizes[: first - 1], 0 if is_known(sizes[first - 1] == 0) else channels]
+    for axis, (size, taps) in enumerate(zip(sizes[first:], kernel, strict=True)):
+        step, span = max(_along(stride, axis), 1), _along(dilation, axis) * (taps - 1) + 1
+        if isinstance(padding, str):
+            zeros = span - 1 if padding == "same" else 0
+        else:
+            zeros = 2 * _along(padding, axis)
+        if output_padding is None:
+            shape.append((size + zeros - span) // step + 1)
+        else:
+            shape.append((size - 1) * step - zeros + span + _along(output_padding, axis))
+    return tuple(0 if is_known(size < 0) else size for size in shape)
+
+
+def convolution(
+    input: Array,
+    weight: Array,
+    bias: Array | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Array:
+    """A convolution over 1, 2 or 3 dimensions, or its transpose, as `torch.convolution`."""
+    extra = output_padding if transposed else None
+    shape = _convolved_shape(input, weight, stride, padding, dilation, groups, extra)
+    options = stride, padding, dilation, transposed, output_padding, groups
+    return compute("convolution", input, shape, input, weight, bias, *options)
+
+
+def conv1d(
+    input: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: str | int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+) -> Array:
+    """The convolution of `[N, C, L]`, as `torch.nn.functional.conv1d`."""
+    options = stride, padding, dilation, groups
+    shape = _convolved_shape(input, weight, *options)
+    return compute("conv1d", input, shape, input, weight, bias, *options)
+
+
+def conv2d(
+    input: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: str | int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+) -> Array:
+    """The convolution of `[N, C, H, W]`, as `torch.nn.functional.conv2d`."""
+    options = stride, padding, dilation, groups
+    shape = _convolved_shape(input, weight, *options)
+    return compute("conv2d", input, shape, input, weight, bias, *options)
+
+
+def conv3d(
+    input: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: str | int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+) -> Array:
+    """The convolution of `[N, C, D, H, W]`, as `torch.nn.functional.conv3d`."""
+    options = stride, padding, dilation, groups
+    shape = _convolved_shape(input, weight, *options)
+    return compute("conv3d", input, shape, input, weight, bias, *options)

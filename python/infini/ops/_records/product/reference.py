@@ -37,7 +37,18 @@ def assert_product(
     if addend is not None and beta != 0:
         expected = expected + beta * addend.double().to(a.device)
         partial_sums = partial_sums + (beta * addend.double().to(a.device)).abs()
-    slack = (2**-24 * (4 + 2 * a.shape[-1] ** 0.5) + term_error) * partial_sums
+    assert_sums(out, expected, partial_sums, a.shape[-1], term_error)
+
+
+def assert_sums(
+    out: torch.Tensor,
+    expected: torch.Tensor,
+    partial_sums: torch.Tensor,
+    terms: int,
+    term_error: float = 0.0,
+) -> None:
+    """`out` is `expected`, but for the errors of fp32 sums of that size and one rounding."""
+    slack = (2**-24 * (4 + 2 * terms**0.5) + term_error) * partial_sums
     error = out.double() - expected
     # Whatever exceeds that slack must pass as the final rounding.
     assert_close(out, expected + error.clamp(-slack, slack).nan_to_num())
