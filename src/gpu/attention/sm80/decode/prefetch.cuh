@@ -8,6 +8,7 @@
 
 #include <cstdint>
 
+#include "gpu/attention/guess.cuh"
 #include "gpu/attention/sm80/decode/schedule.cuh"
 #include "gpu/base/launch.h"
 #include "primitives/attention/attention.h"
@@ -28,15 +29,6 @@ __device__ __forceinline__ void PrefetchIndices(const Attention::Args& args, int
   if (lines_per_row > 0 && item / lines_per_row < args.batch) {
     prefetch(args.block_table, item / lines_per_row, item % lines_per_row * kLineIndices);
   }
-}
-
-// `Indices::At`, past the L1, where a stale copy would outlive the wait.
-__device__ __forceinline__ int64_t Guess(const attention::Indices& indices, int64_t row,
-                                         int64_t column = 0) {
-  const int64_t offset = row * indices.row_stride + column * indices.column_stride;
-  return indices.dtype == DataType::kInt64
-             ? static_cast<const volatile int64_t*>(indices.data)[offset]
-             : static_cast<const volatile int32_t*>(indices.data)[offset];
 }
 
 // For `Run`, in a call that `guesses_keys`.
