@@ -41,7 +41,9 @@ __global__ void __launch_bounds__(kItemThreads)
     const WindowPoint corner = input.Corner(image, z, y, x);
     const int64_t window_step = apart * input.x.step;
     float sums[kHeld] = {};
+    // Unrolled, these short loops would take up to 216 registers on an H100.
     const auto add_row_of_taps = [&](WindowPoint at, int64_t weight_offset) {
+#pragma unroll 1
       for (int tap = 0; tap < static_cast<int>(input.x.taps); ++tap) {
         const float factor = ToFloat(weights[weight_offset]);
 #pragma unroll
@@ -54,10 +56,13 @@ __global__ void __launch_bounds__(kItemThreads)
         weight_offset += weight.Tap(0, 0, 0, 1).offset;
       }
     };
+#pragma unroll 1
     for (int channel = 0; channel < static_cast<int>(input.channels); ++channel) {
+#pragma unroll 1
       for (int tap_z = 0; tap_z < static_cast<int>(input.z.taps); ++tap_z) {
         WindowPoint at = corner + input.Tap(channel, tap_z, 0, 0);
         int64_t weight_offset = weight.Tap(channel, tap_z, 0, 0).offset;
+#pragma unroll 1
         for (int tap_y = 0; tap_y < static_cast<int>(input.y.taps); ++tap_y) {
           if (input.z.Contains(at.z) && input.y.Contains(at.y)) add_row_of_taps(at, weight_offset);
           at = at + input.Tap(0, 0, 1, 0);

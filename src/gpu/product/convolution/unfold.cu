@@ -1,9 +1,10 @@
-// A block unfolds a tile of `kTileRows` windows by `kTileVectors` vectors. It first works out,
-// once, where each of their corners and taps is. A thread then gathers one vector of several rows,
-// so that an element costs it an addition and a load.
+// A block unfolds a tile of up to `kTileRows` windows by `kTileVectors` vectors. It first works
+// out, once, where each of their corners and taps is. A thread then gathers one vector of several
+// rows, so that an element costs it an addition and a load.
 
 #include "gpu/product/convolution/unfold.h"
 
+#include <algorithm>
 #include <cstdint>
 
 #include "gpu/base/items.cuh"
@@ -59,6 +60,7 @@ struct UnfoldProblem {
   WindowPoint last_tap;  // Of a window.
   Divisor tiles_across, tiles_down;
   int64_t tiles;
+  int tile_rows;
   // Neighbouring threads take neighbouring vectors of a row up to this many, and then the next row.
   int threads_across;
 };
@@ -79,10 +81,10 @@ __global__ void __launch_bounds__(kItemThreads) UnfoldKernel(const UnfoldProblem
   for (int64_t tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
     int64_t group = tile;
     const int64_t first_column = p.tiles_across.Split(group) * kTileColumns;
-    const int64_t first_row = p.tiles_down.Split(group) * kTileRows;
+    const int64_t first_row = p.tiles_down.Split(group) * p.tile_rows;
     if (thread < kTileColumns) {
       taps[thread % kSize][thread / kSize] = p.tap_of(p.windows, first_column + thread);
-    } else if (const int row = thread - kTileColumns; row < kTileRows) {
+    } else if (const int row = thread - kTileColumns; row < p.tile_rows) {
       corners[row] = p.corner_of(p.windows, p.rows.first + first_row + row);
     }
     __syncthreads();
@@ -109,9 +111,9 @@ __global__ void __launch_bounds__(kItemThreads) UnfoldKernel(const UnfoldProblem
       }
     };
     const auto is_owned = [&](int row) {
-      return first_row + row < p.rows.count && column < p.matrix.row_stride;
+      return row < p.tile_rows && first_row + row < p.rows.count && column < p.matrix.row_stride;
     };
-    Vec vectors[kTileRows / kRowsAtOnce];  // All loads start before the first store.
+    Vec vectors[kTileRows / kRowsAtOnce];
 #pragma unroll
     for (int i = 0; i < kTileRows / kRowsAtOnce; ++i) {
       const int row = own_row + i * kRowsAtOnce;
@@ -163,6 +165,14 @@ bool HasWholeVectors(const Windows& windows, int64_t element_bytes) {
              0;
 }
 
+// A thread's rows wait for memory one after the other, so a small matrix is spread more thinly.
+int ChooseTileRows(const Context& context, int64_t rows_of_all_tiles) {
+  constexpr int kResidentBlocks = 4;
+  const int64_t blocks = kResidentBlocks * FactsOf(context).multiprocessors;
+  const int64_t rows = RoundUp<int64_t>(CeilDiv(rows_of_all_tiles, blocks), kRowsAtOnce);
+  return static_cast<int>(std::min<int64_t>(rows, kTileRows));
+}
+
 // Calls `body` with a zero of the unsigned type that holds an element's bits.
 template <typename Body>
 void DispatchBits(DataType dtype, const Body& body) {
@@ -177,7 +187,8 @@ void Unfold(const Context& context, DataType dtype, const Windows& windows, RowR
   DispatchBits(dtype, [&](auto zero) {
     using T = decltype(zero);
     const auto across = CeilDiv<int64_t>(matrix.row_stride, kTileVectors * kVectorSize<T>);
-    const auto down = CeilDiv<int64_t>(rows.count, kTileRows);
+    const int tile_rows = ChooseTileRows(context, windows.groups * across * rows.count);
+    const auto down = CeilDiv<int64_t>(rows.count, tile_rows);
     // A warp reads along the windows where those lie side by side, and else along the taps.
     const bool reads_down = !windows.is_channels_last && windows.x.count > 1;
     const UnfoldProblem problem{windows,
@@ -190,6 +201,7 @@ void Unfold(const Context& context, DataType dtype, const Windows& windows, RowR
                                 Divisor(across),
                                 Divisor(down),
                                 windows.groups * down * across,
+                                tile_rows,
                                 reads_down ? kSectorVectors : kTileVectors};
     Launch(context,
            HasWholeVectors(windows, sizeof(T)) ? UnfoldKernel<T, true> : UnfoldKernel<T, false>,
