@@ -14,22 +14,24 @@ def convolved(
     a: Values, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     """In float64, with the options of `a`."""
-    tensors = input.double(), weight.double(), None if bias is None else bias.double()
+    input, weight, bias = input.double(), weight.double(), None if bias is None else bias.double()
     if getattr(a, "transposed", False):
         options = a.stride, a.padding, a.dilation, True, a.output_padding, a.groups
-        return torch.convolution(*tensors, *options)
+        return torch.convolution(input, weight, bias, *options)
     function = getattr(torch, f"conv{weight.ndim - 2}d")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Using padding='same'")  # That it copies the input.
-        result: torch.Tensor = function(*tensors, a.stride, a.padding, a.dilation, a.groups)
+        result: torch.Tensor = function(
+            input, weight, bias, a.stride, a.padding, a.dilation, a.groups
+        )
     return result
 
 
 def assert_convolution(out: torch.Tensor, a: Values, term_error: float = 0.0) -> None:
     """`out` is the convolution that `a` describes, summed in fp32 and rounded once."""
     expected = convolved(a, a.input, a.weight, a.bias)
-    squares = [None if x is None else x.double().square() for x in (a.input, a.weight, a.bias)]
-    partial_sums = convolved(a, *squares).sqrt()  # type: ignore[arg-type]
+    bias = None if a.bias is None else a.bias.double().square()
+    partial_sums = convolved(a, a.input.double().square(), a.weight.double().square(), bias).sqrt()
     terms = a.weight.numel() // max(out.shape[1 - a.weight.ndim], 1)
     assert_sums(out.to(expected.device), expected, partial_sums, terms, term_error)
 
@@ -51,13 +53,14 @@ def _random_call(draw: Draw, options: Arguments, batch: list[int]) -> Arguments:
         least = 7 if is_transposed else options["dilation"][axis] * (taps - 1) + 1
         sizes.append(least + draw.size((33, 9, 2)[axes - 1]))
     outer = (groups * channels, filters) if is_transposed else (groups * filters, channels)
-    arguments = options | {
-        "input": draw.values((*batch, groups * channels, *sizes), dtype),
-        "weight": draw.values((*outer, *kernel), dtype),
+    input = draw.values((*batch, groups * channels, *sizes), dtype)
+    weight = draw.values((*outer, *kernel), dtype)
+    return options | {
+        "input": input,
+        "weight": weight,
         "bias": draw.maybe(draw.values((groups * filters,), dtype)),
+        "out": poisoned(convolved(Values(**options), input, weight).shape, dtype),
     }
-    shape = convolved(Values(**options), arguments["input"], arguments["weight"]).shape
-    return arguments | {"out": poisoned(shape, dtype)}
 
 
 class _Convolution(Record):
