@@ -14,9 +14,11 @@ namespace infini::ops::composed {
 namespace {
 
 bool SampleOnHost(const Context& context, const Sampling::Args& args) {
-  const Tensor logits(args.logits, {args.logit_rows, args.vocabulary}, args.dtype, context.device,
-                      {args.row_stride, args.token_stride});
-  const Tensor out(args.out, {args.batch}, args.out_dtype, context.device, {args.out_stride});
+  const sampling::Logits& rows = args.logits;
+  const Tensor logits(rows.data, {rows.rows, rows.vocabulary}, rows.dtype, context.device,
+                      {rows.row_stride, rows.token_stride});
+  const Tensor out(args.out.view.data, {args.batch}, args.out.dtype, context.device,
+                   {args.out.view.strides[0]});
   if (!AreAddressable({&logits, &out})) return false;
   Call call(context);
   std::list<std::vector<char>> copies;
@@ -26,7 +28,8 @@ bool SampleOnHost(const Context& context, const Sampling::Args& args) {
 
   Sampling::Args host = args;
   for (sampling::Column* column :
-       {&host.k, &host.p, &host.temperature, &host.seed, &host.offset, &host.indices}) {
+       {&host.filters.k, &host.filters.p, &host.filters.min_p, &host.filters.temperature,
+        &host.stream.seed, &host.stream.offset, &host.indices}) {
     if (!*column || column->on_host) continue;
     const Tensor values(column->data, {args.batch}, column->dtype, context.device,
                         {column->stride});
@@ -34,14 +37,14 @@ bool SampleOnHost(const Context& context, const Sampling::Args& args) {
     *column = {on_host(values), 1, column->dtype, true};
   }
   for (std::int64_t row = 0; host.indices && row < args.batch; ++row) {
-    RequireIndex("indices", host.indices.Integer(row), args.logit_rows);
+    RequireIndex("indices", host.indices.Integer(row), rows.rows);
   }
-  host.logits = on_host(logits);
-  host.row_stride = args.vocabulary;
-  host.token_stride = 1;
+  host.logits.data = on_host(logits);
+  host.logits.row_stride = rows.vocabulary;
+  host.logits.token_stride = 1;
   std::vector<std::int64_t> tokens(out.numel());  // Large enough for either dtype.
-  host.out = tokens.data();
-  host.out_stride = 1;
+  host.out.view.data = tokens.data();
+  host.out.view.strides[0] = 1;
 
   Run<Sampling>({context.op, Device(), ActiveLevel(Device()), Handle(), kNativeSlot, false}, host);
   Assign(call, Uploaded(call, tokens.data(), out.shape(), out.dtype()), out);

@@ -107,6 +107,19 @@ class CandidateList {
     return ranked;
   }
 
+  // Calls `visit(key, how many are ahead of it)` for each candidate, in some thread of the cluster.
+  template <typename Visit>
+  __device__ void ForEachWithPlace(int count, const Visit& visit) const {
+    const int first = threadIdx.x * Cluster::Size() + Cluster::Rank();
+    for (int own = first; own < count; own += kThreads * Cluster::Size()) {
+      const OrderKey key = keys_[own];
+      int ahead = 0;
+#pragma unroll 8
+      for (int i = 0; i < count; ++i) ahead += keys_[i] < key ? 1 : 0;
+      visit(key, ahead);
+    }
+  }
+
  private:
   alignas(16) OrderKey keys_[kCapacity];
   std::uint32_t sizes_[kThreads];

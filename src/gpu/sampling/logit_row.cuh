@@ -18,10 +18,11 @@ inline std::size_t TagBytes(std::size_t vocabulary, std::size_t cluster_size, st
   return RoundUp(CeilDiv(vocabulary, cluster_size), threads * kBatchSize);
 }
 
-// One row of logits, as the sampler's cluster reads it. A thread always gets the same tokens, in
+// One row of logits, as a cluster reads it. A thread always gets the same tokens, in
 // batches that it loads at once. Batch `i` belongs to part `i % kParts` of its share.
 template <typename T, typename Cluster, int kThreads>
 struct LogitRow {
+  static constexpr int kSize = kVectorSize<T>;
   static constexpr int kParts = 8;
   static constexpr unsigned kAllParts = (1U << kParts) - 1;
 
@@ -34,10 +35,10 @@ struct LogitRow {
     bool has_nan;
   };
 
-  __device__ LogitRow(const Sampling::Args& args, std::int64_t row)
-      : logits(static_cast<const T*>(args.logits) + row * args.row_stride),
-        stride(args.token_stride),
-        size(static_cast<int>(args.vocabulary)) {
+  __device__ LogitRow(const sampling::Logits& rows, std::int64_t row)
+      : logits(rows.At<const T>(row)),
+        stride(rows.token_stride),
+        size(static_cast<int>(rows.vocabulary)) {
     const auto gap = static_cast<int>(-reinterpret_cast<std::uintptr_t>(logits) % kVectorBytes);
     head = gap / static_cast<int>(sizeof(T));
     vectors = stride == 1 && size > head ? (size - head) / kSize : 0;
@@ -122,12 +123,44 @@ struct LogitRow {
     ForEachLoose(visit);
   }
 
+  // Calls `visit(logits, id)` for this thread's vectors, which leave out the loose tokens. Those
+  // outside `parts` are not read, and count as -inf.
+  template <typename Visit>
+  __device__ __forceinline__ void ForEachVector(const Visit& visit,
+                                                unsigned parts = kAllParts) const {
+#pragma unroll 1
+    for (int batch = 0; FirstVectorOf(batch) < vectors; ++batch) {
+      Vector<T, kSize> loaded[kLoads] = {};
+      if (IsIn(parts, batch)) LoadBatch<Reading::kLast>(batch, loaded);
+      const float addend = IsIn(parts, batch) ? 0.0F : -HUGE_VALF;
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        const int vector = FirstVectorOf(batch) + i * Threads();
+        float widened[kSize];
+#pragma unroll
+        for (int j = 0; j < kSize; ++j) widened[j] = Widen(loaded[i][j], addend);
+        if (vector < vectors) visit(widened, IdOfVector(vector));
+      }
+    }
+  }
+
+  // What lies before and after the vectors, which is all of a strided row.
+  template <typename Visit>
+  __device__ __forceinline__ void ForEachLoose(const Visit& visit) const {
+#pragma unroll 1
+    for (int i = Thread(); i < size - vectors * kSize; i += Threads()) {
+      const int id = i < head ? i : i + vectors * kSize;
+      visit(Widen(logits[id * stride]), id);
+    }
+  }
+
   // Calls `tag_of(logit)` for this thread's tokens and for padding of -inf, and with `has_tags`
   // keeps the low byte of each result. It goes backwards, to start with what is still in the cache.
   template <typename TagOf>
-  __device__ __forceinline__ void TagEach(const TagOf& tag_of) const {
+  __device__ __forceinline__ void TagEach(const TagOf& tag_of, unsigned parts) const {
 #pragma unroll 1
     for (int batch = CeilDiv(vectors - Thread(), kLoads * Threads()) - 1; batch >= 0; --batch) {
+      if (!IsIn(parts, batch)) continue;
       std::uint32_t words[kBatchSize / 4] = {};
       ForEachInBatch<Reading::kLast>(batch, [&](float logit, int place) {
         words[place / 4] |= (tag_of(logit) & 0xffU) << place % 4 * 8;
@@ -148,7 +181,7 @@ struct LogitRow {
     constexpr std::uint32_t kEachByte = 0x01010101;
 #pragma unroll 1
     for (int batch = 0; FirstVectorOf(batch) < vectors; ++batch) {
-      if ((parts >> batch % kParts & 1) == 0) continue;
+      if (!IsIn(parts, batch)) continue;
       const uint4 a = TagsOf(batch, 0), b = TagsOf(batch, 1);
       const std::uint32_t words[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
       unsigned matches = 0;  // Byte `j` of word `i` is bit `8 * j + i`.
@@ -170,8 +203,10 @@ struct LogitRow {
 
   __device__ float operator[](int id) const { return Widen(logits[id * stride]); }
 
-  // In bins. It is NaN or at least `kBins` for a token of no mass.
+  // In bins. It is NaN or at least `too_deep` for a token of no mass.
   __device__ float Depth(float logit) const { return (best - logit) * depth_scale; }
+
+  __device__ bool HasMass(float logit) const { return Depth(logit) < too_deep; }
 
   // For a depth in `[0, 2^23)`. A conversion would share the slow unit with `MassAt`.
   __device__ static int BinAt(float depth) {
@@ -187,6 +222,12 @@ struct LogitRow {
     return static_cast<std::uint32_t>(fmaf(FastExp2(depth * slope), top, 0.5F));
   }
 
+  // The same as a float, with no conversion.
+  __device__ static float RealMassAt(float depth) {
+    return fmaf(FastExp2(depth * kSlope), sampling::kBestMass, sampling::kRounder) -
+           sampling::kRounder;
+  }
+
   __device__ static int Threads() { return Cluster::Size() * kThreads; }
   __device__ static int Thread() { return Cluster::Rank() * kThreads + threadIdx.x; }
 
@@ -199,16 +240,19 @@ struct LogitRow {
   double origin = 0;  // fp64 logits lose next to nothing as floats once they count from the best.
   float best = 0;
   float depth_scale = 0;
+  float too_deep = sampling::kBins;
   bool has_tags = false;
 
  private:
   // What is read for the last time should not push the rest out of the cache: 6% on an H100.
   enum class Reading { kNotLast, kLast };
 
-  static constexpr int kSize = kVectorSize<T>;
   static constexpr int kLoads = kBatchSize / kSize;
 
   __device__ static int LowestBit(unsigned bits) { return __ffs(static_cast<int>(bits)) - 1; }
+  __device__ static bool IsIn(unsigned parts, int batch) {
+    return parts == kAllParts || (parts >> batch % kParts & 1) != 0;
+  }
   __device__ static int FirstVectorOf(int batch) { return batch * kLoads * Threads() + Thread(); }
   __device__ int IdOfVector(int vector) const { return head + vector * kSize; }
   __device__ int IdAt(int batch, unsigned place) const {
@@ -239,29 +283,24 @@ struct LogitRow {
     return Vector<T, kSize>::Load(address);
   }
 
-  // What lies past the row's end is lowered to -inf, and so needs no branch.
-  template <Reading kReading = Reading::kNotLast, typename Visit>
-  __device__ __forceinline__ void ForEachInBatch(int batch, const Visit& visit) const {
-    Vector<T, kSize> loaded[kLoads];
+  template <Reading kReading>
+  __device__ __forceinline__ void LoadBatch(int batch, Vector<T, kSize> (&loaded)[kLoads]) const {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       loaded[i] = LoadVector<kReading>(FirstVectorOf(batch) + i * Threads());
     }
+  }
+
+  // What lies past the row's end is lowered to -inf, and so needs no branch.
+  template <Reading kReading = Reading::kNotLast, typename Visit>
+  __device__ __forceinline__ void ForEachInBatch(int batch, const Visit& visit) const {
+    Vector<T, kSize> loaded[kLoads];
+    LoadBatch<kReading>(batch, loaded);
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const float addend = FirstVectorOf(batch) + i * Threads() < vectors ? 0.0F : -HUGE_VALF;
 #pragma unroll
       for (int j = 0; j < kSize; ++j) visit(Widen(loaded[i][j], addend), i * kSize + j);
-    }
-  }
-
-  // What lies before and after the vectors, which is all of a strided row.
-  template <typename Visit>
-  __device__ __forceinline__ void ForEachLoose(const Visit& visit) const {
-#pragma unroll 1
-    for (int i = Thread(); i < size - vectors * kSize; i += Threads()) {
-      const int id = i < head ? i : i + vectors * kSize;
-      visit(Widen(logits[id * stride]), id);
     }
   }
 };

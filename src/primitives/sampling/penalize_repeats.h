@@ -10,6 +10,12 @@
 
 namespace infini::ops {
 
+// A penalty above 1 lowers a logit of either sign.
+template <typename Number>
+INFINI_OPS_HOST_DEVICE Number WithRepetitionPenalty(Number logit, Number penalty) {
+  return logit > 0 ? logit / penalty : logit * penalty;
+}
+
 struct PenalizeRepeats {
   static constexpr std::string_view kName = "penalize_repeats";
 
@@ -26,8 +32,7 @@ struct PenalizeRepeats {
       }
       T& logit = static_cast<T*>(logits.data)[logits.Offset(row, token)];
       const float penalty = LoadFloat(penalties.data, penalty_dtype, penalties.Offset(row));
-      const float value = ToFloat(logit);
-      logit = FromFloat<T>(value > 0 ? value / penalty : value * penalty);
+      logit = FromFloat<T>(WithRepetitionPenalty(ToFloat(logit), penalty));
     }
 
     std::int64_t batch;  // Positive, as is `vocabulary`.

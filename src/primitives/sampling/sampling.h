@@ -5,28 +5,41 @@
 // Tokens are ordered by descending logit, the lower id first on ties. Each has an integer mass, its
 // probability over the best token's, times 2^31. Integer sums do not depend on their order, so a
 // kernel may split a row as it likes. Top-k, top-p and the draw all ask one question, which needs
-// no sort: at which token does a running total, of tokens or of mass, reach a goal?
+// no sort: at which token does a running total, of tokens or of mass, reach a goal? Min-p needs
+// no search: it is the depth from which tokens have no mass.
 
 #include <cfloat>
+#include <cmath>
 #include <cstdint>
 #include <string_view>
 
 #include "core/float_formats.h"
-#include "primitives/indices.h"
 #include "primitives/order_key.h"
-#include "primitives/sampling/fraction.h"
-#include "primitives/sampling/philox.h"
+#include "primitives/sampling/operands.h"
 
 namespace infini::ops {
 namespace sampling {
-
-inline constexpr std::int64_t kMaxVocabulary = std::int64_t{1} << 30;
 
 // Tokens first fall into bins by their depth, the distance below the best logit, which spreads a
 // real vocabulary far more evenly than the bits of a float do. Past the last bin, mass rounds to 0.
 inline constexpr int kBinsPerOctave = 64;
 inline constexpr int kBins = 32 * kBinsPerOctave;
 inline constexpr float kBestMass = 0x1p31F;
+
+// Adding this and taking it away again rounds a mass to an integer without converting it.
+inline constexpr float kRounder = 0x1p23F;
+
+// The least depth that min-p drops. It lies a few rounding errors too deep, so that a token of just
+// `min_p` times the best one's probability stays.
+INFINI_OPS_HOST_DEVICE float DepthOfMinP(float min_p) {
+  if (!(min_p > 0)) return kBins;
+  const float depth = log2f(min_p) * (-kBinsPerOctave * (1 + 0x1p-21F));
+  if (depth < FLT_MIN) return FLT_MIN;
+  return depth < kBins ? depth : kBins;
+}
+
+// What a running total adds up.
+enum class Measure { kCount, kMass };
 
 // The token at which a running total reaches its goal, and the total without and with it.
 struct Cut {
@@ -89,113 +102,102 @@ struct Settings {
 
   std::int64_t k;
   Fraction p;
+  float too_deep;  // No token of this depth or more is kept.
   float temperature;
   Filter filter;
   Fraction given_draw;  // `kClipped` takes it in place of `random`.
   PhiloxBlock random;
 };
 
-inline constexpr Settings kUnfiltered{0, {UINT64_MAX}, 1, Filter::kTopKFirst, {0}, {}};
+inline constexpr Settings kUnfiltered{0, {UINT64_MAX}, kBins, 1, Filter::kTopKFirst, {0}, {}};
 
-// An optional tensor with a value for each output. One value for all has stride 0.
-struct Column {
-  INFINI_OPS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+// The settings of every row.
+struct Filters {
+  // A row's settings come in parts, so that a GPU can wait for their loads side by side.
+  static constexpr int kSettingParts = 4;
 
-  INFINI_OPS_HOST_DEVICE std::int64_t Integer(std::int64_t row) const {
-    return LoadIndex(data, dtype, row * stride);
+  INFINI_OPS_HOST_DEVICE void ReadSettings(std::int64_t row, int part, Settings& settings) const {
+    if (part == 0) {
+      settings.k = k ? k.Integer(row) : common.k;
+    } else if (part == 1) {
+      settings.p = p ? p.Part(row) : common.p;
+    } else if (part == 2) {
+      settings.too_deep = min_p ? DepthOfMinP(min_p.Real(row)) : common.too_deep;
+    } else {
+      settings.temperature = temperature ? temperature.Real(row) : common.temperature;
+      settings.filter = common.filter;
+      settings.given_draw = common.given_draw;
+    }
   }
 
-  INFINI_OPS_HOST_DEVICE float Real(std::int64_t row) const {
-    if (dtype != DataType::kFloat64) return LoadFloat(data, dtype, row * stride);
-    return static_cast<float>(static_cast<const double*>(data)[row * stride]);
-  }
+  // Whether any row may have one.
+  bool HasTopK() const { return k || common.k > 0; }
+  bool HasTopP() const { return p || !common.p.IsWhole(); }
 
-  // A uint64 column holds `Fraction`s already.
-  INFINI_OPS_HOST_DEVICE Fraction Part(std::int64_t row) const {
-    if (dtype == DataType::kUInt64) return static_cast<const Fraction*>(data)[row * stride];
-    if (dtype != DataType::kFloat64) return Fraction::Of(Real(row));
-    return Fraction::Of(static_cast<const double*>(data)[row * stride]);
-  }
-
-  const void* data = nullptr;
-  std::int64_t stride = 0;
-  DataType dtype = DataType::kInt32;
-  bool on_host = false;
+  Settings common = kUnfiltered;  // For whatever has no column.
+  Column k{}, p{}, min_p{}, temperature{};
 };
+
+// All parts of a row's settings, from `Filters` or the sampler's `Args`.
+template <typename Source>
+Settings SettingsOf(const Source& source, std::int64_t row) {
+  Settings settings{};
+  for (int part = 0; part < Source::kSettingParts; ++part) source.ReadSettings(row, part, settings);
+  return settings;
+}
+
+enum class Feature {
+  kTopK,
+  kTopP,
+  kMinP,
+  kTemperature,
+  kJointFilter,
+  kClippedFilter,
+  kDoubleSettings,  // A column of fp64, where the dtype itself stands for fp64 logits.
+  kIndices,
+  kSeedTensors,
+};
+
+Features FeaturesOf(const Filters& filters);
+
+// For logits of fp16, bf16 or fp32, in the order of `Filter::kTopKFirst`.
+inline constexpr Features kFilters(kFloats, kIndexTypes, Feature::kTopK, Feature::kTopP,
+                                   Feature::kMinP, Feature::kTemperature, Feature::kDoubleSettings);
 
 }  // namespace sampling
 
 struct Sampling {
   static constexpr std::string_view kName = "sampling";
 
-  enum class Feature {
-    kTopK,
-    kTopP,
-    kTemperature,
-    kJointFilter,
-    kClippedFilter,
-    kIndices,
-    kSeedTensors,
-    kDoubleSettings,  // A column of fp64, where the dtype itself stands for fp64 logits.
-  };
+  using Feature = sampling::Feature;
 
   struct Args {
-    // A row's settings come in parts, so that a GPU can wait for their loads side by side.
-    static constexpr int kSettingParts = 4;
+    static constexpr int kSettingParts = sampling::Filters::kSettingParts + 1;
 
     INFINI_OPS_HOST_DEVICE void ReadSettings(std::int64_t row, int part,
                                              sampling::Settings& settings) const {
-      if (part == 0) {
-        settings.k = k ? k.Integer(row) : common.k;
-      } else if (part == 1) {
-        settings.p = p ? p.Part(row) : common.p;
-      } else if (part == 2) {
-        settings.temperature = temperature ? temperature.Real(row) : common.temperature;
-        settings.filter = common.filter;
-        settings.given_draw = common.given_draw;
+      if (part < sampling::Filters::kSettingParts) {
+        filters.ReadSettings(row, part, settings);
       } else {
-        const std::uint64_t key = seed ? seed.Integer(row) : common_seed;
-        const std::uint64_t step = offset ? offset.Integer(row) : common_offset;
-        settings.random = Philox(key, {step, seed_per_row ? 0 : static_cast<std::uint64_t>(row)});
+        settings.random = stream.Block(row);
       }
     }
 
-    INFINI_OPS_HOST_DEVICE void Store(std::int64_t row, std::uint32_t id) const {
-      if (out_dtype == DataType::kInt64) {
-        static_cast<std::int64_t*>(out)[row * out_stride] = id;
-      } else {
-        static_cast<std::uint32_t*>(out)[row * out_stride] = id;
-      }
-    }
-
-    const void* logits;  // `[logit_rows, vocabulary]`, of any float dtype.
-    DataType dtype;
-    std::int64_t logit_rows;
-    std::int64_t vocabulary;
-    std::int64_t row_stride;
-    std::int64_t token_stride;
-
-    void* out;  // `[batch]`, not empty.
-    DataType out_dtype;
-    std::int64_t batch;
-    std::int64_t out_stride;
-
-    sampling::Settings common = sampling::kUnfiltered;  // For whatever has no column.
-    std::uint64_t common_seed = 0;
-    std::uint64_t common_offset = 0;
-    sampling::Column k{}, p{}, temperature{}, seed{}, offset{};
+    sampling::Logits logits;
+    std::int64_t batch;  // Positive.
+    sampling::IndexOutput<1> out;
+    sampling::Filters filters{};
+    sampling::RandomStream stream{};
     sampling::Column indices{};  // Each output's row of logits. Checked already on the CPU.
-    bool seed_per_row = false;
   };
 };
 
 Features FeaturesOf(const Sampling::Args& args);
 
-// For logits of fp16, bf16 or fp32: what `Settings` describes, and rows chosen by index.
-inline constexpr Features kTopKTopPSampling(
-    kFloats, kIndexTypes, Sampling::Feature::kTopK, Sampling::Feature::kTopP,
-    Sampling::Feature::kTemperature, Sampling::Feature::kJointFilter,
-    Sampling::Feature::kClippedFilter, Sampling::Feature::kIndices, Sampling::Feature::kSeedTensors,
-    Sampling::Feature::kDoubleSettings);
+// `kFilters` in any order, and rows chosen by index.
+inline constexpr Features kTopKTopPSampling(sampling::kFilters, Sampling::Feature::kJointFilter,
+                                            Sampling::Feature::kClippedFilter,
+                                            Sampling::Feature::kIndices,
+                                            Sampling::Feature::kSeedTensors);
 
 }  // namespace infini::ops

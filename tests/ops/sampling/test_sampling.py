@@ -1,9 +1,7 @@
 """`top_k_top_p_sample_infinilm` and the samplers that share its kernels."""
 
-import functools
 import math
 
-import numpy as np
 import pytest
 import torch
 
@@ -11,39 +9,18 @@ from infini import ops
 from infini.ops import _core
 from infini.ops._records.sampling.reference import Distribution, philox, uniforms
 from tests.support import FLOATS, LAYOUTS, cases, smoke
+from tests.support.sampling import (
+    FILTERS,
+    SHAPES_OF_ROW,
+    assert_fits,
+    filter_tensors,
+    repeated,
+    row_of,
+)
 from tests.support.sanitizer import repeats
 
 sample = ops.top_k_top_p_sample_infinilm
 from_logits = ops.top_k_top_p_sampling_from_logits
-
-# A GPU ranks up to 512 candidates directly, and selects among more.
-FILTERS = [
-    (0, 1.0),
-    (1, 1.0),
-    (2, 1.0),
-    (50, 0.9),
-    (400, 0.99),
-    (512, 1.0),
-    (513, 0.5),
-    (3000, 0.95),
-    (-1, 0.9),
-    (2**31 - 1, 0.3),
-    (0, 1e-8),
-]
-
-SHAPES_OF_ROW = {
-    "normal": lambda size: torch.randn(size),
-    "peaked": lambda size: torch.randn(size) * 6,
-    "flat": lambda size: torch.randn(size) * 1e-4,
-    "equal": lambda size: torch.full((size,), -3.0),
-    "few values": lambda size: torch.randint(-2, 2, (size,)) * torch.randn(size).sign(),
-    "masked": lambda size: torch.randn(size).where(torch.arange(size) % 97 == 0, -math.inf),
-    # Four octaves apart, tokens of different bins have the same tag on a GPU.
-    "terraced": lambda size: (
-        -math.log(16) * (torch.arange(size) * 7 % size + 1).log10().ceil() * 1.0001
-    ),
-    "ascending": lambda size: torch.linspace(-60, 10, size),
-}
 
 CASES = [
     smoke(1000, "normal", "contiguous", torch.float32),
@@ -58,36 +35,11 @@ CASES = [
 ]
 
 
-@functools.cache
-def row_of(size, shape, dtype):
-    logits = SHAPES_OF_ROW[shape](size).to(dtype)
-    return logits, Distribution(logits)
-
-
-def assert_fits(tokens, probabilities):
-    """No impossible token, and a chi-square test at the level 1e-5."""
-    counts = np.bincount(tokens.cpu().numpy(), minlength=len(probabilities))
-    assert not counts[probabilities == 0].any()
-    counts, expected = counts[probabilities > 0], probabilities[probabilities > 0] * len(tokens)
-    assert expected.min() > 5
-    statistic = torch.tensor(((counts - expected) ** 2 / expected).sum())
-    assert torch.special.gammaincc(torch.tensor((len(counts) - 1) / 2), statistic / 2) > 1e-5
-
-
-def filter_tensors(target, filters):
-    k, p = zip(*filters, strict=True)
-    return target.input(k), target.input(torch.tensor(p, dtype=torch.float64))
-
-
 def draw(target, logits, k=None, p=None, seed=1, offset=0):
     k, p = (None if x is None else target.input(x) for x in (k, p))
     out = target.output(logits.shape[:1], torch.int32)
     target.run(sample, logits, k, p, seed, offset, out)
     return out.cpu()
-
-
-def repeated(target, row, count):
-    return target.input(row).expand(count, -1)
 
 
 @cases(
@@ -391,6 +343,8 @@ def test_more_rows_than_a_grid_holds(target):
         ({"k": torch.ones(2)}, TypeError, "k must have dtype int32 or int64, got float32"),
         ({"p": torch.ones(2).int()}, TypeError, "p must have dtype.*got int32"),
         ({"temperature": torch.ones(2, 1)}, ValueError, r"temperature must .* got \[2, 1\]"),
+        ({"min_p": torch.ones(3)}, ValueError, r"min_p must have shape \[1\] or \[2\], got \[3\]"),
+        ({"min_p": torch.ones(2).int()}, TypeError, "min_p must have dtype.*got int32"),
         ({"seed": torch.ones(1).int()}, TypeError, "seed must have dtype int64, got int32"),
         ({"out": torch.ones(2)}, TypeError, "out must have dtype int32 or int64, got float32"),
         ({"out": torch.ones(3).int()}, ValueError, r"out must have shape \[2\].*got \[3\]"),

@@ -1,13 +1,18 @@
 """What the samplers must give, from a sort in float64."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from infini.ops._records import require
+
 # The part of a row's mass by which fp32 exponentials may move a running sum.
 SLACK = 2e-6
+# Of a probability, as a part of its row's largest.
+RESOLUTION = 2**-31
 
 
 def philox(key: int, counter: int) -> list[int]:
@@ -22,6 +27,13 @@ def philox(key: int, counter: int) -> list[int]:
     return words
 
 
+def of_row(setting: Any, row: int) -> Any:
+    """A setting is `None`, a number, or a tensor with one value in all or one for each row."""
+    if not isinstance(setting, torch.Tensor):
+        return setting
+    return setting[row if len(setting) > 1 else 0].item()
+
+
 def uniforms(seed: int, offset: int, row: int) -> list[float]:
     """The two numbers in `[0, 1)` that a row may use."""
     words = philox(seed % 2**64, offset % 2**64 + (row << 64))
@@ -29,12 +41,15 @@ def uniforms(seed: int, offset: int, row: int) -> list[float]:
 
 
 class Distribution:
-    """One row of logits, in the order of sampling."""
+    """The tokens that min-p leaves of one row of logits, in the order of sampling."""
 
-    def __init__(self, logits: torch.Tensor, temperature: float = 1.0) -> None:
+    def __init__(self, logits: torch.Tensor, temperature: float = 1.0, min_p: float = 0.0) -> None:
+        self.vocabulary = len(logits)
         scaled = logits.cpu().double().numpy() / temperature
-        self.order = np.argsort(-scaled, kind="stable")
-        self.masses = np.exp(scaled[self.order] - scaled.max())
+        order = np.argsort(-scaled, kind="stable")
+        masses = np.exp(scaled[order] - scaled.max())
+        stays = masses >= min(min_p, 1)
+        self.order, self.masses = order[stays], masses[stays]
         self.running = self.masses.cumsum()
 
     def top_k(self, k: int | None) -> int:
@@ -53,7 +68,7 @@ class Distribution:
     ) -> NDArray[np.float64]:
         """By token id."""
         count = self.kept(k, p, joint)
-        result = np.zeros(len(self.order))
+        result = np.zeros(self.vocabulary)
         result[self.order[:count]] = self.masses[:count] / self.running[count - 1]
         return result
 
@@ -82,3 +97,29 @@ class Distribution:
         if first > kept[0] * (1 - SLACK):
             tokens += self.tokens_between(uniforms[1] * kept[0], uniforms[1] * kept[1], most)
         return tokens
+
+
+def roundings(
+    logits: torch.Tensor, temperature: float | None, min_p: float | None
+) -> list[Distribution]:
+    """A row with the fewest and with the most tokens that a rounded `min_p` could leave."""
+    limits = [min_p * (1 + SLACK), min_p * (1 - SLACK)] if min_p and min_p < 1 else [min_p or 0]
+    return [Distribution(logits, temperature or 1.0, limit) for limit in limits]
+
+
+def assert_is_filtered(
+    probabilities: torch.Tensor, rows: Sequence[Distribution], k: int | None, p: float | None
+) -> None:
+    """A softmax over the right first tokens, and exactly 0 elsewhere. `rows` are `roundings`."""
+    row, actual = rows[-1], probabilities.cpu().double().numpy()
+    fewest, most = rows[0].kept(k, p and p * (1 - SLACK)), row.kept(k, p and p * (1 + SLACK))
+    fewest = min(fewest, int((row.masses > RESOLUTION).sum()))
+    count = int(np.count_nonzero(actual))
+    require(fewest <= count <= most, f"kept {count} tokens, expected {fewest} to {most}")
+    require(actual[row.order[:count]].all(), "kept a token and dropped a likelier one")
+    np.testing.assert_allclose(
+        actual[row.order[:count]],
+        row.masses[:count] / row.running[count - 1],
+        rtol=5 * SLACK + count * RESOLUTION / 2,
+        atol=RESOLUTION,
+    )

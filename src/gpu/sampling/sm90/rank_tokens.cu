@@ -1,0 +1,21 @@
+#include "gpu/sampling/rank_tokens.cuh"
+
+#include "gpu/base/sm90/cluster.cuh"
+#include "gpu/sampling/sm90/cluster_size.h"
+
+namespace infini::ops::gpu {
+namespace {
+
+bool RankInClusters(const Context& context, const RankTokens::Args& args) {
+  const int size = ClusterSizeForRereading(context, args.logits);
+  if (size == 1) return false;
+  DispatchFloat(args.logits.dtype, [&](auto x) {
+    LaunchRankTokens<decltype(x), HardwareCluster>(context, args, size);
+  });
+  return true;
+}
+
+INFINI_OPS_GPU_KERNEL(RankTokens, RankInClusters, Level::kSm90, kRanking);
+
+}  // namespace
+}  // namespace infini::ops::gpu
