@@ -135,6 +135,13 @@ CASES = [
         lambda x, w, eps, bias: T.rms_norm(x, (8,), w + bias, eps),
         (rand(3, 8), rand(8), 0.1, 1.0),
     ),
+    Case("layer_norm", T.layer_norm, (1e-2 * rand(3, 8), (8,))),
+    Case("layer_norm", T.layer_norm, (rand(3, 2, 4), [2, 4], rand(2, 4), rand(2, 4), 0.1)),
+    Case(
+        "rms_norm_gated",
+        lambda x, gate: T.rms_norm(x, (8,), eps=1e-6) * T.silu(gate),
+        (1e-3 * rand(3, 8), rand(3, 8)),
+    ),
     Case(
         "fused_add_rms_norm",
         fused_add_rms_norm,
@@ -269,7 +276,7 @@ def assert_agrees(case, actual):
     torch.testing.assert_close(actual, expected, check_device=False)
 
 
-@pytest.mark.parametrize("name", ["relu", "silu", "embedding"])
+@pytest.mark.parametrize("name", ["relu", "silu", "embedding", "layer_norm"])
 def test_signatures_that_pytorch_exposes(name):
     def parameters(function):
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]

@@ -10,6 +10,7 @@
 #include "cpu/base/simd.h"
 #include "cpu/elementwise/quantize.h"
 #include "primitives/elementwise/elementwise.h"
+#include "primitives/norm/moments.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 namespace {
@@ -29,31 +30,79 @@ struct Row {
   int64_t stride;
 };
 
-// In blocks, so that an outlier swallows the small squares of its own block only.
-template <typename Produce>
-float SumOfSquares(int64_t width, const Produce& produce) {
+// In blocks, so that an outlier swallows the small terms of its own block only.
+template <bool kWithValues, typename Produce>
+RowSums SumRow(int64_t width, const Produce& produce) {
   constexpr int64_t kBlockSize = 64 * kLanes;
-  double total = 0;
+  // Four sums in turn hide the latency of an addition.
+  const auto rotate = [](Vector(&sums)[4], Vector newest) {
+    sums[0] = sums[1];
+    sums[1] = sums[2];
+    sums[2] = sums[3];
+    sums[3] = newest;
+  };
+  const auto join = [](const Vector(&sums)[4]) {
+    return ReduceSum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  };
+  double all_values = 0, all_squares = 0;
   for (int64_t first = 0; first < width; first += kBlockSize) {
-    // Four sums in turn hide the latency of the multiply-add.
-    Vector sums[4] = {};
+    Vector values[4] = {}, squares[4] = {};
     const int64_t size = width - first < kBlockSize ? width - first : kBlockSize;
     ForEachVector(size, [&](int64_t i, int count) {
       const Vector x = produce(first + i, count);
-      const Vector newest = Fma(x, x, sums[0]);
-      sums[0] = sums[1];
-      sums[1] = sums[2];
-      sums[2] = sums[3];
-      sums[3] = newest;
+      if constexpr (kWithValues) rotate(values, values[0] + x);
+      rotate(squares, Fma(x, x, squares[0]));
     });
-    total += ReduceSum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    if constexpr (kWithValues) all_values += join(values);
+    all_squares += join(squares);
   }
-  return static_cast<float>(total);
+  return {static_cast<float>(all_values), static_cast<float>(all_squares)};
+}
+
+template <typename Produce>
+float InverseRms(int64_t width, float eps, const Produce& produce) {
+  const float squares = SumRow<false>(width, produce).squares;
+  return 1 / std::sqrt(squares / static_cast<float>(width) + eps);
+}
+
+template <typename T, bool kDense>
+Moments MomentsOf(const Row<T, kDense> row, int64_t width) {
+  const float inverse_width = 1 / static_cast<float>(width);
+  const auto element = [=](int64_t i, int count) { return row.Load(i, count); };
+  const Moments rough(0, SumRow<true>(width, element), inverse_width);
+  if (rough.AreAccurate()) return rough;
+  const auto deviation = [=](int64_t i, int count) {
+    return KeepFirst(row.Load(i, count) - rough.offset, count, 0);
+  };
+  return {rough.offset, SumRow<true>(width, deviation), inverse_width};
+}
+
+// The weight and the bias of a call, which have one dtype: `T` or fp32.
+template <typename P, bool kDense>
+struct Parameters {
+  explicit Parameters(const Op::Args& args) : weight(RowOf(args.weight)), bias(RowOf(args.bias)) {}
+
+  static Row<P, kDense> RowOf(const Tensor* parameter) {
+    if (parameter == nullptr) return {nullptr, 0};
+    return {DataAs<P>(*parameter), parameter->stride(0)};
+  }
+
+  Vector Apply(Vector x, int64_t i, int count) const {
+    if (bias.data == nullptr) return weight.data == nullptr ? x : x * weight.Load(i, count);
+    if (weight.data == nullptr) return x + bias.Load(i, count);
+    return Fma(x, weight.Load(i, count), bias.Load(i, count));
+  }
+
+  Row<P, kDense> weight, bias;
+};
+
+DataType ParameterType(const Op::Args& args) {
+  if (args.weight != nullptr) return args.weight->dtype();
+  return args.bias != nullptr ? args.bias->dtype() : args.input.dtype();
 }
 
 using RowOffsets = Offsets<Op::kOperands>;
 
-// The weight is `T` or fp32.
 template <typename T, bool kDense>
 void NormalizeRow(const Op::Args& args, const RowOffsets& offsets, const Row<T, kDense> out,
                   int64_t to_next_input) {
@@ -63,38 +112,60 @@ void NormalizeRow(const Op::Args& args, const RowOffsets& offsets, const Row<T, 
   };
   const int64_t width = Dim(args.input, -1);
   const auto input = row_of(Op::kInput);
-  const auto source = row_of(args.residual != nullptr ? Op::kSum : Op::kInput);
+  const auto store = [=](const auto result) {
+    ForEachVector(width, [=](int64_t i, int count) {
+      Prefetch(input.data, to_next_input + i);
+      out.Store(i, result(i, count), count);
+    });
+  };
+  const auto with_parameters = [&](auto body) {
+    if (ParameterType(args) == DataType::kFloat32) return body(Parameters<float, kDense>(args));
+    body(Parameters<T, kDense>(args));
+  };
 
-  float squares = 0;
+  if (args.subtracts_mean) {
+    const Moments moments = MomentsOf(input, width);
+    const float scale = 1 / std::sqrt(moments.variance + args.eps);
+    return with_parameters([&](const auto parameters) {
+      store([=](int64_t i, int count) {
+        const Vector deviation = input.Load(i, count) - moments.pivot - moments.offset;
+        return parameters.Apply(deviation * scale, i, count);
+      });
+    });
+  }
+
+  const auto source = row_of(args.residual != nullptr ? Op::kSum : Op::kInput);
+  float scale = 0;
   if (args.residual != nullptr) {
-    const auto residual = row_of(Op::kResidual);
-    squares = SumOfSquares(width, [&](int64_t i, int count) {
+    const auto residual = row_of(Op::kOther);
+    scale = InverseRms(width, args.eps, [&](int64_t i, int count) {
       const Vector sum = input.Load(i, count) + residual.Load(i, count);
       source.Store(i, sum, count);
       return source.Load(i, count);
     });
   } else {
-    squares = SumOfSquares(width, [&](int64_t i, int count) { return input.Load(i, count); });
+    scale = InverseRms(width, args.eps, [&](int64_t i, int count) { return input.Load(i, count); });
   }
 
-  const float scale = 1 / std::sqrt(squares / static_cast<float>(width) + args.eps);
-  if (args.weight == nullptr) {
-    ForEachVector(width, [&](int64_t i, int count) {
-      Prefetch(input.data, to_next_input + i);
-      out.Store(i, source.Load(i, count) * scale, count);
+  if (args.gate != nullptr) {
+    const auto gate = row_of(Op::kOther);
+    const bool is_silu = args.activation == Activation::kSilu;
+    return with_parameters([&](const auto parameters) {
+      store([=](int64_t i, int count) {
+        const Vector g = gate.Load(i, count);
+        return parameters.Apply(input.Load(i, count) * scale, i, count) *
+               TimesSigmoid(is_silu ? g : Broadcast(1), g);
+      });
     });
-    return;
   }
-  const auto store_weighted = [&, addend = args.WeightAddend()](auto zero) {
-    using Weight = decltype(zero);
-    const Row<Weight, kDense> weight{DataAs<Weight>(*args.weight), args.weight->stride(0)};
-    ForEachVector(width, [=](int64_t i, int count) {
-      Prefetch(input.data, to_next_input + i);
-      out.Store(i, source.Load(i, count) * scale * (weight.Load(i, count) + addend), count);
+  if (args.weight == nullptr) {
+    return store([=](int64_t i, int count) { return source.Load(i, count) * scale; });
+  }
+  with_parameters([&, addend = args.WeightAddend()](const auto parameters) {
+    store([=](int64_t i, int count) {
+      return source.Load(i, count) * scale * (parameters.weight.Load(i, count) + addend);
     });
-  };
-  if (args.weight->dtype() == DataType::kFloat32) return store_weighted(0.0F);
-  store_weighted(T{});
+  });
 }
 
 template <typename T, bool kDense>
@@ -120,17 +191,24 @@ void NormalizeRange(const Op::Args& args, const Op::Space& rows, int64_t begin, 
 }
 
 bool NormalizeRowsInTwoPasses(const Context& context, const Op::Args& args) {
-  if (args.weight != nullptr && args.weight->dtype() != args.input.dtype() &&
-      args.weight->dtype() != DataType::kFloat32) {
-    const Scratch<float> floats(Dim(*args.weight, 0));
-    const Tensor weight(floats.data(), args.weight->shape(), DataType::kFloat32, context.device);
-    Run<ConvertElements>(context, {*args.weight, weight});
-    Op::Args converted = args;
-    converted.weight = &weight;
-    return NormalizeRowsInTwoPasses(context, converted);
+  const DataType dtype = ParameterType(args);
+  const bool keeps_dtype = (dtype == args.input.dtype() || dtype == DataType::kFloat32) &&
+                           (args.bias == nullptr || args.bias->dtype() == dtype);
+  bool is_dense = true;
+  for (const auto member : {&Op::Args::weight, &Op::Args::bias}) {
+    const Tensor* const parameter = args.*member;
+    if (parameter == nullptr) continue;
+    if (!keeps_dtype && parameter->dtype() != DataType::kFloat32) {
+      const Scratch<float> floats(Dim(*parameter, 0));
+      const Tensor widened(floats.data(), parameter->shape(), DataType::kFloat32, context.device);
+      Run<ConvertElements>(context, {*parameter, widened});
+      Op::Args converted = args;
+      converted.*member = &widened;
+      return NormalizeRowsInTwoPasses(context, converted);
+    }
+    is_dense = is_dense && parameter->stride(0) == 1;
   }
-  bool is_dense = args.weight == nullptr || args.weight->stride(0) == 1;
-  for (const Op::Operand operand : {Op::kInput, Op::kOut, Op::kResidual, Op::kSum}) {
+  for (const Op::Operand operand : {Op::kInput, Op::kOut, Op::kOther, Op::kSum}) {
     is_dense = is_dense && args[operand].stride(-1) == 1;
   }
   const auto normalize = DispatchFloat(args.input.dtype(), [&](auto zero) {
@@ -144,7 +222,7 @@ bool NormalizeRowsInTwoPasses(const Context& context, const Op::Args& args) {
 }
 
 INFINI_OPS_CPU_KERNEL(NormalizeRows, NormalizeRowsInTwoPasses,
-                      Features(kFloatNorms, kQuantizedNorms));
+                      Features(kFloatNorms, kQuantizedNorms, kGatedNorms, kCenteredNorms));
 
 }  // namespace
 }  // namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL

@@ -1,8 +1,8 @@
 #pragma once
 
 // A group of threads owns a row: part of a warp, or whole warps. A block is `blockDim.y` groups.
-// Each thread keeps its share in registers between the sum of squares and the scaling, so a row is
-// read once; only what exceeds that share is read again.
+// Each thread keeps its share in registers between the sums and the scaling, so a row is read once;
+// only what exceeds that share is read again.
 //
 // The group's size follows from the width alone, so a row's bits do not depend on the batch. With a
 // `kFold` of 2, half as many threads make the same sums: each stands for two lanes that are half a
@@ -10,159 +10,35 @@
 
 #include <type_traits>
 
-#include "gpu/base/reduce.cuh"
-#include "gpu/base/row_grid.cuh"
-#include "gpu/base/vector.cuh"
 #include "gpu/elementwise/quantize.cuh"
-#include "primitives/norm/normalize_rows.h"
+#include "gpu/norm/problem.cuh"
+#include "gpu/norm/sums.cuh"
 
 namespace infini::ops::gpu::norm {
 
-using Op = NormalizeRows;
-
-inline constexpr int kEarlyBlocks =
-    256;  // Only the first can start before the previous kernel ends.
+// Only the first blocks can start before the previous kernel ends.
+inline constexpr int kEarlyBlocks = 256;
 // Rows that prefetch the weight. If all did, they would queue at its lines: 4 µs on an H100.
 inline constexpr int kWeightPrefetchers = 4;
-inline constexpr unsigned kTermsPerBlock = 64;
 
-// With `kFits`, a row fits the registers and the grid covers the rows. A few rows cost only
-// latency, of which the other cases' code would be a good part.
-template <typename T, bool kFits>
-struct Problem {
-  using Index = std::conditional_t<kFits, std::uint32_t, std::int64_t>;
-
-  T* data[4];  // By `Op::Operand`, as are the column strides.
-  const T* weight;
-  Index vectors;
-  float inverse_width;
-  float eps;
-  float weight_addend;
-  std::conditional_t<kFits, RowGrid<Op::kOperands>, Op::Space> rows;
-  // With a fold: the threads that it stands for, and the row that each row prefetches.
-  unsigned group_size = 0;
-  std::uint32_t rows_ahead = 0;
-  std::int64_t elements_ahead = 0;
-  float* scales = nullptr;
-  Quantizer quantizer = {};
-  std::int64_t column_strides[4] = {};
-  std::int64_t weight_stride = 0;
-  // In place of `weight`, one whose dtype is not `T`. Never with `kFits`.
-  const void* mixed_weight = nullptr;
-  DataType mixed_dtype = DataType::kFloat32;
-};
-
-// The sum of each warp of each group. Using it again takes a barrier in between.
-struct alignas(16) WarpSums {
-  static constexpr int kWarps = kMaxBlockThreads / kWarpSize;
-
-  float of_group[kSharedBlockThreads / kWarpSize][kWarps];
-};
-
-template <int kFold>
-__device__ __forceinline__ float SumOverGroup(float value, WarpSums& sums) {
-  if (kFold == 1 && blockDim.x <= kWarpSize) {
-    return GroupReduce(value, static_cast<int>(blockDim.x), Sum{});
-  }
-  constexpr int kLanes = kWarpSize / kFold;
-  const unsigned warps = blockDim.x / kLanes;
-  float* const of_warp = sums.of_group[threadIdx.y];
-  if (threadIdx.x >= warps && threadIdx.x < WarpSums::kWarps) of_warp[threadIdx.x] = 0;
-  value = WarpReduce<kLanes>(value, Sum{});
-  if (threadIdx.x % kLanes == 0) of_warp[threadIdx.x / kLanes] = value;
-  __syncthreads();
-  // Reading them all is quicker than a second round of shuffles.
-  float total = 0;
-#pragma unroll 1
-  for (unsigned first = 0; first < warps; first += 8) {
-    const auto a = Vector<float, 4>::Load(of_warp + first);
-    const auto b = Vector<float, 4>::Load(of_warp + first + 4);
-    total += ((a[0] + a[1]) + (a[2] + a[3])) + ((b[0] + b[1]) + (b[2] + b[3]));
-  }
-  return total;
-}
-
-// Rounded to `T`.
-template <typename T, int kSize>
-__device__ __forceinline__ Vector<T, kSize> Add(Vector<T, kSize> a, const Vector<T, kSize>& b) {
-#if defined(INFINI_OPS_PTX) && __CUDA_ARCH__ >= 900
-  if constexpr (sizeof(T) == 2 && kSize == 8) {
-    const auto add = [](unsigned x, unsigned y) {
-      if constexpr (std::is_same_v<T, Half>) {
-        asm("add.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
-      } else {
-        asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
-      }
-      return x;
-    };
-    return {{add(a.word.x, b.word.x), add(a.word.y, b.word.y), add(a.word.z, b.word.z),
-             add(a.word.w, b.word.w)}};
-  }
-#endif
-  return Vector<T, kSize>::Generate([&](int i) { return ToFloat(a[i]) + ToFloat(b[i]); });
-}
-
-template <typename T, int kSize>
-__device__ __forceinline__ float SumOfSquares(const Vector<T, kSize>& vector) {
-  float x[kSize];
-  vector.ToFloats(x);
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < kSize; ++i) sum = fmaf(x[i], x[i], sum);
-  return sum;
-}
-
-// Whole vectors take only an fp32 weight.
-template <typename T, int kSize>
-__device__ __forceinline__ void LoadMixedWeights(const Problem<T, false>& problem,
-                                                 std::int64_t vector, float (&weights)[kSize]) {
-  if constexpr (kSize == 1) {
-    weights[0] =
-        LoadFloat(problem.mixed_weight, problem.mixed_dtype, vector * problem.weight_stride);
-  } else {
-    const float* const first = static_cast<const float*>(problem.mixed_weight) + vector * kSize;
-#pragma unroll
-    for (int i = 0; i < kSize; i += 4) {
-      const auto four = Vector<float, 4>::Load(first + i);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) weights[i + j] = four[j];
-    }
-  }
-}
-
-// `kIsPlain` promises a weight of the dtype `T`, with no bias.
-template <bool kIsPlain, typename T, int kSize, bool kFits>
-__device__ __forceinline__ Vector<T, kSize> Scale(const Problem<T, kFits>& problem,
-                                                  const Vector<T, kSize>& values, float scale,
-                                                  const Vector<T, kSize>& weights,
-                                                  [[maybe_unused]] std::int64_t vector) {
-  float x[kSize], weight[kSize];
-  values.ToFloats(x);
-  weights.ToFloats(weight);
-  if constexpr (!kFits && !kIsPlain) {
-    if (problem.mixed_weight != nullptr) LoadMixedWeights(problem, vector, weight);
-  }
-  return Vector<T, kSize>::Generate([&](int i) {
-    return x[i] * scale * (kIsPlain ? weight[i] : weight[i] + problem.weight_addend);
-  });
-}
-
-template <typename T, int kSize, bool kAdds, bool kFits, int kHeldVectors, bool kQuantizes,
+template <typename T, int kSize, Form kForm, bool kFits, int kHeldVectors, bool kQuantizes,
           int kFold = 1>
 __global__ void __launch_bounds__(kMaxBlockThreads)
     NormalizeRowsKernel(const Problem<T, kFits> problem) {
   using Vec = Vector<T, kSize>;
   using Index = typename Problem<T, kFits>::Index;
   static_assert(kFits || (!kQuantizes && kFold == 1));
+  constexpr bool kAdds = kForm == Form::kResidual, kGates = kForm == Form::kGated,
+                 kCenters = kForm == Form::kCentered;
   constexpr int kHeld = kFold * kHeldVectors;
-  __shared__ WarpSums sums[2];  // Rows alternate, which saves a barrier.
+  // Rounds of sums alternate, which saves a barrier: those of two rows, or a centered row's two.
+  __shared__ WarpSums warp_sums[2][kCenters ? 2 : 1];
   AllowNextKernel();
 
-  const bool is_weighted = problem.weight != nullptr;
+  const Parameter<T>& weight = problem.weight;
+  const Parameter<T>& bias = problem.bias;
   const Vec ones = Vec::Generate([](int) { return 1.0F; });
-  const auto weight_at = [&](std::int64_t vector) {
-    return problem.weight + vector * (kSize == 1 ? problem.weight_stride : kSize);
-  };
+  const Vec zeros = Vec::Generate([](int) { return -0.0F; });  // Adding -0 changes no number.
 
   constexpr unsigned kLanes = kWarpSize / kFold;
   const unsigned place =
@@ -204,25 +80,29 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     if (kFits && blockIdx.x < kEarlyBlocks) {
       for_each_held([&](int, Index vector) {
         Prefetch(at(Op::kInput, vector));
-        if constexpr (kAdds) Prefetch(at(Op::kResidual, vector));
-        if (is_weighted && row < kWeightPrefetchers) Prefetch(weight_at(vector));
+        if constexpr (kAdds || kGates) Prefetch(at(Op::kOther, vector));
+        if (row >= kWeightPrefetchers) return;
+        if (weight.data != nullptr) Prefetch(weight.template At<kSize>(vector));
+        if (kCenters && bias.data != nullptr) Prefetch(bias.template At<kSize>(vector));
       });
     }
     WaitForPreviousKernel();
 
-    Vec held[kHeld] = {}, residuals[kHeld] = {}, weights[kHeld];
-    for (Vec& weight : weights) weight = ones;
-    for_each_held([&](int h, Index vector) { held[h] = Vec::Load(at(Op::kInput, vector)); });
-    if constexpr (kAdds) {
-      for_each_held(
-          [&](int h, Index vector) { residuals[h] = Vec::Load(at(Op::kResidual, vector)); });
-    }
+    // `others` are the residuals, the gates or the biases.
+    Vec held[kHeld] = {}, others[kHeld] = {}, weights[kHeld];
+    for (Vec& vector : weights) vector = ones;
+    const auto load_other = [&](Index vector) {
+      if (kCenters) return bias.LoadOr(zeros, vector);
+      return kAdds || kGates ? Vec::Load(at(Op::kOther, vector)) : Vec{};
+    };
     const auto load_weights = [&] {
       for_each_held([&](int h, Index vector) {
-        if (is_weighted) weights[h] = Vec::Load(weight_at(vector));
+        if (weight.data != nullptr) weights[h] = Vec::Load(weight.template At<kSize>(vector));
       });
     };
+    for_each_held([&](int h, Index vector) { held[h] = Vec::Load(at(Op::kInput, vector)); });
     if constexpr (kFold == 1) {
+      for_each_held([&](int h, Index vector) { others[h] = load_other(vector); });
       load_weights();
     } else if (row + problem.rows_ahead < problem.rows.count) {
       for_each_held(
@@ -231,55 +111,78 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     [[maybe_unused]] float scale_or_bound = 0;
     if constexpr (kQuantizes) scale_or_bound = quantized_share().LoadScaleOrBound();
 
-    float of_lane[kFold] = {};
-#pragma unroll
-    for (int h = 0; h < kHeld; ++h) {
-      if constexpr (kAdds) held[h] = Add(held[h], residuals[h]);
-      of_lane[h % kFold] += SumOfSquares(held[h]);
-    }
-    float squares = of_lane[0];
-    if constexpr (kFold == 2) squares += of_lane[1];
     if constexpr (kAdds) {
+#pragma unroll
+      for (int h = 0; h < kHeld; ++h) held[h] = Add(held[h], others[h]);
       for_each_held([&](int h, Index vector) { held[h].Store(at(Op::kSum, vector)); });
     }
-    // In blocks, so that an outlier swallows the small squares of its own block only.
-    float block_squares = 0;
-    unsigned terms = 0;
-    for_each_unheld([&](Index vector) {
-      Vec x = Vec::Load(at(Op::kInput, vector));
-      if constexpr (kAdds) {
-        x = Add(x, Vec::Load(at(Op::kResidual, vector)));
-        x.Store(at(Op::kSum, vector));
+    const auto sum_row = [&](float pivot, int round) -> RowSums {
+      RowSums of_lane[kFold];
+#pragma unroll
+      for (int h = 0; h < kHeld; ++h) {
+        // The zeros beyond a row's end need no test, unless they deviate.
+        if (pivot == 0 || vector_at(h) < vectors) {
+          of_lane[h % kFold] += SumOverVector(held[h], pivot);
+        }
+        if constexpr (kFold > 1 && kCenters) ForgetFloats(held[h]);
       }
-      block_squares += SumOfSquares(x);
-      if (++terms % kTermsPerBlock == 0) {
-        squares += block_squares;
-        block_squares = 0;
-      }
-    });
-    if constexpr (!kFits) squares += block_squares;
+      if constexpr (kFold == 2) of_lane[0] += of_lane[1];
+      LongSums whole(of_lane[0]);
+      for_each_unheld([&](Index vector) {
+        Vec x = Vec::Load(at(Op::kInput, vector));
+        if constexpr (kAdds) {
+          x = Add(x, load_other(vector));
+          x.Store(at(Op::kSum, vector));
+        }
+        whole.Add(SumOverVector(x, pivot));
+      });
+      const RowSums own = kFits ? of_lane[0] : whole.Total();
+      return SumOverGroup<kFold>(own, warp_sums[round]);
+    };
 
-    squares = SumOverGroup<kFold>(squares, sums[turn]);
-    if constexpr (kFold > 1) load_weights();  // Any earlier, they would not fit the registers.
-    const float scale = rsqrtf(fmaf(squares, problem.inverse_width, problem.eps));
-    const auto scale_held = [&](auto is_plain) {
+    Statistics statistics{};
+    if constexpr (kCenters) {
+      Moments moments(0, sum_row(0, 0), problem.inverse_width);
+      // A round has a barrier, so all of the block's rows take the second. Most get the same sums.
+      if (__syncthreads_count(!moments.AreAccurate()) != 0) {
+        const float pivot = moments.AreAccurate() ? 0 : moments.offset;
+        moments = Moments(pivot, sum_row(pivot, 1), problem.inverse_width);
+      }
+      const float scale = rsqrtf(moments.variance + problem.eps);
+      statistics = {scale, moments.pivot, -moments.offset * scale};
+    } else {
+      statistics.scale = rsqrtf(fmaf(sum_row(0, turn).squares, problem.inverse_width, problem.eps));
+    }
+    // Any earlier, a fold's parameters would not fit the registers; with a bias, nor would they
+    // now.
+    if constexpr (kFold > 1 && !kCenters) load_weights();
+
+    const auto normalize_held = [&](auto is_plain) {
       for_each_held([&](int h, Index vector) {
-        held[h] = Scale<decltype(is_plain)::value>(problem, held[h], scale, weights[h], vector);
+        if constexpr (kFold > 1 && kCenters) {
+          weights[h] = weight.LoadOr(ones, vector);
+          others[h] = load_other(vector);
+        }
+        held[h] = Normalize<kForm, decltype(is_plain)::value>(problem, statistics, vector, held[h],
+                                                              weights[h], others[h]);
         if constexpr (!kQuantizes) held[h].Store(at(Op::kOut, vector));
       });
     };
-    if (problem.weight_addend == 0 && (kFits || problem.mixed_weight == nullptr)) {
-      scale_held(std::true_type{});
+    const bool is_mixed = (!kFits || IsElaborate(kForm)) &&
+                          (weight.mixed != nullptr || (kCenters && bias.mixed != nullptr));
+    if (problem.weight_addend == 0 && !is_mixed) {
+      normalize_held(std::true_type{});
     } else {
-      scale_held(std::false_type{});
+      normalize_held(std::false_type{});
     }
     if constexpr (kQuantizes) {
       quantized_share().Store(held, scale_or_bound, [](float amax) { return LargestInRow(amax); });
     }
     for_each_unheld([&](Index vector) {
       const Vec x = Vec::Load(at(kAdds ? Op::kSum : Op::kInput, vector));
-      const Vec weight = is_weighted ? Vec::Load(weight_at(vector)) : ones;
-      Scale<false>(problem, x, scale, weight, vector).Store(at(Op::kOut, vector));
+      const Vec other = kAdds ? Vec{} : load_other(vector);
+      Normalize<kForm, false>(problem, statistics, vector, x, weight.LoadOr(ones, vector), other)
+          .Store(at(Op::kOut, vector));
     });
 
     if constexpr (kFits) break;

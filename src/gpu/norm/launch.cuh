@@ -10,19 +10,19 @@ namespace infini::ops::gpu::norm {
 template <int kSize>
 inline constexpr int kUsuallyHeld = kSize > 1 ? 2 : 6;
 
-inline bool HasMixedWeight(const Op::Args& args) {
-  return args.weight != nullptr && args.weight->dtype() != args.input.dtype();
+inline bool IsMixed(const Op::Args& args, const Tensor* parameter) {
+  return parameter != nullptr && parameter->dtype() != args.input.dtype();
 }
 
 // Whether everything but `out` can be moved in whole vectors.
 inline bool HasAlignedInputs(const Op::Args& args) {
-  const auto is_aligned = [](const Tensor* tensor) {
-    return tensor == nullptr || HasAlignedRows(*tensor, kVectorBytes);
-  };
-  return args.input.size(-1) * args.input.element_size() % kVectorBytes == 0 &&
-         is_aligned(&args.input) && is_aligned(args.residual) && is_aligned(args.sum) &&
-         is_aligned(args.weight) &&
-         (!HasMixedWeight(args) || args.weight->dtype() == DataType::kFloat32);
+  for (const Tensor* tensor :
+       {&args.input, args.residual, args.sum, args.gate, args.weight, args.bias}) {
+    if (tensor == nullptr) continue;
+    if (!HasAlignedRows(*tensor, kVectorBytes)) return false;
+    if (IsMixed(args, tensor) && tensor->dtype() != DataType::kFloat32) return false;
+  }
+  return args.input.size(-1) * args.input.element_size() % kVectorBytes == 0;
 }
 
 // How rows of `kSize`-element vectors are dealt to threads. That fixes the order of each sum, so
@@ -32,14 +32,15 @@ struct Plan {
   Plan(const Context& context, const Op::Args& args) : rows(args.Rows()) {
     const std::int64_t vectors = Dim(args.input, -1) / kSize;
     // Two vectors each, or three if a third of the group would idle, with too few loads in flight.
-    holds_three = kSize > 1 && 3 * vectors < 4 * std::int64_t{ThreadsToHold(vectors, 2)};
+    holds_three = kSize > 1 && !IsElaborate(args.form()) &&
+                  3 * vectors < 4 * std::int64_t{ThreadsToHold(vectors, 2)};
     const int held_vectors = holds_three ? 3 : kUsuallyHeld<kSize>;
     const int group_size = ThreadsToHold(vectors, held_vectors);
     shape.block = BlockForRows(context, rows.count, group_size);
     const auto blocks = CeilDiv<std::int64_t>(rows.count, shape.block.y);
     shape.grid = GridFor(blocks);
     fits = rows.rank <= RowGrid<Op::kOperands>::kMaxRank && vectors <= held_vectors * group_size &&
-           blocks == GridFor(blocks) && !HasMixedWeight(args);
+           blocks == GridFor(blocks) && (IsElaborate(args.form()) || !IsMixed(args, args.weight));
   }
 
   Op::Space rows;
@@ -53,23 +54,18 @@ Problem<T, kFits> ProblemOf(const Op::Args& args, const Op::Space& rows, int vec
   using Task = Problem<T, kFits>;
   const std::int64_t width = Dim(args.input, -1);
   Task problem{{},
-               nullptr,
+               {args.weight, args.input.dtype()},
                static_cast<typename Task::Index>(width / vector_size),
                1.0F / static_cast<float>(width),
                args.eps,
                args.WeightAddend(),
-               decltype(Task::rows)(rows)};
-  for (const Op::Operand operand : {Op::kInput, Op::kOut, Op::kResidual, Op::kSum}) {
+               decltype(Task::rows)(rows),
+               {args.bias, args.input.dtype()},
+               args.activation == Activation::kSilu};
+  for (const Op::Operand operand : {Op::kInput, Op::kOut, Op::kOther, Op::kSum}) {
     problem.data[operand] = DataAs<T>(args[operand]);
     problem.column_strides[operand] = args[operand].stride(-1);
   }
-  if (HasMixedWeight(args)) {
-    problem.mixed_weight = args.weight->data();
-    problem.mixed_dtype = args.weight->dtype();
-  } else if (args.weight != nullptr) {
-    problem.weight = DataAs<T>(*args.weight);
-  }
-  if (args.weight != nullptr) problem.weight_stride = args.weight->stride(0);
   if (args.quantization != nullptr) {
     problem.scales = DataAs<float>(args.quantization->scales);
     problem.quantizer = args.quantization->quantizer;
@@ -77,19 +73,47 @@ Problem<T, kFits> ProblemOf(const Op::Args& args, const Op::Space& rows, int vec
   return problem;
 }
 
-template <typename T, bool kFits, int kHeldVectors, bool kQuantizes, int kSize>
-void LaunchGroups(const Context& context, const Op::Args& args, const Plan<kSize>& plan) {
-  Launch(context,
-         args.residual != nullptr
-             ? NormalizeRowsKernel<T, kSize, true, kFits, kHeldVectors, kQuantizes>
-             : NormalizeRowsKernel<T, kSize, false, kFits, kHeldVectors, kQuantizes>,
-         plan.shape, ProblemOf<T, kFits>(args, plan.rows, kSize));
+template <typename T, Form kForm, bool kQuantizes, int kFold, int kSize>
+auto FittingKernel([[maybe_unused]] const Plan<kSize>& plan) {
+  if constexpr (!IsElaborate(kForm)) {
+    if (plan.holds_three) return NormalizeRowsKernel<T, kSize, kForm, true, 3, kQuantizes, kFold>;
+  }
+  return NormalizeRowsKernel<T, kSize, kForm, true, 2, kQuantizes, kFold>;
 }
 
-template <typename T, bool kQuantizes, int kSize>
+// How far ahead of its own loads a folded kernel prefetches, for each multiprocessor: 4 MiB on an
+// H100. Three times as far loses a tenth of the speed.
+inline constexpr std::int64_t kPrefetchedBytes = 32 << 10;
+
+// On an H100, folding takes 8192 quantized rows of 14336 from 60% of the copy ceiling to 92%, and
+// prefetching to 100%. A small call is quicker with neither.
+template <typename T, Form kForm, bool kQuantizes, int kSize>
+bool LaunchFolded(const Context& context, const Op::Args& args, const Plan<kSize>& plan) {
+  const int group_size = static_cast<int>(plan.shape.block.x);
+  const auto rows_ahead = CeilDiv<std::int64_t>(kPrefetchedBytes * FactsOf(context).multiprocessors,
+                                                Dim(args.input, -1) * std::int64_t{sizeof(T)});
+  if (group_size <= kWarpSize || plan.rows.rank > 1 || plan.rows.count <= 2 * rows_ahead) {
+    return false;
+  }
+  auto problem = ProblemOf<T, true>(args, plan.rows, kSize);
+  problem.group_size = group_size;
+  problem.rows_ahead = static_cast<std::uint32_t>(rows_ahead);
+  problem.elements_ahead = rows_ahead * plan.rows.dimensions[0].strides[Op::kInput];
+  const dim3 block = BlockForRows(context, plan.rows.count, RoundUp(group_size / 2, kWarpSize));
+  Launch(context, FittingKernel<T, kForm, kQuantizes, 2>(plan),
+         {GridFor(CeilDiv<std::int64_t>(plan.rows.count, block.y)), block}, problem);
+  return true;
+}
+
+template <typename T, Form kForm, bool kQuantizes, int kSize>
 void LaunchFitting(const Context& context, const Op::Args& args, const Plan<kSize>& plan) {
-  if (plan.holds_three) return LaunchGroups<T, true, 3, kQuantizes>(context, args, plan);
-  LaunchGroups<T, true, 2, kQuantizes>(context, args, plan);
+  // These do the most work for each byte, so two vectors a thread leave too few loads in flight.
+  if constexpr (sizeof(T) == 2 &&
+                (kForm == Form::kCentered || (kForm == Form::kPlain && kQuantizes))) {
+    if (LaunchFolded<T, kForm, kQuantizes>(context, args, plan)) return;
+  }
+  Launch(context, FittingKernel<T, kForm, kQuantizes, 1>(plan), plan.shape,
+         ProblemOf<T, true>(args, plan.rows, kSize));
 }
 
 }  // namespace infini::ops::gpu::norm

@@ -73,6 +73,12 @@ def test_the_bias_is_added_in_fp32(target):
     assert x.tolist() == [1.5 + 2**-7] * 8
 
 
+def test_gemmas_norm_by_hand(target):
+    x = target.inout(torch.tensor([3, 4], dtype=torch.bfloat16))
+    target.run(ops.rms_norm, x, target.input(torch.full_like(x, 2**-8)), 1e-6, 1.0, x)
+    assert x.tolist() == [0.8515625, 1.1328125]
+
+
 def test_without_a_weight_the_bias_plays_no_part(target):
     x = target.inout([3.0, 4.0, 3.0, 4.0])
     target.run(ops.rms_norm, x, None, 0.0, 1.0, x)

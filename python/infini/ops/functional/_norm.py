@@ -48,27 +48,60 @@ def _rms_norm(
     return compute("rms_norm", input, shape_of(input), input, weight, *options)
 
 
+def _as_rows(
+    function: str, input: Array, normalized_shape: Sequence[int], **parameters: Array | None
+) -> list[Array]:
+    """`input` and then the `parameters`, each with the normalized dimensions merged into one."""
+    shape, row = shape_of(input), tuple(normalized_shape)
+    if not row or not is_same_shape(shape[-len(row) :], row):
+        raise ArgumentError(
+            f"{function}: normalized_shape must be the end of input's shape {list(shape)}, "
+            f"got {list(row)}"
+        )
+    width = math.prod(row)
+    merged = [input.reshape(*shape[: -len(row)], width)]
+    for name, parameter in parameters.items():
+        if parameter is not None and not is_same_shape(shape_of(parameter), row):
+            raise ArgumentError(
+                f"{function}: {name} must have shape {list(row)}, got {list(shape_of(parameter))}"
+            )
+        merged.append(None if parameter is None else parameter.reshape(width))
+    return merged
+
+
 def _rms_norm_over(
     input: Array,
     normalized_shape: Sequence[int],
     weight: Array | None = None,
     eps: float | None = None,
 ) -> Array:
-    shape, row = shape_of(input), tuple(normalized_shape)
-    if not row or not is_same_shape(shape[-len(row) :], row):
-        raise ArgumentError(
-            f"rms_norm: normalized_shape must be the end of input's shape {list(shape)}, "
-            f"got {list(row)}"
-        )
-    width = math.prod(row)
-    if weight is not None:
-        if not is_same_shape(shape_of(weight), row):
-            raise ArgumentError(
-                f"rms_norm: weight must have shape {list(row)}, got {list(shape_of(weight))}"
-            )
-        weight = weight.reshape(width)
-    rows = input.reshape(*shape[: -len(row)], width)
-    return _rms_norm(rows, weight, _FLOAT32_EPSILON if eps is None else eps).reshape(shape)
+    rows, weight = _as_rows("rms_norm", input, normalized_shape, weight=weight)
+    out = _rms_norm(rows, weight, _FLOAT32_EPSILON if eps is None else eps)
+    return out.reshape(shape_of(input))
+
+
+def layer_norm(
+    input: Array,
+    normalized_shape: Sequence[int],
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: float = 1e-5,
+) -> Array:
+    """`(input - mean) / sqrt(variance + eps) * weight + bias`, as in `torch.nn.functional`."""
+    rows, weight, bias = _as_rows("layer_norm", input, normalized_shape, weight=weight, bias=bias)
+    out = compute("layer_norm", rows, shape_of(rows), rows, weight, bias, eps)
+    return out.reshape(shape_of(input))
+
+
+def rms_norm_gated(
+    input: Array,
+    gate: Array,
+    weight: Array | None = None,
+    eps: float = 1e-6,
+    activation: str = "silu",
+) -> Array:
+    """`rms_norm(input) * activation(gate)`, as vLLM's `RMSNormGated` with `norm_before_gate`."""
+    return compute("rms_norm_gated", input, shape_of(input), input, gate, weight, eps, activation)
 
 
 def fused_add_rms_norm(

@@ -76,6 +76,37 @@ class FusedAddRmsNorm(Record):
         return Cost(2 * size_bytes(a.input, a.residual) + size_bytes(a.weight))
 
 
+def assert_gated_norm(
+    out: torch.Tensor,
+    input: torch.Tensor,
+    gate: torch.Tensor,
+    weight: torch.Tensor | None,
+    eps: float,
+    activation: str,
+) -> None:
+    g = gate.cpu().double()
+    factor = g * g.sigmoid() if activation == "silu" else g.sigmoid()
+    assert_close(out, rms_norm(input, weight, eps) * factor, terms=input.shape[-1])
+
+
+class RmsNormGated(Record):
+    def sample(self, make: Make) -> Arguments:
+        inputs = {"input": make.rows(), "gate": make.padded_rows(), "weight": make.values(WIDTH)}
+        return inputs | {"eps": 1e-5, "out": make.out(TOKENS, WIDTH)}
+
+    def random(self, draw: Draw) -> Arguments:
+        inputs = random_rows(draw, "input", "gate")
+        return inputs | {
+            "weight": draw.maybe(inputs["weight"]),
+            "eps": draw.one_of(1e-6, 0.5),
+            "activation": draw.one_of("silu", "sigmoid"),
+            "out": _output_like(inputs["input"]),
+        }
+
+    def verify(self, a: Values, r: Values) -> None:
+        assert_gated_norm(r.out, a.input, a.gate, a.weight, a.eps, a.activation)
+
+
 def _require_between(name: str, actual: torch.Tensor, *ends: torch.Tensor) -> None:
     value, first, second = (x.double() for x in (actual, *ends))
     is_between = (value - first) * (value - second) <= 0

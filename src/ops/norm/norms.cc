@@ -1,8 +1,11 @@
-#include "infini/ops/rms_norm.h"
+// The operators that lower to `NormalizeRows`.
 
 #include "core/define.h"
 #include "infini/ops/add_rms_norm.h"
 #include "infini/ops/fused_add_rms_norm.h"
+#include "infini/ops/layer_norm.h"
+#include "infini/ops/rms_norm.h"
+#include "infini/ops/rms_norm_gated.h"
 #include "infini/ops/rms_norm_quant.h"
 #include "ops/quantization.h"
 #include "primitives/norm/normalize_rows.h"
@@ -10,12 +13,22 @@
 namespace infini::ops {
 namespace {
 
+void CheckParameter(std::string_view name, const Tensor* parameter, const Tensor& input) {
+  if (parameter == nullptr) return;
+  RequireShape(name, *parameter, {input.size(-1)}, "input", input);
+  RequireAnyFloat(name, *parameter);
+}
+
 void CheckRows(const Tensor& input, const Tensor* weight) {
   RequireFloat("input", input);
   RequireRankAtLeast("input", input, 1);
-  if (weight == nullptr) return;
-  RequireShape("weight", *weight, {input.size(-1)}, "input", input);
-  RequireAnyFloat("weight", *weight);
+  CheckParameter("weight", weight, input);
+}
+
+Activation GateActivationNamed(std::string_view activation) {
+  Require(activation == "silu" || activation == "sigmoid",
+          R"(activation must be "silu" or "sigmoid", got ")", activation, "\"");
+  return activation == "silu" ? Activation::kSilu : Activation::kSigmoid;
 }
 
 const Tensor* OrNull(const std::optional<Tensor>& tensor) { return tensor ? &*tensor : nullptr; }
@@ -47,6 +60,43 @@ void FusedAddRmsNorm::Lower(const Context& context, const Args& args) {
 }
 
 INFINI_OPS_DEFINE(FusedAddRmsNorm, NormalizeRows);
+
+void RmsNormGated::Check(const Args& args) {
+  CheckRows(args.input, OrNull(args.weight));
+  RequireAlike("gate", args.gate, "input", args.input);
+  GateActivationNamed(args.activation);
+  RequireAlike("out", args.out, "input", args.input);
+}
+
+void RmsNormGated::Lower(const Context& context, const Args& args) {
+  Run<NormalizeRows>(context, {.input = args.input,
+                               .residual = nullptr,
+                               .weight = OrNull(args.weight),
+                               .eps = static_cast<float>(args.eps),
+                               .out = args.out,
+                               .gate = &args.gate,
+                               .activation = GateActivationNamed(args.activation)});
+}
+
+INFINI_OPS_DEFINE(RmsNormGated, Using<NormalizeRows, NormalizeRows::Feature::kGate>);
+
+void LayerNorm::Check(const Args& args) {
+  CheckRows(args.input, OrNull(args.weight));
+  CheckParameter("bias", OrNull(args.bias), args.input);
+  RequireAlike("out", args.out, "input", args.input);
+}
+
+void LayerNorm::Lower(const Context& context, const Args& args) {
+  Run<NormalizeRows>(context, {.input = args.input,
+                               .residual = nullptr,
+                               .weight = OrNull(args.weight),
+                               .eps = static_cast<float>(args.eps),
+                               .out = args.out,
+                               .subtracts_mean = true,
+                               .bias = OrNull(args.bias)});
+}
+
+INFINI_OPS_DEFINE(LayerNorm, Using<NormalizeRows, NormalizeRows::Feature::kMean>);
 
 void RmsNormQuant::Check(const Args& args) {
   CheckRows(args.input, OrNull(args.weight));
