@@ -8,7 +8,8 @@
 // pairs. Only a group of one interleaved pair is two neighbours.
 //
 // A head's sum of squares is shared among neighbouring lanes. So where there may be norms, the
-// items are padded to whole warps, and all threads go through the same number of heads.
+// items are padded to whole warps, and all threads go through the same number of heads. The
+// elements of a normalized head that do not turn, its tail, are groups too.
 
 #include <cstdint>
 #include <optional>
@@ -35,19 +36,25 @@ inline bool HasVectors(const RotateHeads::Args& args) {
   return is_aligned;
 }
 
-// Whether `Rotation` can apply the norms: a head must be the groups of an aligned run of lanes.
+// Whether `Rotation` can apply the norms: a head must be the groups of an aligned run of lanes, and
+// begin with those that turn.
 inline bool FusesNorms(const RotateHeads::Args& args) {
   if (!args.norms || !HasVectors(args)) return false;
   const auto is_vectors = [&](const std::optional<Tensor>& weight) {
     return !weight ||
            (weight->dtype() == args.query.dtype() && HasAlignedRows(*weight, kVectorBytes));
   };
-  const std::int64_t width = Dim(args.query, 3);
-  const auto groups =
-      static_cast<std::int64_t>(width * args.query.element_size() / (2 * kVectorBytes));
-  return width == Dim(args.norms->query, 3) && groups <= kWarpSize &&
-         (groups & (groups - 1)) == 0 && is_vectors(args.norms->query_weight) &&
-         is_vectors(args.norms->key_weight);
+  const RotateHeads::Norms& norms = *args.norms;
+  const auto head_bytes = norms.query.size(3) * norms.query.element_size();
+  return Dim(args.query, 3) > 0 && args.query.data() == norms.query.data() &&
+         args.key.data() == norms.key.data() && head_bytes <= 2 * kVectorBytes * kWarpSize &&
+         (head_bytes & (head_bytes - 1)) == 0 && is_vectors(norms.query_weight) &&
+         is_vectors(norms.key_weight);
+}
+
+// The query as `Rotation` walks it: what turns, or with norms the whole heads.
+inline const Tensor& WalkedQuery(const RotateHeads::Args& args) {
+  return args.norms ? args.norms->query : args.query;
 }
 
 // A token's heads are split into parts of this many. Head `h` is in part `h % splits`, and a part
@@ -74,6 +81,7 @@ void DispatchVariation(const RotateHeads::Args& args, Launcher launch) {
 template <typename T, int kSize, Variation kVariation>
 class Rotation {
   static constexpr bool kMayNormalize = kVariation != Variation::kNone && kSize > 1;
+  static constexpr int kAxes = RotateHeads::Axes::kCount;
 
  public:
   using Group = Vector<T, kSize>[2];
@@ -94,14 +102,14 @@ class Rotation {
   Rotation(const Context& context, const RotateHeads::Args& args)
       : guard_(context, args.positions_name),
         positions_(args.positions),
-        heads_per_thread_(HeadsPerThread(args.query.numel() / (2 * kSize))),
+        heads_per_thread_(HeadsPerThread(WalkedQuery(args).numel() / (2 * kSize))),
         sides_{SideOf(args.query, args.query_out), SideOf(args.key, args.key_out)},
         cos_(args.cos),
         sin_(args.sin),
         table_dtype_(args.cos.dtype()),
         max_position_(Dim(args.cos, 0)),
         pairs_(Dim(args.cos, 1)),
-        groups_(pairs_ / kSize),
+        groups_(Dim(WalkedQuery(args), 3) / (2 * kSize)),
         sine_sign_(args.inverse ? -1 : 1),
         is_neox_(args.is_neox),
         has_axes_(args.axes.has_value()),
@@ -111,7 +119,7 @@ class Rotation {
     const RotateHeads::Norms& norms = *args.norms;
     if (norms.query_weight) sides_[0].weight = DataAs<const T>(*norms.query_weight);
     if (norms.key_weight) sides_[1].weight = DataAs<const T>(*norms.key_weight);
-    inverse_width_ = 1 / static_cast<float>(2 * pairs_);
+    inverse_width_ = 1 / static_cast<float>(Dim(norms.query, 3));
     eps_ = norms.eps;
     if (norms.weight_bias != 0) weight_addend_ = norms.weight_bias;
   }
@@ -144,6 +152,10 @@ class Rotation {
     const bool are_neighbours = kSize == 1 && !is_neox_;
     share.columns[0] = share.group * (are_neighbours ? 2 : kSize);
     share.columns[1] = share.columns[0] + (are_neighbours ? 1 : pairs_);
+    if (IsTail(share)) {
+      share.columns[0] += pairs_;
+      share.columns[1] = (groups_.value() + share.group) * kSize;
+    }
     share.source = side.source.At(entry, step, share.head) + Step(side.source, share.columns[0]);
     share.target = side.target.At(entry, step, share.head) + Step(side.target, share.columns[0]);
     Prefetch(positions_.AddressOf(entry, step));
@@ -184,7 +196,7 @@ class Rotation {
       weights[1] = Vector<T, kSize>::Load(side.weight + share.columns[1]);
     }
     float cos[kSize] = {}, sin[kSize] = {};
-    const bool turns = LoadTokenAngles(share, position, cos, sin);
+    const bool turns = !IsTail(share) && LoadTokenAngles(share, position, cos, sin);
 #pragma unroll
     for (int i = 0; i < kSize; ++i) sin[i] *= sine_sign_;
     std::int64_t head = share.head;
@@ -229,73 +241,102 @@ class Rotation {
             splits * source.stride(2),      splits * target.stride(2)};
   }
 
+  __device__ __forceinline__ bool IsTail(const Share& share) const {
+    return kMayNormalize && share.group * kSize >= pairs_;
+  }
+
   template <typename View>
   __device__ __forceinline__ static std::int64_t Step(const View& view, std::int64_t columns) {
     return kSize == 1 ? columns * view.strides[3] : columns;
   }
 
-  __device__ __forceinline__ void LoadAngles(std::int64_t position, std::int64_t column,
+  // A group's pairs are two runs of `kRun`, which start here. One pair is the first run alone.
+  static constexpr int kRun = (kSize + 1) / 2;
+  __device__ __forceinline__ std::int64_t RunStart(std::int64_t group, int run) const {
+    if (kSize == 1 || is_neox_) return group * kSize + run * kRun;
+    return group * kRun + run * (pairs_ / 2);
+  }
+
+  // Calls `body` with a zero of the tables' type. For whole vectors, which take no fp64.
+  template <typename Body>
+  __device__ __forceinline__ void DispatchTable(Body body) const {
+    if (table_dtype_ == DataType::kFloat32) return body(0.0F);
+    if (table_dtype_ == DataType::kBFloat16) return body(BFloat16{});
+    body(Half{});
+  }
+
+  __device__ __forceinline__ void LoadAngles(std::int64_t position, std::int64_t group,
                                              float (&cos)[kSize], float (&sin)[kSize]) const {
     if constexpr (kSize == 1) {
-      cos[0] = LoadFloat(cos_.data, table_dtype_, cos_.Offset(position, column));
-      sin[0] = LoadFloat(sin_.data, table_dtype_, sin_.Offset(position, column));
+      cos[0] = LoadFloat(cos_.data, table_dtype_, cos_.Offset(position, group));
+      sin[0] = LoadFloat(sin_.data, table_dtype_, sin_.Offset(position, group));
     } else {
-      constexpr int kHalf = kSize / 2;
-      const std::int64_t first = is_neox_ ? column : column / 2;
-      const std::int64_t gap = is_neox_ ? kHalf : pairs_ / 2;
-      const auto load = [&](auto zero) {
+      const std::int64_t starts[] = {RunStart(group, 0), RunStart(group, 1)};
+      DispatchTable([&](auto zero) {
         using Angle = decltype(zero);
         const Angle* const cos_row = static_cast<const Angle*>(cos_.data) + cos_.Offset(position);
         const Angle* const sin_row = static_cast<const Angle*>(sin_.data) + sin_.Offset(position);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const auto cosines = Vector<Angle, kHalf>::Load(cos_row + first + half * gap);
-          const auto sines = Vector<Angle, kHalf>::Load(sin_row + first + half * gap);
+        for (int run = 0; run < 2; ++run) {
+          const auto cosines = Vector<Angle, kRun>::Load(cos_row + starts[run]);
+          const auto sines = Vector<Angle, kRun>::Load(sin_row + starts[run]);
 #pragma unroll
-          for (int i = 0; i < kHalf; ++i) {
-            cos[half * kHalf + i] = ToFloat(cosines[i]);
-            sin[half * kHalf + i] = ToFloat(sines[i]);
+          for (int i = 0; i < kRun; ++i) {
+            cos[run * kRun + i] = ToFloat(cosines[i]);
+            sin[run * kRun + i] = ToFloat(sines[i]);
           }
         }
-      };
-      if (table_dtype_ == DataType::kFloat32) return load(0.0F);
-      if (table_dtype_ == DataType::kBFloat16) return load(BFloat16{});
-      load(Half{});
+      });
     }
   }
 
-  // Which of a group's pairs are on `axis`, as bits.
-  __device__ __forceinline__ unsigned PairsOn(int axis, std::int64_t group) const {
-    constexpr int kHalf = (kSize + 1) / 2;
-    const bool is_one_run = kSize == 1 || is_neox_;
-    const std::int64_t first = group * (is_one_run ? kSize : kHalf);
-    const std::int64_t gap = is_one_run ? kHalf : pairs_ / 2;
-    return axes_.PairsOn(axis, first, kHalf) | axes_.PairsOn(axis, first + gap, kHalf) << kHalf;
+  // Each pair's angle is loaded by itself, at the position of its axis.
+  __device__ __forceinline__ void GatherAngles(const std::int64_t (&positions)[kAxes],
+                                               std::int64_t group, float (&cos)[kSize],
+                                               float (&sin)[kSize]) const {
+    const auto pairs_on = [&](int axis) {
+      return axes_.PairsOn(axis, RunStart(group, 0), kRun) |
+             axes_.PairsOn(axis, RunStart(group, 1), kRun) << kRun;
+    };
+    const unsigned on_second = pairs_on(1), on_third = pairs_on(2);
+    const auto by_axis = [=](int pair, const std::int64_t(&choices)[kAxes]) {
+      if ((on_second >> pair & 1) != 0) return choices[1];
+      return (on_third >> pair & 1) != 0 ? choices[2] : choices[0];
+    };
+    if constexpr (kSize == 1) {
+      LoadAngles(by_axis(0, positions), group, cos, sin);
+    } else {
+      const std::int64_t rows[] = {cos_.Offset(positions[0]), cos_.Offset(positions[1]),
+                                   cos_.Offset(positions[2])};
+      std::int64_t runs[kSize];  // Where each pair's run starts in its row.
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) runs[i] = by_axis(i, rows) + RunStart(group, i / kRun);
+      DispatchTable([&](auto zero) {
+        using Angle = decltype(zero);
+#pragma unroll
+        for (int i = 0; i < kSize; ++i) {
+          cos[i] = ToFloat((static_cast<const Angle*>(cos_.data) + runs[i])[i % kRun]);
+          sin[i] = ToFloat((static_cast<const Angle*>(sin_.data) + runs[i])[i % kRun]);
+        }
+      });
+    }
   }
 
   // False if a position is out of range. `position` is that of axis 0.
   __device__ __forceinline__ bool LoadTokenAngles(const Share& share, std::int64_t position,
                                                   float (&cos)[kSize], float (&sin)[kSize]) const {
-    const bool has_axes = kVariation == Variation::kAny && has_axes_;
-    const std::int64_t second = has_axes ? positions_(1, share.step) : 0;
-    const std::int64_t third = has_axes ? positions_(2, share.step) : 0;
-    if (!guard_.Check(position, max_position_)) return false;
-    LoadAngles(position, share.group * kSize, cos, sin);
-    if (!has_axes) return true;
-#pragma unroll 1
-    for (int axis = 1; axis < RotateHeads::Axes::kCount; ++axis) {
-      position = axis == 1 ? second : third;
+    if (kVariation != Variation::kAny || !has_axes_) {
       if (!guard_.Check(position, max_position_)) return false;
-      const unsigned pairs = PairsOn(axis, share.group);
-      float axis_cos[kSize], axis_sin[kSize];
-      LoadAngles(position, share.group * kSize, axis_cos, axis_sin);
-#pragma unroll
-      for (int i = 0; i < kSize; ++i) {
-        if ((pairs >> i & 1) == 0) continue;
-        cos[i] = axis_cos[i];
-        sin[i] = axis_sin[i];
-      }
+      LoadAngles(position, share.group, cos, sin);
+      return true;
     }
+    const std::int64_t positions[] = {position, positions_(1, share.step),
+                                      positions_(2, share.step)};
+#pragma unroll
+    for (const std::int64_t on_axis : positions) {
+      if (!guard_.Check(on_axis, max_position_)) return false;
+    }
+    GatherAngles(positions, share.group, cos, sin);
     return true;
   }
 

@@ -56,7 +56,7 @@ struct RotateHeads {
     Tensor positions;            // [B, S]. With axes, B is 1 and this is [3, S].
     Tensor query, query_out;     // [B, S, H, R]
     Tensor key, key_out;         // [B, S, G, R], where G may be 0.
-    Tensor cos, sin;             // [max_position, R / 2], of one dtype.
+    Tensor cos, sin;             // [max_position, R / 2], of one dtype; with axes, of one layout.
     bool is_neox;
     bool inverse;
     std::optional<Norms> norms = std::nullopt;

@@ -270,6 +270,8 @@ def test_offsets_beyond_32_bits(target):
         (torch.float16, {"format": "fp8", "slots": 5, "norms": True}),
         (torch.float16, {"width": 16, "sections": [3, 0, 5]}),
         (torch.float16, {"width": 16, "norms": True}),
+        (torch.bfloat16, {"head_size": 256, "width": 64, "norms": True, "sections": [11, 11, 10]}),
+        (torch.float16, {"head_size": 48, "width": 16, "norms": True}),
     ],
 )
 def test_the_fused_operator_gives_the_bits_of_the_pair(target, dtype, options, is_neox):
@@ -294,7 +296,7 @@ def test_the_fused_operator_gives_the_bits_of_the_pair(target, dtype, options, i
             kernels = target.run(
                 ops.rotary_embedding_and_cache, positions, *arguments, *rest, **variation
             )
-            is_general = head_size == 46 or options.keys() >= {"norms", "width"}
+            is_general = head_size in (46, 48)
             assert ("WriteCache" in "".join(kernels)) == (target.device == "cpu" or is_general)
         else:
             target.run(ops.rotary_embedding, positions, query, key, *rotation, **variation)

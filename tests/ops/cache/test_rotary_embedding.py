@@ -96,6 +96,10 @@ def test_other_tables_and_sizes(target, options):
         {"tokens": 0},
         {"tokens": 531, "heads": (31, 3), "head_size": 128},  # A GPU thread takes two heads.
         {"width": 32, "offset": 16, "weight_bias": 1.0},
+        {"width": 64, "head_size": 256, "weight_bias": 1.0},  # Only the start of a head turns.
+        {"width": 48, "weights": "k"},
+        {"width": 32, "head_size": 72},
+        {"width": 0},
         {"weights": "q", "weight_bias": 1.0},
         {"weights": "k"},
         {"weight_dtype": torch.float64},
@@ -163,6 +167,26 @@ def test_three_axes(target, sections, interleaved, axes, dtype, is_neox):
     by_token = torch.stack([table[positions[int(a)], i] for i, a in enumerate(2 * axes)], 1)
     for tensor, before in zip(tensors, values, strict=True):
         assert_rotated(tensor, reference(before, torch.arange(5), by_token, is_neox, inverse=True))
+
+
+@pytest.mark.slots(1)
+def test_norms_and_axes_against_qwen3_5(target):
+    modeling = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
+    rope = modeling.Qwen3_5TextRotaryEmbedding(modeling.Qwen3_5TextConfig(head_dim=256))
+    norm = modeling.Qwen3_5RMSNorm(256).requires_grad_(False)
+    weight, positions = norm.weight.uniform_(-1, 0).data, torch.randint(MAX_POSITION, (3, 5))
+    values = [torch.randn(5, count, 256) for count in (3, 2)]
+    cos, sin = rope(values[0], positions[:, None])
+    expected = modeling.apply_rotary_pos_emb(*(norm(x)[None] for x in values), cos, sin, 2)
+
+    angles = torch.arange(MAX_POSITION)[:, None] * rope.inv_freq
+    table = target.input(torch.cat([angles.cos(), angles.sin()], -1))
+    tensors = [target.inout(x) for x in values]
+    options = dict.fromkeys(["q_weight", "k_weight"], target.input(weight))
+    options |= {"weight_bias": 1.0, "mrope_section": [11, 11, 10], "mrope_interleaved": True}
+    target.run(ops.rotary_embedding, target.input(positions), *tensors, 256, table, True, **options)
+    for tensor, heads in zip(tensors, expected, strict=True):
+        assert_rotated(tensor, heads)
 
 
 @pytest.mark.slots(1)
