@@ -1,6 +1,7 @@
 // Element-wise work on fp16, bf16 and fp32.
 
 #include <type_traits>
+#include <utility>
 
 #include "cpu/base/element_runs.h"
 #include "cpu/base/kernel.h"
@@ -78,7 +79,20 @@ template <int kInputs, typename In, typename Out, typename Function>
   return i;
 }
 
-template <typename In, typename Out, int kInputs, typename Function>
+// Loads two vectors' worth, as the even elements and the odd ones.
+template <typename T, int... kLane>
+INFINI_OPS_SIMD_INLINE void LoadAlternating(const T* source, Vector* pair,
+                                            std::integer_sequence<int, kLane...> /*all*/) {
+  LoadPair(source, pair);
+  if constexpr (!std::is_same_v<T, BFloat16>) {
+    const Vector first = pair[0], second = pair[1];
+    pair[0] = Shuffle<(2 * kLane)...>(first, second);
+    pair[1] = Shuffle<(2 * kLane + 1)...>(first, second);
+  }
+}
+
+// `kMayAlternate` adds a loop for inputs that are the even and the odd elements of one row.
+template <typename In, typename Out, int kInputs, bool kMayAlternate = false, typename Function>
 [[gnu::flatten]] void MapRun(const ElementRun& run, const Function function) {
   Out* const out = run.Start<Out>(kOutElement);
   const In* const input = run.Start<In>(kInputElement);
@@ -92,6 +106,16 @@ template <typename In, typename Out, int kInputs, typename Function>
     }
   }
   const auto [out_stride, input_stride, other_stride] = run.strides;
+  if constexpr (kMayAlternate) {
+    if (out_stride == 1 && input_stride == 2 && other_stride == 2 && other == input + 1) {
+      for (; i + kLanes <= size; i += kLanes) {
+        Prefetch(input, 2 * i + kReadAheadBytes / int64_t{sizeof(In)});
+        Vector pair[2];
+        LoadAlternating(input + 2 * i, pair, std::make_integer_sequence<int, kLanes>{});
+        Store(out + i, function(pair[0], pair[1]));
+      }
+    }
+  }
   for (; i < size; i += kLanes) {
     const int count = size - i < kLanes ? static_cast<int>(size - i) : kLanes;
     const Vector x = LoadAny(input + i * input_stride, input_stride, count);
@@ -100,12 +124,12 @@ template <typename In, typename Out, int kInputs, typename Function>
   }
 }
 
-template <int kInputs, typename Function>
+template <int kInputs, bool kMayAlternate = false, typename Function>
 void Map(const MapElements::Args& args, int64_t cost, const Function& function) {
   DispatchFloat(args.out.dtype(), [&](auto zero) {
     using T = decltype(zero);
     ForEachRun(args.out, args.input, args.other, cost,
-               [&](const ElementRun& run) { MapRun<T, T, kInputs>(run, function); });
+               [&](const ElementRun& run) { MapRun<T, T, kInputs, kMayAlternate>(run, function); });
   });
 }
 
@@ -117,8 +141,10 @@ void MapActivated(const MapElements::Args& args) {
 
 template <Activation kActivation>
 void MapGated(const MapElements::Args& args) {
-  Map<2>(args, 2 * kCostlyElement,
-         [gate = args.gate](Vector g, Vector u) { return ApplyGate<kActivation>(gate, g, u); });
+  constexpr bool kMayAlternate = kActivation == Activation::kSiluClamp;  // As `"swigluoai"`.
+  Map<2, kMayAlternate>(args, 2 * kCostlyElement, [gate = args.gate](Vector g, Vector u) {
+    return ApplyGate<kActivation>(gate, g, u);
+  });
 }
 
 bool MapVectors(const Context& /*context*/, const MapElements::Args& args) {
