@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from benchmarks.bench import OURS, Bench, cost_of
 from infini import ops
+from infini.ops._records.cache.rotary import axes_of_pairs
 
 PAGE_SIZE = 16
 MAX_POSITION = 8192
@@ -115,6 +117,75 @@ class Layer:
         self.compare("rotary_embedding_and_cache", self.our_fused, self.our_pair)
 
 
+@dataclasses.dataclass
+class RotaryForm:
+    """A rotary embedding with QK norms, with interleaved axes, or with both."""
+
+    name: str
+    heads: tuple[int, int]
+    head_size: int
+    width: int
+    weight_bias: float | None  # None for no norms.
+    sections: tuple[int, ...] = ()
+
+
+ROTARY_FORMS = [
+    RotaryForm("norms", (32, 8), 128, 128, 0),  # Qwen3
+    RotaryForm("axes", (28, 4), 128, 128, None, (24, 20, 20)),
+    RotaryForm("norms, axes", (32, 4), 128, 128, 0, (24, 20, 20)),  # Qwen3-VL
+    RotaryForm("norms, R=64", (16, 2), 256, 64, 1),  # Qwen3.5, on text
+    RotaryForm("norms, axes, R=64", (16, 2), 256, 64, 1, (11, 11, 10)),
+]
+
+
+def compare_rotary_form(bench: Bench, form: RotaryForm, tokens: int, dtype: torch.dtype) -> None:
+    device, size, width = bench.device, form.head_size, form.width
+    angles = 6 * torch.rand(MAX_POSITION, width // 2, device=device)
+    table = torch.cat([angles.cos(), angles.sin()], -1).to(dtype)
+    weight = bench.randn(size, dtype=dtype) / 4
+    axes = torch.tensor(2 * axes_of_pairs(form.sections, interleaved=True), device=device)
+    columns = torch.arange(width, device=device)
+    options: dict[str, Any] = {"mrope_section": form.sections, "mrope_interleaved": True}
+    if form.weight_bias is not None:
+        options |= {"q_weight": weight, "k_weight": weight, "weight_bias": form.weight_bias}
+
+    def make_inputs() -> tuple[Tensor, ...]:
+        shape = (3, tokens) if form.sections else (tokens,)
+        heads = (bench.randn(tokens, count, size, dtype=dtype) for count in form.heads)
+        return torch.randint(MAX_POSITION, shape, device=device), *heads
+
+    def ours(positions: Tensor, q: Tensor, k: Tensor) -> None:
+        ops.rotary_embedding(positions, q, k, size, table, True, **options)
+
+    # It returns new tensors: in place, `torch.compile` would need a second pass to copy them back.
+    def formula(positions: Tensor, *tensors: Tensor) -> list[Tensor]:
+        rows = table[positions.T[:, axes], columns] if form.sections else table[positions]
+        cos, sin = rows.unsqueeze(1).chunk(2, -1)
+        results = []
+        for heads in tensors:
+            if form.weight_bias is not None:
+                factor = (weight + form.weight_bias).to(heads.dtype)
+                heads = torch.nn.functional.rms_norm(heads, (size,), factor, 1e-6)
+            x, y = heads[..., :width].chunk(2, -1)
+            results.append(
+                torch.cat([x * cos - y * sin, y * cos + x * sin, heads[..., width:]], -1)
+            )
+        return results
+
+    def check(positions: Tensor, *tensors: Tensor) -> None:
+        expected = [x.to(dtype) for x in formula(positions, *(x.float() for x in tensors))]
+        ours(positions, *tensors)
+        tolerance = 8 * torch.finfo(dtype).eps  # Both terms are rounded before they cancel.
+        torch.testing.assert_close(list(tensors), expected, rtol=tolerance, atol=tolerance)
+
+    shape = f"{tokens}x({form.heads[0]}+{form.heads[1]})x{size}"
+    case = f"{shape} {form.name} {str(dtype).removeprefix('torch.')}"
+    contenders: dict[str, Callable[..., object]]
+    contenders = {OURS: ours, "eager": formula, **bench.compiled(formula)}
+    cost = cost_of("rotary_embedding", "positions", "query", "key")
+    bench.compare("rotary_embedding", case, make_inputs, contenders, check, cost)
+
+
 def compare_latent(bench: Bench, tokens: int, kv_cache_dtype: str) -> None:
     """Writes bf16 tokens to shuffled pages, and reads them back."""
     pages, is_fp8 = -(-tokens // PAGE_SIZE), kv_cache_dtype == "fp8"
@@ -196,8 +267,12 @@ def run(bench: Bench) -> None:
         for dtype in (torch.float32, torch.bfloat16):
             for tokens in (1, 2048):
                 Layer(bench, tokens, 32, 8, 128, dtype).compare_all()
+                for form in ROTARY_FORMS:
+                    compare_rotary_form(bench, form, tokens, dtype)
         return
     for tokens in (1, 64, 8192):
         Layer(bench, tokens, 32, 8, 128, torch.bfloat16).compare_all()
+        for form in ROTARY_FORMS:
+            compare_rotary_form(bench, form, tokens, torch.bfloat16)
     Layer(bench, 64, 32, 8, 128, torch.bfloat16, is_decoding=True).compare_all()
     Layer(bench, 8192, 28, 4, 96, torch.bfloat16).compare_all()

@@ -1,3 +1,4 @@
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -19,13 +20,32 @@ def gated(x: Tensor, _: Tensor) -> Tensor:
 
 
 def gelu_gated(x: Tensor, _: Tensor) -> Tensor:
-    gate, up = x.float().chunk(2, -1)
-    return (functional.gelu(gate, approximate="tanh") * up).to(x.dtype)
+    gate, up = x.chunk(2, -1)
+    return functional.gelu(gate) * up
+
+
+def gelu_tanh_gated(x: Tensor, _: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return functional.gelu(gate, approximate="tanh") * up
+
+
+def silu_clamp(x: Tensor, _: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return functional.silu(gate.clamp(max=7)) * up.clamp(-7, 7)
 
 
 def swigluoai(x: Tensor, _: Tensor) -> Tensor:
-    gate, up = x[:, 0::2].float().clamp(max=7), x[:, 1::2].float().clamp(-7, 7)
-    return (gate * torch.sigmoid(1.702 * gate) * (up + 1)).to(x.dtype)
+    gate, up = x[:, 0::2].clamp(max=7), x[:, 1::2].clamp(-7, 7)
+    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+
+
+# By activation: its parameters, and its formula.
+GATES: dict[str, tuple[list[float], Formula]] = {
+    "gelu": ([], gelu_gated),
+    "gelu_tanh": ([], gelu_tanh_gated),
+    "silu_clamp": ([7], silu_clamp),
+    "swigluoai": ([], swigluoai),
+}
 
 
 def compare(
@@ -44,7 +64,7 @@ def compare(
         torch.testing.assert_close(tensors[-1], expected)
 
     contenders = {OURS: ours, "eager": formula}
-    if formula in (gated, gelu_gated, swigluoai):
+    if formula is gated:
         contenders |= bench.compiled(formula)
 
     def cost(*tensors: Tensor) -> Cost:
@@ -66,10 +86,7 @@ def compare_all(bench: Bench, tokens: int, hidden: int, inner: int, dtype: torch
 
     run("add", [hidden] * 3, ops.add, lambda x, y, out: torch.add(x, y, out=out))
     run("mul", [hidden] * 3, ops.mul, lambda x, y, out: torch.mul(x, y, out=out))
-    gate_widths = [2 * inner, inner]
-    run("silu_and_mul", gate_widths, ops.silu_and_mul, gated)
-    run("gelu_and_mul", gate_widths, lambda x, out: ops.gelu_and_mul(x, "tanh", out), gelu_gated)
-    run("act_and_mul", gate_widths, lambda x, out: ops.act_and_mul(x, "swigluoai", out), swigluoai)
+    run("silu_and_mul", [2 * inner, inner], ops.silu_and_mul, gated)
     run("relu", [hidden] * 2, ops.relu, lambda x, out: torch.clamp_min(x, 0, out=out))
     run("sigmoid", [hidden] * 2, ops.sigmoid, lambda x, out: torch.sigmoid(x, out=out))
     run(
@@ -84,6 +101,28 @@ def compare_all(bench: Bench, tokens: int, hidden: int, inner: int, dtype: torch
         lambda q, k, v, out: ops.cat([q, k, v], -1, out),
         lambda q, k, v, out: torch.cat([q, k, v], -1, out=out),
     )
+
+
+def compare_gate(
+    bench: Bench, activation: str, tokens: int, width: int, dtype: torch.dtype
+) -> None:
+    parameters, formula = GATES[activation]
+
+    def make_inputs() -> tuple[Tensor, ...]:
+        return tuple(bench.randn(tokens, halves * width, dtype=dtype) for halves in (2, 1))
+
+    def ours(x: Tensor, out: Tensor) -> None:
+        ops.act_and_mul(x, activation, parameters, out)
+
+    def check(x: Tensor, out: Tensor) -> None:
+        ours(x, out)
+        torch.testing.assert_close(out, formula(x.float(), out).to(dtype))
+
+    contenders: dict[str, Callable[..., object]]
+    contenders = {OURS: ours, "eager": formula, **bench.compiled(formula)}
+    case = f"{tokens}x{width} {activation} {str(dtype).removeprefix('torch.')}"
+    cost = cost_of("act_and_mul", "input", "out")
+    bench.compare("act_and_mul", case, make_inputs, contenders, check, cost)
 
 
 def compare_cast(bench: Bench, tokens: int) -> None:
@@ -120,6 +159,8 @@ def run(bench: Bench) -> None:
     for tokens in (1, 2048) if on_cpu else (1, 64, 8192):
         for dtype in (torch.float32, torch.bfloat16) if on_cpu else (torch.bfloat16,):
             compare_all(bench, tokens, 4096, 14336, dtype)
+            for activation, width in itertools.product(GATES, (768, 2880, 14336)):
+                compare_gate(bench, activation, tokens, width, dtype)
         compare_cast(bench, tokens)
         compare_embedding(bench, tokens)
     if on_cpu:
