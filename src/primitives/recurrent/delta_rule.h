@@ -101,7 +101,12 @@ struct DeltaRule {
 
   // The factor on a query or key whose squares add up to `squares`.
   INFINI_OPS_HOST_DEVICE float NormFactor(float squares) const {
-    return normalizes ? 1 / sqrtf(squares + 1e-6F) : 1;
+    constexpr float kEpsilon = 1e-6F;
+#ifdef INFINI_OPS_PTX
+    return normalizes ? rsqrtf(squares + kEpsilon) : 1;
+#else
+    return normalizes ? 1 / sqrtf(squares + kEpsilon) : 1;
+#endif
   }
 
   Batch batch;

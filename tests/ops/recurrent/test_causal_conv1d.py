@@ -1,4 +1,5 @@
 import functools
+import inspect
 import math
 
 import pytest
@@ -120,14 +121,16 @@ def test_rejected_tokens_are_undone(target):
 @pytest.mark.one_width
 def test_matches_transformers(target):
     qwen = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
+    # The wrappers prefer a GPU library where that is installed.
+    prefill, update = map(inspect.unwrap, (qwen.causal_conv1d_fn, qwen.causal_conv1d_update))
     x, weight = torch.randn(10, 24), torch.randn(24, 4)
     state = target.inout(torch.zeros(1, 24, 3))
     prompt, step = (run_alone(target, part, target.input(weight), state) for part in x.split(9))
     columns = x.T[None].double()
-    expected = qwen.causal_conv1d_fn(columns[..., :9], weight.double(), activation="silu")
+    expected = prefill(columns[..., :9], weight.double(), activation="silu")
     assert_close(prompt, expected[0].T, scale=4)
     past = columns[..., 5:9].clone()
-    expected = qwen.causal_conv1d_update(columns[..., 9:], past, weight.double(), None, "silu")
+    expected = update(columns[..., 9:], past, weight.double(), None, "silu")
     assert_close(step, expected[0].T, scale=4)
     assert_close(state, past[..., 1:])
 

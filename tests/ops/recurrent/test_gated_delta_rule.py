@@ -1,3 +1,4 @@
+import inspect
 import math
 
 import pytest
@@ -122,7 +123,8 @@ def test_matches_transformers(target, form):
     qwen = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
     call = delta_call((70,), (2, 4), (16, 8), FP32)
     q, k = (call[name].repeat_interleave(2, 1)[None] for name in "qk")
-    out, state = getattr(qwen, f"torch_{form}_gated_delta_rule")(
+    # The wrapper prefers FLA where that is installed.
+    out, state = inspect.unwrap(getattr(qwen, f"torch_{form}_gated_delta_rule"))(
         *(q, k, call["v"][None]),
         g=call["g"][None],
         beta=call["beta"][None],
