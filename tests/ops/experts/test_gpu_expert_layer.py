@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from infini import ops
+from infini.ops._records.product.checkpoints import FORMATS, k_multiple
+from infini.ops._records.product.packed import GATES
 from tests.support import assert_same_bits, cases, smoke
 from tests.support.experts import Layer, check, place, run_and_check
 
@@ -36,8 +38,53 @@ def test_hopper_does_not_sort_few_slots(target, tokens, experts, top_k, is_sorte
     assert ran(kernels, "UnsortedExpertLayer") == (target.level == "sm90" and not is_sorted)
 
 
+def run_on_packed_slots(target, call, *, is_taken=True):
+    kernels = run_and_check(target, call)
+    assert ran(kernels, "PackedSlotsExpertLayer") == (target.level == "sm90" and is_taken)
+
+
+@cases("format", [format for format in FORMATS if not format.endswith("_perm")])
+@cases("dtype", [FP16, BF16])
+def test_one_token_in_every_packed_format(target, format, dtype):
+    width, inner = (1280, 256) if k_multiple(format) > 32 else (1184, 416)
+    run_and_check(target, Layer(1, width, inner, 3, dtype=dtype, w1=format).arguments())
+
+
+@cases("routing", ["uniform", "repeated", "sparse", "none"])
+@cases(
+    "size, is_taken",  # tokens, width, inner, experts, top_k
+    [
+        smoke((1, 640, 384, 10, 9), True),
+        ((1, 8, 16, 2, 1), True),
+        ((1, 136, 48, 40, 32), True),
+        ((1, 136, 48, 40, 33), False),
+        ((16, 136, 48, 272, 2), True),
+        ((17, 136, 48, 272, 2), False),
+        ((2, 136, 48, 4, 2), False),
+        ((1, 136, 40, 4, 2), False),
+        ((1, 24, 2816, 8, 8), True),
+        ((1, 24, 2832, 8, 8), False),
+    ],
+)
+def test_few_slots_of_packed_weights(target, size, is_taken, routing):
+    layer = Layer(*size, w1="fp8", bias=FP32, routing=routing)
+    run_on_packed_slots(target, layer.arguments(), is_taken=is_taken)
+
+
+@cases("activation, parameters", GATES)
+def test_few_slots_with_any_gate_and_a_map(target, activation, parameters):
+    call = Layer(1, 192, 96, 4, 3, FP16, w1="mxfp4", w2="fp8", bias=FP16).arguments(
+        activation=activation, activation_params=parameters, expert_map=torch.tensor([3, -1, 0, 1])
+    )
+    run_on_packed_slots(target, call)
+
+
+def test_few_slots_of_more_weights_than_are_prefetched(target):
+    run_on_packed_slots(target, Layer(1, 4096, 1152, 2, 2, w1="fp8").arguments())
+
+
 @cases("layout", ["padded", "strided", "transposed"])
-@cases("kind", ["", BLOCKS])
+@cases("kind", ["", BLOCKS, "fp8"])
 def test_one_token_in_any_layout(target, kind, layout):
     call = Layer(1, 256, 144, dtype=FP16, w1=kind, bias=FP16).arguments(activation="swigluoai")
     placed = place(target, call)
@@ -61,7 +108,7 @@ def test_a_workspace_too_short_for_any_chunk_is_refused(target):
     assert_same_bits(placed["out"], before)
 
 
-@cases("kind", ["", BLOCKS])
+@cases("kind", ["", BLOCKS, "fp8"])
 @cases("tokens", [1, 16])
 def test_the_ids_may_come_from_the_kernel_just_before(target, tokens, kind):
     """Launches overlap, so a product that trusted what it read early would use the old ones."""

@@ -1,10 +1,10 @@
 // An expert layer of so few slots that hardly two share an expert. There is no sort: each slot is a
 // group of its own, and the streaming product finds its expert in the ids.
 
-#include <algorithm>
 #include <cstdint>
 
 #include "gpu/experts/layer/rows.h"
+#include "gpu/experts/sm90/few_slots.h"
 #include "gpu/product/sm90/streaming/ragged/slots.cuh"
 
 namespace infini::ops::gpu {
@@ -13,10 +13,9 @@ namespace {
 bool UnsortedExpertLayer(const Context& context, const ExpertLayer::Args& args) {
   using streaming::ragged::LaunchOnSlots;
   using streaming::ragged::Slots;
-  // With a slot for each 8 experts, about 6% of the slots repeat one.
   const std::int64_t slots = args.num_tokens * args.choices.top_k;
-  if (slots > std::max<std::int64_t>(args.choices.top_k, args.choices.num_ids / 8) ||
-      slots > Slots::kMost || !streaming::ragged::TakesWeights(args.gate_up) ||
+  if (!HasFewSlots(args) || slots > Slots::kMost ||
+      !streaming::ragged::TakesWeights(args.gate_up) ||
       !streaming::ragged::TakesWeights(args.down)) {
     return false;
   }
