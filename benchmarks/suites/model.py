@@ -36,12 +36,17 @@ CASES = {
         ("llama-3-8b", "bfloat16", 1),
         ("llama-3-8b", "bfloat16", 16),
         ("qwen3-30b-a3b", "bfloat16", 1),
+        ("gpt-oss-20b", "bfloat16", 1),
     ],
 }
 # Model, `--quantize` and batches. The activations, the embedding and the head are bf16.
 QUANTIZED_CASES = {
     "cpu": [("smollm2-135m", "int4", [1])],
-    "cuda": [("llama-3-8b", "int4", [1, 16]), ("llama-3-8b", "fp8", [1, 16])],
+    "cuda": [
+        ("llama-3-8b", "int4", [1, 16]),
+        ("llama-3-8b", "fp8", [1, 16]),
+        ("qwen3.5-35b-a3b", "fp8", [1]),
+    ],
 }
 
 
@@ -49,7 +54,8 @@ def run(bench: Bench) -> None:
     for preset, dtype, batch in CASES[bench.device]:
         case = f"{preset} {dtype} batch {batch}"
         peers: dict[str, float] = {}
-        if bench.wants("transformers", case) and (batch == 1 or not bench.quick):
+        is_floats = "quantization_config" not in PRESETS[preset]  # Which transformers can draw.
+        if is_floats and bench.wants("transformers", case) and (batch == 1 or not bench.quick):
             peers = time_transformers(bench, preset, dtype, batch)
             gc.collect()  # The device may have no room for both models.
         if bench.wants("generate", case) or bench.wants("step", case):
@@ -93,7 +99,7 @@ def per_token(moments: list[float]) -> float:
 
 
 def bytes_read_per_token(model: Decoder) -> int:
-    """Of the experts, only those that one token chooses count."""
+    """Of the experts, only those that one token chooses count, and a shared one."""
     weights = model.scope.weights
     embedding = model.vocabulary.embedding
     matrices = [x for each in weights.declared if each is not embedding for x in each.matrices]
@@ -101,11 +107,11 @@ def bytes_read_per_token(model: Decoder) -> int:
     size: int = sum(matrix.array.nbytes for matrix in matrices)
     for _, block in model.blocks:
         if isinstance(block, Experts):
-            stacks = [
-                each.array for bank in block.weights.banks for each in (bank.gate_up, bank.down)
-            ]
-            one_expert = sum(stack.nbytes for stack in stacks) // block.routing.num_experts
-            size += block.weights.router.nbytes + block.routing.top_k * one_expert
+            size += block.weights.router.nbytes
+            count, top_k = block.routing.num_experts, block.routing.top_k
+            for bank in block.weights.banks:
+                chosen = sum(top_k / count if expert < count else 1 for expert in bank.experts)
+                size += round(chosen * (bank.gate_up.array[0].nbytes + bank.down.array[0].nbytes))
     return size
 
 

@@ -10,7 +10,7 @@ from infini.ops.runner.checkpoint import Checkpoint, Sampling
 from infini.ops.runner.devices import Ranks, arrays_for, choose_device
 from infini.ops.runner.engine import Engine
 from infini.ops.runner.models import load_weights
-from tests.support.tiny_models import FAMILIES, random_prompt, save, tiny_model
+from tests.support.tiny_models import RUNNER_FAMILIES, random_prompt, save, tiny_model
 
 TOKENS = 32
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -54,7 +54,7 @@ def assert_matches(reference, engine, arrays, prompts):
         np.testing.assert_allclose(logits[row], expected, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", RUNNER_FAMILIES)
 def test_fp32_logits_and_greedy_tokens(family, device, tmp_path):
     reference = tiny_model(family)
     # One token, a decode that crosses a page, and a prompt of several pages and chunks.
@@ -64,7 +64,7 @@ def test_fp32_logits_and_greedy_tokens(family, device, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("family", ["llama3", "qwen3"])
+@pytest.mark.parametrize("family", ["llama3", "qwen3", "gemma3", "qwen3_5"])
 def test_half_precision_is_as_close_to_fp32_as_transformers_is(family, dtype, device, tmp_path):
     half = tiny_model(family).to(getattr(torch, dtype))
     prompt = random_prompt(100)

@@ -178,7 +178,7 @@ def test_answer_is_cut_to_the_context(folder, generate):
         ({"architectures": ["LlamaForSequenceClassification"]}, ["SequenceClassification"]),
         ({"hidden_act": "gelu"}, ["hidden_act", "gelu"]),
         ({"quantization_config": {"quant_method": "hqq"}}, ["quantization_config", "hqq"]),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, ["rope_type", "yarn"]),
+        ({"rope_parameters": {"rope_type": "longrope"}}, ["rope_type", "longrope"]),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, ["rope_scaling", "dynamic"]),
         ({"rope_parameters": {"mrope_section": [8, 8, 16]}}, ["mrope_section"]),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, ["partial_rotary_factor", "0.5"]),

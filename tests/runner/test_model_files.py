@@ -81,6 +81,8 @@ def test_config(tmp_path, family, changes):
 def test_defaults_of_a_config(model_type):
     ours = importlib.import_module(f"infini.ops.runner.models.{model_type}").DEFAULTS
     theirs = transformers.CONFIG_MAPPING[model_type]
+    theirs = theirs.sub_configs.get("text_config", theirs)
+    ours = without(without(ours, "norm_weight_bias"), "partial_rotary_factor")  # No attributes.
     names = {"rope_theta": "default_theta"}
     assert ours == {key: getattr(theirs, names.get(key, key)) for key in ours}
 

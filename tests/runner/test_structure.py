@@ -13,7 +13,7 @@ from infini.ops import runner
 from infini.ops.runner import models
 from infini.ops.runner.checkpoint import PRESETS, RandomWeights
 from infini.ops.runner.devices import Ranks
-from tests.support.tiny_models import FAMILIES
+from tests.support.tiny_models import RUNNER_FAMILIES
 
 ROOT = Path(runner.__file__).parent
 LAYERS = ["errors", "devices", "checkpoint", "quantization", "blocks", "models", "engine"]
@@ -53,7 +53,8 @@ def test_each_layer_imports_only_from_earlier_ones():
 
 
 def test_every_family_is_compared_with_transformers():
-    assert set(models.model_types()) == {model_type for model_type, _ in FAMILIES.values()}
+    compared = {model_type.removesuffix("_text") for model_type, _ in RUNNER_FAMILIES.values()}
+    assert set(models.model_types()) == compared
 
 
 def test_a_new_file_is_a_new_family(tmp_path, monkeypatch):

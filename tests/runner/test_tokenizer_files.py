@@ -24,12 +24,24 @@ TEMPLATE = (
     "{{ bos_token }}{{ messages[0].content }} {{ eos_token }}a{{ pad_token }}{{ tool_token }}"
 )
 CLASSES = {
-    byte_fallback: ["LlamaTokenizer", "LlamaTokenizerFast", "CodeLlamaTokenizer"],
-    byte_level: ["GPT2Tokenizer", "Qwen2Tokenizer", "Qwen2TokenizerFast"],
+    byte_fallback: ["LlamaTokenizer", "LlamaTokenizerFast", "CodeLlamaTokenizer", "GemmaTokenizer"],
+    byte_level: ["GPT2Tokenizer", "Qwen2Tokenizer", "Qwen2TokenizerFast", "Qwen3_5Tokenizer"],
 }
 MODEL_TYPES = {
-    byte_fallback: ["llama", "mistral", "mixtral"],
-    byte_level: ["llama", "qwen2", "qwen3", "qwen3_moe", "granite", "granitemoe"],
+    byte_fallback: ["llama", "mistral", "mixtral", "gemma3", "gemma3_text"],
+    byte_level: [
+        "llama",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+        "granite",
+        "granitemoe",
+        "qwen3_5",
+        "qwen3_5_moe",
+        "qwen3_5_moe_text",
+        "gpt_oss",
+        "deepseek_v3",
+    ],
 }
 
 

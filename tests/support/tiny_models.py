@@ -53,6 +53,60 @@ FAMILIES = {
     "mixtral": ("mixtral", _EXPERTS | {"sliding_window": 20}),
     "qwen3_moe": ("qwen3_moe", _EXPERTS | {"moe_intermediate_size": 64, "norm_topk_prob": True}),
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+_QWEN3_5 = {
+    "head_dim": 64,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 64,
+    "rope_parameters": {"mrope_section": [3, 3, 2], "mrope_interleaved": True},
+}
+_GEMMA3 = {
+    "head_dim": 64,
+    "query_pre_attn_scalar": 200,
+    "sliding_window": 20,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "factor": 8.0},
+    },
+}
+_DEEPSEEK = {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 64,
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1,
+    "rms_norm_eps": 1e-2,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+}
+_SHARED_EXPERT = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+# Each has a mechanism that Llama and its kin lack.
+OTHER_FAMILIES = {
+    "gemma3": ("gemma3_text", _GEMMA3),
+    "gpt_oss": ("gpt_oss", _EXPERTS | {"sliding_window": 20, "rope_parameters": YARN}),
+    "deepseek_v3": ("deepseek_v3", _DEEPSEEK),
+    "qwen3_5": ("qwen3_5_text", _QWEN3_5),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN3_5 | _SHARED_EXPERT),
+}
+RUNNER_FAMILIES = FAMILIES | OTHER_FAMILIES
+# By the end of a name: the mean and the deviation of the parameters that need others to matter.
+_DISTRIBUTIONS = {"sinks": (2, 2), "gate_up_proj_bias": (0, 5), "A_log": (-3, 1), "dt_bias": (0, 1)}
 EXPERT_FAMILIES = ["granitemoe", "mixtral", "qwen3_moe"]
 # What each value of `quantize` makes of an fp32 model.
 ROUNDED_FORMATS = {
@@ -70,7 +124,7 @@ CHAT_TEMPLATE = (
 
 
 def tiny_model(family, **overrides):
-    model_type, options = FAMILIES[family]
+    model_type, options = RUNNER_FAMILIES[family]
     options = json.loads(json.dumps(_SHAPE | options | overrides))  # transformers edits its input.
     config = transformers.AutoConfig.for_model(model_type, **options)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
@@ -78,17 +132,24 @@ def tiny_model(family, **overrides):
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(float("norm" in name), 0.1, generator=generator)
+            usual = float("norm" in name), 0.1
+            parameter.normal_(*_DISTRIBUTIONS.get(name.split(".")[-1], usual), generator=generator)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0, 0.2, generator=generator)
     return model
 
 
 def rounded(model, format):
     """Rounds every projection that `format` can hold, and leaves it in floats."""
     for name, weight in model.named_parameters():
-        k = weight.shape[-1]
-        if name.endswith(("_proj", "_proj.weight")) and (format == "fp8" or k % 32 == 0):
-            packed = functional.quantize_weight(weight.data, format=format)
-            weight.data = functional.dequantize(packed, format=format, k=k)
+        if "_proj" not in name or name.endswith(("bias", "kv_b_proj.weight")):
+            continue
+        is_transposed = model.config.model_type == "gpt_oss" and weight.ndim == 3
+        matrix = weight.data.mT if is_transposed else weight.data
+        if (k := matrix.shape[-1]) % 32 == 0 or format == "fp8":
+            packed = functional.quantize_weight(matrix, format=format)
+            matrix.copy_(functional.dequantize(packed, format=format, k=k))
     return model
 
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from infini import ops
-from infini.ops.runner.blocks.config import ModelConfig
+from infini.ops.runner.blocks.config import layer_types
 from infini.ops.runner.blocks.linear import Linear
 from infini.ops.runner.blocks.norm import RmsNorm
 from infini.ops.runner.blocks.rope import Rope
@@ -20,7 +20,6 @@ from infini.ops.runner.blocks.step import Buffers, Decode, Prefill, Step
 from infini.ops.runner.checkpoint import Settings
 from infini.ops.runner.devices.arrays import Array, Layout
 from infini.ops.runner.devices.ranks import Share
-from infini.ops.runner.errors import RunnerError
 
 
 class Heads(NamedTuple):
@@ -40,20 +39,16 @@ class Heads(NamedTuple):
         return Heads(num_heads, num_kv_heads, head_dim)
 
 
-def sliding_windows(config: Settings, *, enabled: bool, first_layer: int = 0) -> list[int | None]:
-    """Each layer's window: by `layer_types`, or else `sliding_window` from `first_layer` on."""
-    num_layers = ModelConfig.parse(config).num_layers
+def sliding_windows(
+    config: Settings, *, enabled: bool, first_layer: int = 0, period: int | None = None
+) -> list[int | None]:
+    """Each layer's window, by `layer_types`. Without those it is `sliding_window` in all but the
+    last layer of every `period`, or if there is none, from `first_layer` on."""
     window = config.count("sliding_window") if enabled and config.has("sliding_window") else None
-    kinds = config.values.get("layer_types")
-    if kinds is None:
-        return [window if layer >= first_layer else None for layer in range(num_layers)]
     known = ["full_attention", "sliding_attention"] if window else ["full_attention"]
-    if (
-        not isinstance(kinds, list)
-        or len(kinds) != num_layers
-        or any(kind not in known for kind in kinds)
-    ):
-        raise config.error("layer_types", f"a list of {num_layers} of {' or '.join(known)}")
+    kinds = layer_types(config, known, period=period or 1)
+    if period is None and not config.has("layer_types"):
+        return [window if layer >= first_layer else None for layer in range(len(kinds))]
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
@@ -68,15 +63,17 @@ def common_window(config: Settings, *, enabled: bool) -> int | None:
 class _Activations:
     """Two buffers, with every view of them made once."""
 
-    def __init__(self, buffers: Buffers, heads: Heads) -> None:
-        num_heads, num_kv_heads, head_dim = heads
-        self.qkv = buffers.new((num_heads + 2 * num_kv_heads) * head_dim)
+    def __init__(self, buffers: Buffers, sizes: tuple[Heads, bool]) -> None:
+        (num_heads, num_kv_heads, head_dim), has_gate = sizes
+        first_key = 2 * num_heads if has_gate else num_heads
+        self.qkv = buffers.new((first_key + 2 * num_kv_heads) * head_dim)
         self.attended = buffers.new(num_heads * head_dim)
 
         by_head = self.qkv.reshape(buffers.tokens, -1, head_dim)
-        self.query = by_head[:, :num_heads]
-        self.key = by_head[:, num_heads : num_heads + num_kv_heads]
-        self.value = by_head[:, num_heads + num_kv_heads :]
+        self.query = by_head[:, : first_key : 2 if has_gate else 1]
+        self.gate = by_head[:, 1:first_key:2] if has_gate else None
+        self.key = by_head[:, first_key : first_key + num_kv_heads]
+        self.value = by_head[:, first_key + num_kv_heads :]
         self.attended_heads = self.attended.reshape(buffers.tokens, num_heads, head_dim)
         # Decode attention takes [sequences, 1, heads, head_dim].
         self.decode_query = self.query[:, None]
@@ -85,7 +82,9 @@ class _Activations:
 
 class Attention:
     """With a `window`, a token sees that many keys, its own included. The default `scale` of
-    the scores is `1 / sqrt(head_dim)`."""
+    the scores is `1 / sqrt(head_dim)`. With `sinks`, each head has a learned score whose value is
+    zero. With `output_gate`, each head of Q is followed by as many gates, whose sigmoids multiply
+    its result."""
 
     def __init__(
         self,
@@ -98,6 +97,8 @@ class Attention:
         qkv_bias: bool = False,
         output_bias: bool = False,
         qk_norm: bool = False,
+        sinks: bool = False,
+        output_gate: bool = False,
     ) -> None:
         scope.config.require(
             is_causal=True,
@@ -107,20 +108,29 @@ class Attention:
         )
         num_heads, num_kv_heads, head_dim = heads
         ranks = scope.ranks
-        if ranks.size > num_kv_heads:
-            raise RunnerError(f"{ranks.size} ranks cannot share {num_kv_heads} KV heads")
+        ranks.require_one_each(num_kv_heads, "KV heads")
         hidden = Share.all(scope.config.count("hidden_size"))
-        query = ranks.share(num_kv_heads, unit=num_heads // num_kv_heads * head_dim)
+        group = num_heads // num_kv_heads
+        query = ranks.share(num_kv_heads, unit=group * head_dim)
+        query_and_gate = ranks.share(num_kv_heads, unit=2 * group * head_dim)
         kv = ranks.share(num_kv_heads, unit=head_dim)
 
-        self._ranks, self._rope, self._scale = ranks, rope, scale
+        self._ranks, self._rope, self._scale, self._has_gate = ranks, rope, scale, output_gate
         self._heads = Heads(query.size // head_dim, kv.size // head_dim, head_dim)
         self._window_size = (-1 if window is None else window - 1, -1)
-        projections = {"q_proj": query, "k_proj": kv, "v_proj": kv}
+        projections = {
+            "q_proj": query_and_gate if output_gate else query,
+            "k_proj": kv,
+            "v_proj": kv,
+        }
         self._qkv = Linear(scope, hidden, projections, bias=qkv_bias)
         self._query_norm = RmsNorm(scope / "q_norm", head_dim) if qk_norm else None
         self._key_norm = RmsNorm(scope / "k_norm", head_dim) if qk_norm else None
         self._output = Linear(scope, query, {"o_proj": hidden}, bias=output_bias)
+        self._sinks = None
+        if sinks:
+            piece = scope.piece("sinks", ranks.share(num_kv_heads, unit=group))
+            self._sinks = scope.weights.declare([piece], "float32")
         scope.keep_state(self)
 
     def state(self, capacity: Capacity, dtype: str) -> list[StateArray]:
@@ -129,7 +139,7 @@ class Attention:
         return [StateArray(Layout(shape, dtype))] * 2
 
     def forward(self, step: Step, buffers: Buffers, state: State) -> None:
-        x = buffers.shared(_Activations, self._heads)
+        x = buffers.shared(_Activations, (self._heads, self._has_gate))
         keys, values = state[self]
         (cos_sin,) = state[self._rope]
 
@@ -152,6 +162,9 @@ class Attention:
             self._decode(step, x, keys, values)
         elif isinstance(step, Prefill):
             self._prefill(step, x, keys, values)
+        if self._has_gate:
+            ops.sigmoid(x.gate, x.gate)
+            ops.mul(x.attended_heads, x.gate, x.attended_heads)
         self._output.forward(x.attended, buffers.hidden)
         self._ranks.sum(buffers.hidden)
 
@@ -161,7 +174,8 @@ class Attention:
         if not (self._query_norm and self._key_norm):
             return {}
         query, key = self._query_norm, self._key_norm
-        return {"q_weight": query.weight.array, "k_weight": key.weight.array, "eps": query.eps}
+        weights = {"q_weight": query.weight.array, "k_weight": key.weight.array}
+        return weights | {"eps": query.eps, "weight_bias": query.weight_bias}
 
     def _decode(self, step: Decode, x: _Activations, keys: Array, values: Array) -> None:
         ops.flash_attn_with_kvcache(
@@ -178,6 +192,7 @@ class Attention:
             num_splits=0,
             return_softmax_lse=False,
             out=x.decode_attended,
+            sinks=self._sinks and self._sinks.array,
         )
 
     def _prefill(self, step: Prefill, x: _Activations, keys: Array, values: Array) -> None:
@@ -198,4 +213,5 @@ class Attention:
             deterministic=False,
             return_attn_probs=False,
             out=x.attended_heads,
+            sinks=self._sinks and self._sinks.array,
         )

@@ -22,6 +22,17 @@ class Block(Protocol):
 Layer: TypeAlias = Mapping[str, Block]
 
 
+class ThenNorm:
+    """A block whose result is normalized before it is added to the residual."""
+
+    def __init__(self, block: Block, norm: Scope) -> None:
+        self._block, self._norm = block, RmsNorm(norm, norm.config.count("hidden_size"))
+
+    def forward(self, step: Step, buffers: Buffers, state: State) -> None:
+        self._block.forward(step, buffers, state)
+        self._norm.forward(buffers.hidden, buffers.hidden)
+
+
 class Multipliers(NamedTuple):
     embedding: float = 1
     residual: float = 1  # Of what each block adds.

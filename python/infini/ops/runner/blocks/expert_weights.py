@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 from infini.ops.runner.blocks.scope import Scope
 from infini.ops.runner.checkpoint import Expectations, Expected, StackSlice, Tensors
@@ -13,28 +15,42 @@ from infini.ops.runner.devices.ranks import Share
 from infini.ops.runner.errors import RunnerError
 from infini.ops.runner.quantization import UNQUANTIZED, Matrix, Region, Scheme, read_floats
 
+_MLP_MATRICES = "gate_proj", "up_proj", "down_proj"
+
 
 class ExpertNames(NamedTuple):
     """Within a layer. `matrices` are the gate, up and down modules of each expert, or two stacks:
-    gate and up as `[experts, 2 * width, hidden]`, and down as `[experts, hidden, width]`."""
+    gate and up as `[experts, 2 * width, hidden]`, and down as `[experts, hidden, width]`. A
+    `transposed` stack of floats has its last two dimensions the other way round."""
 
     router: str
     experts: str
     matrices: tuple[str, ...]
+    transposed: bool = False
 
     @staticmethod
     def of_transformers(router: str, experts: str) -> list[ExpertNames]:
         """Under the names of its modules: one for each matrix, or the stacks that it runs on."""
-        layouts = ("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj")
+        layouts = _MLP_MATRICES, ("gate_up_proj", "down_proj")
         return [ExpertNames(router, experts, matrices) for matrices in layouts]
 
 
+class SharedExpert(NamedTuple):
+    """An MLP within a layer. Its result is weighed by the sigmoid of a `gate`, if there is one."""
+
+    module: str
+    width: int
+    gate: str | None = None
+
+
 class Bank(NamedTuple):
-    """Experts of the same formats, stacked for one call."""
+    """Experts of the same formats and width, stacked for one call."""
 
     experts: Sequence[int]
     gate_up: Matrix
     down: Matrix
+    gate_up_bias: Array | None = None
+    down_bias: Array | None = None
 
 
 class _Operand(NamedTuple):
@@ -68,6 +84,9 @@ class _Operand(NamedTuple):
         return matrix
 
 
+_Stacks: TypeAlias = tuple[Sequence[int], Matrix, Matrix]  # Experts, gate and up, and down.
+
+
 def _cannot_join(regions: Sequence[Region]) -> RunnerError:
     gate, up = (region.module for region in regions)
     return RunnerError(f"{gate} and {up} must have one format and column order, as they are joined")
@@ -75,17 +94,28 @@ def _cannot_join(regions: Sequence[Region]) -> RunnerError:
 
 class ExpertWeights:
     """The checkpoint decides among `names`. Once it is loaded there is a `router`, always in
-    floats, and one of `banks`, or more if the experts differ in their formats."""
+    floats, and one of `banks`, or more if the experts differ in their formats or widths.
+
+    A `shared` expert comes after the `count` others, and its gate after their rows of the router.
+    """
 
     router: Array
     banks: list[Bank]
 
     def __init__(
-        self, scope: Scope, experts: Share, width: int, names: Sequence[ExpertNames]
+        self,
+        scope: Scope,
+        count: int,
+        width: int,
+        names: Sequence[ExpertNames],
+        shared: SharedExpert | None,
+        *,
+        bias: bool,
     ) -> None:
-        self._scope, self._experts, self._names = scope, experts, names
-        self._hidden, self._inner = Share.all(scope.config.count("hidden_size")), Share.all(width)
-        self._router_shape = experts.whole, self._hidden.size
+        self._scope, self._count, self._width = scope, count, width
+        self._names, self._shared, self._has_bias = names, shared, bias
+        self._hidden = Share.all(scope.config.count("hidden_size"))
+        self._share = scope.ranks.share(count + bool(shared))
         scope.weights.declare_experts(self)
 
     @property
@@ -96,13 +126,23 @@ class ExpertWeights:
 
     def find_in(self, source: Tensors) -> Expectations:
         names = max(self._names, key=lambda names: self._evidence(names, source))
-        experts = [
-            [self._operand(names, expert, source, is_down=is_down) for is_down in (False, True)]
-            for expert in range(self._experts.whole)
-        ]
-        self._router_name, self._held = self._router_of(names), experts[self._experts.index]
+        makers = [partial(self._routed, names, expert) for expert in range(self._count)]
+        # The router's tensors, with their rows.
+        self._routers = {self._router_of(names): self._count}
+        self._biases = self._biases_of(names) if self._has_bias else []
+        if self._shared:
+            module, width, gate = self._shared
+            makers.append(partial(self._of_modules, self._scope / module, _MLP_MATRICES, width))
+            if gate:
+                self._routers[f"{self._scope.prefix}{gate}.weight"] = 1
+        experts = [(make(source, is_down=False), make(source, is_down=True)) for make in makers]
+        self._held = experts[self._share.index]
         self._are_floats = all(each.scheme is UNQUANTIZED for pair in self._held for each in pair)
-        expected: Expectations = {self._router_name: Expected(self._router_shape)}
+
+        shapes = {name: (rows, self._hidden.size) for name, rows in self._routers.items()}
+        for stacks in self._biases:
+            shapes |= {name: (self._count, width) for name, width in stacks.items()}
+        expected: Expectations = {name: Expected(shape) for name, shape in shapes.items()}
         for gate_up, down in experts:
             expected |= gate_up.expected() | down.expected()
         return expected
@@ -111,56 +151,91 @@ class ExpertWeights:
         return sum(operand.least_bytes(dtype) for pair in self._held for operand in pair)
 
     def load(self, source: Tensors, arrays: Arrays, dtype: str) -> None:
-        self.router = arrays.zeros(self._router_shape, dtype)
-        source.read(self._router_name, (slice(None), slice(None)), arrays, self.router)
-        if self._are_floats:
-            gate_ups, downs = zip(*self._held, strict=True)
-            stacks = (_read_stack(operands, arrays, dtype) for operands in (gate_ups, downs))
-            self.banks = [Bank(self._experts.held, *stacks)]
-            return
+        self.router = arrays.zeros((sum(self._routers.values()), self._hidden.size), dtype)
+        first = 0
+        for name, rows in self._routers.items():
+            source.read(name, (slice(None), slice(None)), arrays, self.router[first : first + rows])
+            first += rows
+        load_banks = self._banks_of_floats if self._are_floats else self._packed_banks
+        self.banks = [
+            Bank(experts, gate_up, down, *self._read_biases(experts, source, arrays, dtype))
+            for experts, gate_up, down in load_banks(arrays, dtype)
+        ]
+
+    def _banks_of_floats(self, arrays: Arrays, dtype: str) -> Iterator[_Stacks]:
+        by_shape = defaultdict(list)
+        for index, (gate_up, down) in zip(self._share.held, self._held, strict=True):
+            by_shape[down.shape].append((index, gate_up, down))
+        for rows in by_shape.values():
+            experts, gate_ups, downs = zip(*rows, strict=True)
+            yield experts, _read_stack(gate_ups, arrays, dtype), _read_stack(downs, arrays, dtype)
+
+    def _packed_banks(self, arrays: Arrays, dtype: str) -> Iterator[_Stacks]:
         # A format may depend on the values, so the layer is packed before it is stacked.
         by_formats = defaultdict(list)
-        for index, pair in zip(self._experts.held, self._held, strict=True):
+        for index, pair in zip(self._share.held, self._held, strict=True):
             gate_up, down = (operand.load(arrays, dtype) for operand in pair)
-            by_formats[gate_up.format, down.format].append((index, gate_up, down))
-        self.banks = [
-            Bank(indices, _stack(gate_ups, arrays, dtype), _stack(downs, arrays, dtype))
-            for indices, gate_ups, downs in (
-                zip(*rows, strict=True) for rows in by_formats.values()
-            )
-        ]
+            by_formats[gate_up.format, down.format, pair[0].shape].append((index, gate_up, down))
+        for rows in by_formats.values():
+            experts, gate_ups, downs = zip(*rows, strict=True)
+            yield experts, _stack(gate_ups, arrays, dtype), _stack(downs, arrays, dtype)
+
+    def _read_biases(
+        self, experts: Sequence[int], source: Tensors, arrays: Arrays, dtype: str
+    ) -> Iterator[Array]:
+        for stacks in self._biases:
+            biases = arrays.zeros((len(experts), sum(stacks.values())), dtype)
+            for row, expert in zip(biases, experts, strict=True):
+                for name, out in zip(stacks, row.reshape(len(stacks), 1, -1), strict=True):
+                    source.read(name, (slice(expert, expert + 1), slice(None)), arrays, out)
+            yield biases
+
+    def _biases_of(self, names: ExpertNames) -> list[dict[str, int]]:
+        """For gate and up, and for down: the stacks that hold their biases, with their widths."""
+        prefix = f"{self._scope.prefix}{names.experts}"
+        *gate_up, down = (f"{prefix}.{matrix}_bias" for matrix in names.matrices)
+        return [dict.fromkeys(gate_up, 2 * self._width // len(gate_up)), {down: self._hidden.size}]
 
     def _router_of(self, names: ExpertNames) -> str:
         return f"{self._scope.prefix}{names.router}.weight"
 
     def _evidence(self, names: ExpertNames, source: Tensors) -> tuple[bool, bool]:
         """If a part is missing, the rest still decides under which name it is reported."""
-        down = self._operand(names, 0, source, is_down=True)
+        down = self._routed(names, 0, source, is_down=True)
         return any(map(source.has, down.expected())), source.has(self._router_of(names))
 
-    def _operand(
+    def _routed(
         self, names: ExpertNames, expert: int, source: Tensors, *, is_down: bool
     ) -> _Operand:
         scope = self._scope / names.experts
-        matrices = names.matrices[-1:] if is_down else names.matrices[:-1]
-        rows, columns = (self._hidden, self._inner) if is_down else (self._inner, self._hidden)
         if len(names.matrices) == 3:
             scope /= str(expert)
-            regions = [Region(scope.prefix + name, rows, columns) for name in matrices]
-            scheme, *others = (scope.scheme(name, "projection") for name in matrices)
-            if any(other != scheme for other in others):
-                raise _cannot_join(regions)
-            return _Operand(scheme or UNQUANTIZED, regions, source)
+            return self._of_modules(scope, names.matrices, self._width, source, is_down=is_down)
 
-        (stack,) = matrices
-        view = StackSlice(source, scope.prefix + stack, self._experts.whole, expert)
-        region = Region(view.module, rows if is_down else Share.all(2 * rows.size), columns)
+        stack = names.matrices[is_down]
+        view = StackSlice(source, scope.prefix + stack, self._count, expert)
+        if is_down:
+            region = Region(view.module, self._hidden, Share.all(self._width))
+        else:
+            region = Region(view.module, Share.all(2 * self._width), self._hidden)
         scheme = scope.scheme(stack.removesuffix(".weight"), "projection") or UNQUANTIZED
         # A stack is no `nn.Linear`, so most quantizers pass over it without saying so.
         codes_and_scales = scheme.expected(region, view).keys() - {"weight"}
-        if codes_and_scales and not any(view.has(f"{view.module}.{x}") for x in codes_and_scales):
-            scheme = UNQUANTIZED
-        return _Operand(scheme, [region], view)
+        if any(view.has(f"{view.module}.{name}") for name in codes_and_scales):
+            return _Operand(scheme, [region], view)
+        view = replace(view, transposed=names.transposed)
+        return _Operand(UNQUANTIZED if codes_and_scales else scheme, [region], view)
+
+    def _of_modules(
+        self, scope: Scope, matrices: Sequence[str], width: int, source: Tensors, *, is_down: bool
+    ) -> _Operand:
+        names, inner = matrices[2:] if is_down else matrices[:2], Share.all(width)
+        rows, columns = (self._hidden, inner) if is_down else (inner, self._hidden)
+        regions = [Region(scope.prefix + name, rows, columns) for name in names]
+        scheme, *others = (scope.scheme(name, "projection") for name in names)
+        if any(other != scheme for other in others):
+            raise _cannot_join(regions)
+        return _Operand(scheme or UNQUANTIZED, regions, source)
 
 
 def _read_stack(operands: Sequence[_Operand], arrays: Arrays, dtype: str) -> Matrix:

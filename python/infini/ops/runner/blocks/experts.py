@@ -1,5 +1,7 @@
 """A mixture of experts: a router picks a few gated MLPs for each token, and weighs their results.
 
+A shared expert is one more of them, which every token picks, so it costs no launch of its own.
+
 A rank holds the whole router and some of the experts, each of them whole.
 """
 
@@ -7,77 +9,73 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from infini import ops
-from infini.ops.runner.blocks.expert_weights import Bank, ExpertNames, ExpertWeights
+from infini.ops.runner.blocks.config import require_silu
+from infini.ops.runner.blocks.expert_weights import Bank, ExpertNames, ExpertWeights, SharedExpert
+from infini.ops.runner.blocks.routing import MAX_EXPERTS, Choices, Routing
 from infini.ops.runner.blocks.scope import Scope
 from infini.ops.runner.blocks.state import Capacity, State, StateArray
 from infini.ops.runner.blocks.step import Buffers, Step
-from infini.ops.runner.checkpoint import Settings
 from infini.ops.runner.devices.arrays import Array, Layout
+from infini.ops.runner.devices.ranks import Share
 from infini.ops.runner.errors import RunnerError
-
-_MAX_EXPERTS = 4096  # Of `topk_softmax`.
-
-
-class Routing(NamedTuple):
-    num_experts: int
-    top_k: int
-    renormalize: bool  # Whether a token's weights sum to 1, or are its softmax over all experts.
-
-    @staticmethod
-    def parse(config: Settings, key: str, *, renormalize: bool = True) -> Routing:
-        """`key` is the one that counts the experts."""
-        num_experts, top_k = config.count(key), config.count("num_experts_per_tok")
-        if num_experts > _MAX_EXPERTS:
-            raise config.error(key, f"at most {_MAX_EXPERTS}")
-        if top_k > num_experts:
-            raise config.error("num_experts_per_tok", f"at most the {num_experts} experts")
-        return Routing(num_experts, top_k, renormalize)
-
-
-class _Choices:
-    def __init__(self, buffers: Buffers, routing: Routing) -> None:
-        self.logits = buffers.new(routing.num_experts, "float32")
-        self.weights = buffers.new(routing.top_k, "float32")
-        self.ids = buffers.new(routing.top_k, "int32")
-        self.sources = buffers.new(routing.top_k, "int32")
 
 
 class Experts:
-    """`scope` is the layer's, and `names` are the ways in which checkpoints name the weights."""
+    """`scope` is the layer's, and `names` are the ways in which checkpoints name the weights.
+
+    `activation` is a name of `act_and_mul`'s and its parameters. With `bias`, the router and each
+    matrix have one.
+    """
 
     def __init__(
-        self, scope: Scope, routing: Routing, width: int, names: Sequence[ExpertNames]
+        self,
+        scope: Scope,
+        routing: Routing,
+        width: int,
+        names: Sequence[ExpertNames],
+        *,
+        shared: SharedExpert | None = None,
+        bias: bool = False,
+        activation: tuple[str, Sequence[float]] = ("silu", ()),
     ) -> None:
-        scope.config.choice("hidden_act", ("silu", "swish"), "silu")
-        self._ranks, self.routing = scope.ranks, routing
-        if self._ranks.size > routing.num_experts:
-            raise RunnerError(
-                f"{self._ranks.size} ranks cannot share {routing.num_experts} experts"
-            )
-        self.weights = ExpertWeights(scope, self._ranks.share(routing.num_experts), width, names)
+        require_silu(scope.config)
+        self._ranks, self.routing, self._activation = scope.ranks, routing, activation
+        self._ranks.require_one_each(routing.num_experts, "experts")
+        self._count = routing.num_experts + bool(shared)
+        if self._count > MAX_EXPERTS:
+            raise RunnerError(f"a layer may have {MAX_EXPERTS} experts, the shared one included")
+        self._sizes = routing, bool(shared), bool(shared and shared.gate)
+        self.weights = ExpertWeights(scope, routing.num_experts, width, names, shared, bias=bias)
+
+        router, experts = scope / names[0].router, Share.all(routing.num_experts)
+        self._router_bias = self._score_bias = None
+        if bias:
+            self._router_bias = scope.weights.declare([router.piece("bias", experts)])
+        if routing.groups:
+            piece = router.piece("e_score_correction_bias", experts)
+            self._score_bias = scope.weights.declare([piece], "float32")
         scope.keep_state(self)
 
     def state(self, capacity: Capacity, dtype: str) -> list[StateArray]:
         """Each bank's `expert_map`."""
-        layout = Layout((self.routing.num_experts,), "int32")
+        layout = Layout((self._count,), "int32")
         return [StateArray(layout, partial(self._expert_map, bank)) for bank in self.weights.banks]
 
     def forward(self, step: Step, buffers: Buffers, state: State) -> None:
-        hidden, x = buffers.hidden, buffers.shared(_Choices, self.routing)
-        ops.linear(hidden, self.weights.router, None, x.logits)
-        ops.topk_softmax(
-            x.logits, None, None, self.routing.renormalize, x.weights, x.ids, x.sources
-        )
+        hidden, x = buffers.hidden, buffers.shared(Choices, self._sizes)
+        router_bias = self._router_bias and self._router_bias.array
+        ops.linear(hidden, self.weights.router, router_bias, x.logits)
+        x.choose(self._score_bias and self._score_bias.array)
         input, banks = hidden, self.weights.banks
         if len(banks) > 1:
             input, term = buffers.shared(_two_buffers, hidden.shape[1])
             ops.copy(hidden, False, input)
+        activation, activation_params = self._activation
         for index, (bank, expert_map) in enumerate(zip(banks, state[self], strict=True)):
             ops.fused_experts(
                 input,
@@ -85,7 +83,11 @@ class Experts:
                 bank.down.array,
                 x.weights,
                 x.ids,
-                expert_map=expert_map if len(bank.experts) < self.routing.num_experts else None,
+                expert_map=expert_map if len(bank.experts) < self._count else None,
+                w1_bias=bank.gate_up_bias,
+                w2_bias=bank.down_bias,
+                activation=activation,
+                activation_params=activation_params,
                 w1_format=bank.gate_up.format or "",
                 w2_format=bank.down.format or "",
                 quantize_input=bank.gate_up.quantize_input or bank.down.quantize_input,
@@ -96,7 +98,7 @@ class Experts:
         self._ranks.sum(hidden)
 
     def _expert_map(self, bank: Bank) -> NDArray[np.int32]:
-        places = np.full(self.routing.num_experts, -1, np.int32)
+        places = np.full(self._count, -1, np.int32)
         places[list(bank.experts)] = range(len(bank.experts))
         return places
 

@@ -1,5 +1,6 @@
 """The gated MLP. A rank holds a part of its width: rows of gate and up, and columns of down."""
 
+from infini.ops.runner.blocks.config import require_silu
 from infini.ops.runner.blocks.linear import Linear
 from infini.ops.runner.blocks.scope import Scope
 from infini.ops.runner.blocks.state import State
@@ -8,8 +9,14 @@ from infini.ops.runner.devices.ranks import Share
 
 
 class Mlp:
-    def __init__(self, scope: Scope, width: int, *, bias: bool = False) -> None:
-        scope.config.choice("hidden_act", ("silu", "swish"), "silu")
+    """`activation` is one of `act_and_mul`'s, for a family that does not go by `hidden_act`."""
+
+    def __init__(
+        self, scope: Scope, width: int, *, bias: bool = False, activation: str | None = None
+    ) -> None:
+        if activation is None:
+            require_silu(scope.config)
+        self._activation = activation or "silu"
         hidden = Share.all(scope.config.count("hidden_size"))
         inner = scope.share(width)
         self._ranks, self._width = scope.ranks, inner.size
@@ -18,6 +25,6 @@ class Mlp:
 
     def forward(self, step: Step, buffers: Buffers, state: State) -> None:
         gated = buffers.shared(Buffers.new, self._width)
-        self._gate_up.forward_gated(buffers.hidden, gated, buffers)
+        self._gate_up.forward_gated(buffers.hidden, gated, buffers, self._activation)
         self._down.forward(gated, buffers.hidden)
         self._ranks.sum(buffers.hidden)

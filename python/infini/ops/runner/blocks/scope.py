@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from infini.ops.runner.blocks.state import Stateful
@@ -26,6 +27,9 @@ class Scope:
 
     def __truediv__(self, name: str) -> Scope:
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def with_settings(self, values: Mapping[str, object]) -> Scope:
+        return replace(self, config=self.config.with_values(values))
 
     def piece(self, name: str, *shares: Share) -> Piece:
         return Piece(self.prefix + name, shares)

@@ -42,14 +42,14 @@ class Buffers:
     """The activations of passes over `tokens` tokens. Only the first such pass allocates."""
 
     def __init__(self, arrays: Arrays, dtype: str, tokens: int, hidden_size: int) -> None:
-        self._arrays, self._dtype, self.tokens = arrays, dtype, tokens
+        self.arrays, self.dtype, self.tokens = arrays, dtype, tokens
         self._shared: dict[Hashable, Any] = {}
         self.residual = self.new(hidden_size)
         self.hidden = self.new(hidden_size)
         self._zero = arrays.zeros((1,), dtype)
 
     def new(self, width: int, dtype: str | None = None) -> Array:
-        return self._arrays.zeros((self.tokens, width), dtype or self._dtype)
+        return self.arrays.zeros((self.tokens, width), dtype or self.dtype)
 
     def scale(self, array: Array, factor: float) -> None:
         if factor != 1:

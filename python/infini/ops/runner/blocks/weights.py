@@ -33,8 +33,8 @@ class Weight:
 
     array: Array
 
-    def __init__(self, pieces: Sequence[Piece]) -> None:
-        self.pieces = pieces
+    def __init__(self, pieces: Sequence[Piece], dtype: str | None) -> None:
+        self.pieces, self.dtype = pieces, dtype
         rows = sum(piece.shares[0].size for piece in pieces)
         self.shape = (rows, *(share.size for share in pieces[0].shares[1:]))
 
@@ -97,10 +97,12 @@ class Weights:
         self.quantized: list[QuantizedWeight] = []
         self._experts: list[LayerOfExperts] = []
         self._left_to_other_ranks: list[Piece] = []
+        self._unused_modules: list[str] = []
         self._ties: list[tuple[Weight | QuantizedWeight, Weight | QuantizedWeight]] = []
 
-    def declare(self, pieces: Sequence[Piece]) -> Weight:
-        self.declared.append(weight := Weight(pieces))
+    def declare(self, pieces: Sequence[Piece], dtype: str | None = None) -> Weight:
+        """The default `dtype` is the model's."""
+        self.declared.append(weight := Weight(pieces, dtype))
         return weight
 
     def declare_quantized(self, scheme: Scheme, regions: Sequence[Region]) -> QuantizedWeight:
@@ -119,6 +121,10 @@ class Weights:
         """The checkpoint must have these, but this rank does not read them."""
         self._left_to_other_ranks += pieces
 
+    def pass_over(self, module: str) -> None:
+        """The checkpoint may have this module, which generating text does not need."""
+        self._unused_modules.append(f"{module}.")
+
     def tie(self, first: Weight | QuantizedWeight, second: Weight | QuantizedWeight) -> None:
         """The two are one array, under either name, unless the checkpoint stores both."""
         self._ties.append((first, second))
@@ -134,7 +140,7 @@ class Weights:
         quantized = [weight for weight in self.quantized if weight not in stand_ins]
         source.check(self._expected(floats, quantized, source))
 
-        layouts = [Layout(weight.shape, dtype) for weight in floats]
+        layouts = [Layout(weight.shape, weight.dtype or dtype) for weight in floats]
         size_bytes = sum(layout.size_bytes for layout in layouts)
         size_bytes += sum(weight.least_bytes for weight in quantized)
         size_bytes += sum(layer.least_bytes(dtype) for layer in self._experts)
@@ -169,7 +175,7 @@ class Weights:
     def _expected(
         self, floats: Sequence[Weight], quantized: Sequence[QuantizedWeight], source: Source
     ) -> Expectations:
-        expected: Expectations = {}
+        expected: Expectations = dict.fromkeys(self._unused_modules)
         for weight in quantized:
             expected |= weight.expected(source)
         for layer in self._experts:

@@ -3,7 +3,8 @@
 from infini.ops.runner.checkpoint.folder import Checkpoint
 from infini.ops.runner.checkpoint.generation import GenerationConfig, Sampling
 from infini.ops.runner.checkpoint.opening import open_checkpoint
-from infini.ops.runner.checkpoint.random_weights import PRESETS, RandomWeights
+from infini.ops.runner.checkpoint.presets import PRESETS
+from infini.ops.runner.checkpoint.random_weights import RandomWeights
 from infini.ops.runner.checkpoint.settings import Settings
 from infini.ops.runner.checkpoint.source import (
     FLOATS,
@@ -15,10 +16,12 @@ from infini.ops.runner.checkpoint.source import (
 )
 from infini.ops.runner.checkpoint.stacks import StackSlice
 from infini.ops.runner.checkpoint.text import Detokenizer, Text
+from infini.ops.runner.checkpoint.text_part import MULTIMODAL_TYPES, renaming_for
 
 __all__ = [
     "FLOATS",
     "GGUF_BLOCKS",
+    "MULTIMODAL_TYPES",
     "PRESETS",
     "Checkpoint",
     "Detokenizer",
@@ -33,4 +36,5 @@ __all__ = [
     "Tensors",
     "Text",
     "open_checkpoint",
+    "renaming_for",
 ]

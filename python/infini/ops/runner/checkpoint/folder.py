@@ -9,6 +9,13 @@ from infini.ops.runner.checkpoint.settings import Settings
 from infini.ops.runner.checkpoint.source import DTYPES, FLOATS, Expectations
 from infini.ops.runner.checkpoint.tensor_files import INDEX_FILE, StoredTensor, find_tensors
 from infini.ops.runner.checkpoint.text import Text
+from infini.ops.runner.checkpoint.text_part import (
+    VISION_TENSORS,
+    around_the_model,
+    inside_the_model,
+    is_multimodal,
+    text_config,
+)
 from infini.ops.runner.checkpoint.tokenizer import TOKENIZER_FILES, TokenizerText
 
 _MODELOPT_FILE = "hf_quant_config.json"
@@ -32,8 +39,9 @@ class Checkpoint(MappedTensors):
         self._files = ModelFiles(model, [*configs, INDEX_FILE, *TOKENIZER_FILES])
         self._folder = self._files.folder
         self._place = str(self._folder)
-        self.config = Settings.read(self._folder / "config.json")
-        self.config.require(configuration_files=None)  # It would name another config to read.
+        config = Settings.read(self._folder / "config.json")
+        config.require(configuration_files=None)  # It would name another config to read.
+        self.config = text_config(config)
         # Checkpoints from before that file have their advice in the config.
         advice_file = self._folder / "generation_config.json"
         advice = Settings.read(advice_file) if advice_file.exists() else self.config
@@ -55,6 +63,8 @@ class Checkpoint(MappedTensors):
         return next((dtype for dtype in DTYPES if dtypes == {dtype}), "float32")
 
     def check(self, expected: Expectations) -> None:
+        if is_multimodal(self.config):
+            expected = expected | dict.fromkeys(VISION_TENSORS)
         self._check(expected, _UNUSED + (_UNUSED_IF_QUANTIZED if self.quantization.values else ()))
 
     def _find_quantization(self) -> Settings:
@@ -67,7 +77,10 @@ class Checkpoint(MappedTensors):
 
     def _stored_name(self, name: str) -> str:
         """A model saved without its head lacks the prefix `model.`, and a wrapped one adds it."""
-        spellings = name, name.removeprefix("model."), f"model.{name}"
+        if name in self._tensors:
+            return name
+        spellings = [name.removeprefix("model."), f"model.{name}"]
+        spellings += [inside_the_model(name), around_the_model(name)]
         return next((spelling for spelling in spellings if spelling in self._tensors), name)
 
     @cached_property

@@ -82,8 +82,9 @@ class MappedTensors(ABC):
                     f"{stored.file}: {self._shown(name)} must have shape {list(shape)} to match "
                     f"{self._described_by}, got {list(stored.shape)}"
                 )
+        unused_modules = tuple(name for name in expected if name.endswith("."))
         for name, stored in self._tensors.items():
-            if name not in expected and not name.endswith(unused):
+            if not (name in expected or name.endswith(unused) or name.startswith(unused_modules)):
                 raise RunnerError(
                     f"{stored.file} holds {self._shown(name)}, "
                     f"which {self._described_by} does not call for"

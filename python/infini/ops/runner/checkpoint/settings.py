@@ -63,10 +63,12 @@ class Settings:
     def _get(self, key: str, default: object) -> Any:
         return self.values[key] if self.has(key) else default
 
-    def count(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
+    def count(
+        self, key: str, default: int | None = None, *, minimum: int = 1, maximum: int = 2**31 - 1
+    ) -> int:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not minimum <= value < 2**31 or value % 1:
-            raise self.error(key, f"an integer from {minimum} to {2**31 - 1}")
+        if type(value) not in (int, float) or not minimum <= value <= maximum or value % 1:
+            raise self.error(key, f"an integer from {minimum} to {maximum}")
         return int(value)
 
     def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:

@@ -24,7 +24,8 @@ class Expected(NamedTuple):
     other_shapes: tuple[tuple[int, ...], ...] = ()
 
 
-# By name. `None` is a tensor that may be stored, and is not read.
+# By name. `None` is a tensor that may be stored, and is not read. With a name that ends in a dot,
+# it is all the tensors whose names begin so.
 Expectations: TypeAlias = dict[str, Expected | None]
 
 

@@ -21,6 +21,7 @@ class StackSlice:
     stack: str
     count: int
     index: int
+    transposed: bool = False  # Whether floats are stored as `[experts, K, N]`.
 
     @property
     def module(self) -> str:
@@ -30,7 +31,10 @@ class StackSlice:
         """What must be stored for the module to have the `expected` tensors."""
 
         def stacked(each: Expected) -> Expected:
-            shape, *others = ((self.count, *shape) for shape in (each.shape, *each.other_shapes))
+            shape, *others = (
+                (self.count, *(shape[::-1] if self.transposed else shape))
+                for shape in (each.shape, *each.other_shapes)
+            )
             return Expected(shape, each.dtypes, tuple(others))
 
         return {self._stored_name(name): each and stacked(each) for name, each in expected.items()}
@@ -39,6 +43,8 @@ class StackSlice:
         return self.tensors.has(self._stored_name(name))
 
     def read(self, name: str, part: tuple[slice, ...], arrays: Arrays, out: Array) -> None:
+        if self.transposed:
+            part, out = part[::-1], out.T
         part = (slice(self.index, self.index + 1), *part)
         self.tensors.read(self._stored_name(name), part, arrays, out[None])
 

@@ -6,6 +6,7 @@ two can differ: Llama 2's file adds a space after every special token, and its c
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
@@ -22,6 +23,10 @@ QWEN2_WORD = "|".join(
         r"\s+(?!\S)",
         r"\s+",
     ]
+)
+# Combining marks stay with their letters.
+QWEN3_5_WORD = QWEN2_WORD.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(
+    r"\s\p{L}", r"\s\p{L}\p{M}"
 )
 
 
@@ -77,8 +82,13 @@ def _set_gpt2_steps(tokenizer: Tokenizer, settings: Settings) -> None:
     tokenizer.decoder = decoders.ByteLevel()
 
 
-def _set_qwen2_steps(tokenizer: Tokenizer, settings: Settings) -> None:
-    words = pre_tokenizers.Split(Regex(QWEN2_WORD), "isolated")
+def _set_gemma_steps(tokenizer: Tokenizer, settings: Settings) -> None:
+    tokenizer.normalizer = normalizers.Replace(" ", SPACE)
+    tokenizer.decoder = sentencepiece_decoder(strips_space=False)
+
+
+def _set_qwen_steps(word: str, tokenizer: Tokenizer, settings: Settings) -> None:
+    words = pre_tokenizers.Split(Regex(word), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(settings.flag("add_prefix_space"), use_regex=False)
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
@@ -86,6 +96,8 @@ def _set_qwen2_steps(tokenizer: Tokenizer, settings: Settings) -> None:
 
 
 _LLAMA_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+_QWEN_TOKENS = dict.fromkeys(["unk_token", "eos_token", "pad_token"], "<|endoftext|>")
+_GEMMA_TOKENS = {f"{name}_token": f"<{name}>" for name in ("unk", "bos", "eos", "pad", "mask")}
 _INFILLING_TOKENS = {
     "prefix_token": "▁<PRE>",
     "middle_token": "▁<MID>",
@@ -110,10 +122,24 @@ _CLASSES = {
     ),
     "Qwen2Tokenizer": TokenizerClass(
         is_sentencepiece=False,
-        defaults=dict.fromkeys(["unk_token", "eos_token", "pad_token"], "<|endoftext|>"),
-        set_steps=_set_qwen2_steps,
+        defaults=_QWEN_TOKENS,
+        set_steps=partial(_set_qwen_steps, QWEN2_WORD),
         resets_special_tokens=True,
     ),
+    "Qwen3_5Tokenizer": TokenizerClass(
+        is_sentencepiece=False,
+        defaults=_QWEN_TOKENS,
+        set_steps=partial(_set_qwen_steps, QWEN3_5_WORD),
+    ),
+    "GemmaTokenizer": TokenizerClass(
+        is_sentencepiece=True, defaults=_GEMMA_TOKENS, set_steps=_set_gemma_steps
+    ),
+}
+# For a checkpoint that names no class.
+_DEFAULT_CLASSES = {
+    **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe"), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(("gemma3", "gemma3_text"), "GemmaTokenizer"),
 }
 
 
@@ -121,8 +147,9 @@ def choose_class(config: Settings, settings: Settings) -> TokenizerClass | None:
     """As `AutoTokenizer` chooses. `None` takes `tokenizer.json` as it is."""
     name = settings.text("tokenizer_class") or config.text("tokenizer_class") or ""
     model_type = config.text("model_type")
-    if model_type in ("granite", "granitemoe", "mistral", "mixtral"):
+    if model_type in ("deepseek_v3", "granite", "granitemoe", "mistral", "mixtral"):
         return None
-    if model_type == "qwen2" or (model_type in ("qwen3", "qwen3_moe") and not name):
+    if model_type == "qwen2":
         name = "Qwen2Tokenizer"
+    name = name or _DEFAULT_CLASSES.get(model_type or "", "")
     return _CLASSES.get(name.removesuffix("Fast"))

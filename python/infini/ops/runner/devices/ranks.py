@@ -1,5 +1,6 @@
 """The processes that share a model, and the device of this one."""
 
+import itertools
 import re
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -18,6 +19,15 @@ class Share:
     @staticmethod
     def all(size: int) -> "Share":
         return Share(size, range(size))
+
+    @staticmethod
+    def side_by_side(*shares: "Share") -> "list[Share]":
+        """The same parts, of one dimension that is theirs joined."""
+        *starts, whole = itertools.accumulate((share.whole for share in shares), initial=0)
+        return [
+            Share(whole, range(start + share.held.start, start + share.held.stop))
+            for start, share in zip(starts, shares, strict=True)
+        ]
 
     @property
     def size(self) -> int:
@@ -41,6 +51,10 @@ class Ranks:
     @property
     def is_first(self) -> bool:
         return self.rank == 0
+
+    def require_one_each(self, count: int, what: str) -> None:
+        if self.size > count:
+            raise RunnerError(f"{self.size} ranks cannot share {count} {what}")
 
     def share(self, count: int, unit: int = 1) -> Share:
         """This rank's part of `count` items, each `unit` long. Parts differ by at most one item."""

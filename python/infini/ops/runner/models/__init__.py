@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Protocol, cast
 
 from infini.ops.runner.blocks import Decoder, Scope
-from infini.ops.runner.checkpoint import Settings, Source
+from infini.ops.runner.checkpoint import MULTIMODAL_TYPES, Settings, Source
 from infini.ops.runner.devices import Arrays, Ranks
 from infini.ops.runner.quantization import method_of
 
@@ -24,8 +24,11 @@ def model_types() -> tuple[str, ...]:
 
 def _family_of(config: Settings) -> Family:
     """As in transformers, `model_type` decides, whatever the spelling in `architectures`."""
-    model_type = config.choice("model_type", model_types())
-    if re.search(r"For(?!CausalLM)[A-Z]", str(config.values.get("architectures"))):
+    text_parts = tuple(f"{model_type}_text" for model_type in MULTIMODAL_TYPES)
+    model_type = config.choice("model_type", model_types() + text_parts).removesuffix("_text")
+    if re.search(
+        r"For(?!CausalLM|ConditionalGeneration)[A-Z]", str(config.values.get("architectures"))
+    ):
         raise config.error("architectures", "a model that generates text")
     return cast(Family, importlib.import_module(f"{__name__}.{model_type}"))
 

@@ -27,8 +27,7 @@ def build(scope: blocks.Scope) -> blocks.Decoder:
     window = blocks.common_window(config, enabled=True)
     heads = blocks.Heads.parse(config)
     rope = blocks.Rope(scope, heads.head_dim)
-    count_key = "num_experts" if config.has("num_experts") else "num_local_experts"
-    routing = blocks.Routing.parse(config, count_key)
+    routing = blocks.Routing.parse(config, "num_experts", "num_local_experts")
 
     def make_layer(layer: blocks.Scope, index: int) -> blocks.Layer:
         attention = blocks.Attention(layer / "self_attn", heads, rope, window=window)

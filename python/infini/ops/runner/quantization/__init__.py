@@ -5,15 +5,17 @@ module's tensors and loads any region of them. Nothing here knows a family or a 
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from infini.ops.runner.checkpoint import Settings, Source
+from infini.ops.runner.checkpoint import Settings, Source, renaming_for
 from infini.ops.runner.errors import RunnerError
 from infini.ops.runner.quantization.compressed_tensors import CompressedTensors
 from infini.ops.runner.quantization.fp8 import Fp8
 from infini.ops.runner.quantization.gguf import Gguf
 from infini.ops.runner.quantization.gptq import Awq, Gptq
 from infini.ops.runner.quantization.modelopt import ModelOpt
-from infini.ops.runner.quantization.rounding import UNQUANTIZED, Rounding, read_floats
+from infini.ops.runner.quantization.mxfp4 import Mxfp4
+from infini.ops.runner.quantization.rounding import UNQUANTIZED, Rounding, in_floats, read_floats
 from infini.ops.runner.quantization.scheme import Matrix, Method, Region, Role, Scheme
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "Region",
     "Role",
     "Scheme",
+    "in_floats",
     "method_of",
     "read_floats",
 ]
@@ -36,7 +39,19 @@ _METHODS: dict[str, Callable[[Settings], Method]] = {
     "gguf": Gguf,
     "modelopt": ModelOpt,
     "modelopt_fp4": ModelOpt,
+    "mxfp4": Mxfp4,
 }
+
+
+@dataclass(frozen=True)
+class _Renamed:
+    """A method whose config has other names for the modules."""
+
+    method: Method
+    rename: Callable[[str], str]
+
+    def scheme(self, module: str, role: Role) -> Scheme | None:
+        return self.method.scheme(self.rename(module), role)
 
 
 def method_of(source: Source, quantize: str | None, device: str) -> Method | None:
@@ -52,4 +67,5 @@ def method_of(source: Source, quantize: str | None, device: str) -> Method | Non
             f"--quantize needs float weights, but {settings.origin} says that these are "
             f"already quantized by {name}: leave the flag out"
         )
-    return _METHODS[name](settings)
+    method, rename = _METHODS[name](settings), renaming_for(settings)
+    return method if rename is None else _Renamed(method, rename)

@@ -1,10 +1,15 @@
 """The method `fp8`: DeepSeek's blocks, or one scale for a matrix."""
 
+import re
+
 from infini.ops.runner.checkpoint import Settings
 from infini.ops.runner.quantization.floats import FP8_BLOCK, Fp8Codes, block_span
 from infini.ops.runner.quantization.patterns import Patterns
 from infini.ops.runner.quantization.scheme import Role, Scheme
 from infini.ops.runner.quantization.stored import PER_TENSOR, Span
+
+# Qwen lists a router even for a model without experts, where it would match `mlp.gate_proj`.
+_ROUTER = re.compile(r"model\.language_model\.layers\.\d+\.mlp\.gate")
 
 
 class Fp8:
@@ -22,7 +27,7 @@ class Fp8:
 
         key = "modules_to_not_convert"
         key = key if settings.has(key) else "ignored_layers"
-        self._skipped = tuple(settings.texts(key))
+        self._skipped = tuple(name for name in settings.texts(key) if not _ROUTER.fullmatch(name))
         self._skipped_patterns = Patterns(settings, key, self._skipped)
 
     def scheme(self, module: str, role: Role) -> Scheme | None:

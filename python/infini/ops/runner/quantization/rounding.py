@@ -1,6 +1,7 @@
-"""`--quantize`: float weights, rounded to nearest as they load."""
+"""Schemes that change a weight as it loads: `--quantize` rounds floats, and `in_floats` decodes."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from infini import ops
 from infini.ops import _rounding
@@ -62,3 +63,26 @@ class Rounding(_Unquantized):
         ops.quantize_weight(floats, format, packed)
         quantize_input = format.upper() in GGUF_BLOCKS and dtype != "float32"
         return [Matrix(packed, format, quantize_input)]
+
+
+@dataclass(frozen=True)
+class _Dequantized:
+    stored: Scheme
+    bits = 16
+
+    def expected(self, region: Region, source: Tensors) -> Expectations:
+        return self.stored.expected(region, source)
+
+    def load(
+        self, regions: Sequence[Region], source: Tensors, arrays: Arrays, dtype: str
+    ) -> list[Matrix]:
+        (region,) = regions
+        ((packed, format, _),) = self.stored.load(regions, source, arrays, dtype)
+        floats = arrays.zeros((region.rows.size, region.columns.size), dtype)
+        ops.dequantize(packed, None, format or "", floats)
+        return [Matrix(floats, None)]
+
+
+def in_floats(scheme: Scheme | None) -> Scheme | None:
+    """The scheme for a module that is needed as floats, however the checkpoint stores it."""
+    return None if scheme is None or isinstance(scheme, Rounding) else _Dequantized(scheme)
