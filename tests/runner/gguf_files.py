@@ -15,6 +15,14 @@ SHAPE = {
 }
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1}
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}
+ARCHITECTURES |= {"gemma3_text": "gemma3", "gpt_oss": "gpt-oss"}
+YARN_KEYS = {
+    "original_max_position_embeddings": "original_context_length",
+    "attention_factor": "yarn_attn_factor",
+    "beta_fast": "yarn_beta_fast",
+    "beta_slow": "yarn_beta_slow",
+    "truncate": "yarn_truncate",
+}
 MULTIPLIERS = {
     "attention.scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",
@@ -37,7 +45,7 @@ VOCABULARY = {
 
 
 def _settings(config):
-    rope = config.rope_parameters
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     settings = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
@@ -49,8 +57,13 @@ def _settings(config):
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         "rope.freq_base": float(rope["rope_theta"]),
     }
-    if rope["rope_type"] == "linear":
-        settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope["factor"]}
+    if rope["rope_type"] in ("linear", "yarn"):
+        settings |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
+        settings |= {f"rope.scaling.{key}": rope.get(name) for name, key in YARN_KEYS.items()}
+    if config.model_type in ("gemma3_text", "gpt_oss"):
+        settings["attention.sliding_window"] = config.sliding_window
+    if local_rope := config.rope_parameters.get("sliding_attention"):
+        settings["rope.freq_base_swa"] = local_rope["rope_theta"]
     if hasattr(config, "num_experts_per_tok"):
         settings["expert_count"] = config.num_local_experts
         settings["expert_used_count"] = config.num_experts_per_tok
@@ -66,7 +79,19 @@ def _weights(model, architecture):
     names = gguf.get_tensor_name_map(arch, model.config.num_hidden_layers)
     for name, parameter in model.named_parameters():
         weight, layer = parameter.detach().numpy(), ".".join(["blk", *name.split(".")[2:3]])
-        if name.endswith("experts.gate_up_proj"):
+        if architecture == "gpt-oss" and ".experts." in name:
+            kind, stack = (
+                ("bias", weight) if weight.ndim == 2 else ("weight", weight.swapaxes(1, 2))
+            )
+            parts = (
+                {"down": stack} if "down" in name else {"gate": stack[:, ::2], "up": stack[:, 1::2]}
+            )
+            yield from ((f"{layer}.ffn_{x}_exps.{kind}", part) for x, part in parts.items())
+        elif name.endswith("sinks"):
+            yield names.get_name(f"{name}.weight", try_suffixes=[".weight"]), weight
+        elif architecture == "gemma3" and name.endswith("norm.weight"):
+            yield names.get_name(name, try_suffixes=[".weight"]), weight + 1
+        elif name.endswith("experts.gate_up_proj"):
             for part, stack in zip(("gate", "up"), np.split(weight, 2, 1), strict=True):
                 yield f"{layer}.ffn_{part}_exps.weight", stack
         elif name.endswith("experts.down_proj"):
@@ -81,7 +106,7 @@ def _encode(weight, type_name):
     """The stored array. `weight` becomes what the package decodes from it."""
     kind = gguf.GGMLQuantizationType[type_name]
     try:
-        stored = gguf.quantize(weight, kind)
+        stored = gguf.quantize(np.ascontiguousarray(weight), kind)
     except NotImplementedError:  # Random blocks, with scales that keep the weights small.
         size = gguf.GGML_QUANT_SIZES[kind][1]
         blocks = torch.randint(256, (weight.size // 256, size), dtype=torch.uint8).numpy()
@@ -101,16 +126,18 @@ def contents(family, type_of=lambda name: "F32", **overrides):
     tensors = {}
     torch.manual_seed(0)
     for name, weight in _weights(model, architecture):
-        is_matrix = weight.ndim > 1 and "gate_inp" not in name
+        is_matrix = weight.ndim > 1 and "gate_inp" not in name and not name.endswith("bias")
         stored, kind = _encode(weight, type_of(name) if is_matrix else "F32")
-        if ("attn_q." in name or "attn_k." in name) and not architecture.startswith("qwen"):
+        if ("attn_q." in name or "attn_k." in name) and architecture.startswith(
+            ("llama", "granite")
+        ):
             half = config.head_dim // 2
             order = [side * half + pair for pair in range(half) for side in range(2)]
             stored = stored[
                 [head + row for head in range(0, len(stored), 2 * half) for row in order]
             ]
-        tensors[name] = np.array(stored), kind
-    if config.rope_parameters["rope_type"] == "llama3":
+        tensors[name] = np.array(stored, order="C"), kind
+    if config.rope_parameters.get("rope_type") == "llama3":
         plain = config.rope_parameters["rope_theta"] ** -np.arange(0, 1, 2 / config.head_dim)
         factors = plain / model.model.rotary_emb.inv_freq.numpy()
         tensors["rope_freqs.weight"] = factors.astype(np.float32), gguf.GGMLQuantizationType.F32

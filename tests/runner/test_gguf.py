@@ -21,7 +21,7 @@ from tests.runner.support import examples
 from tests.runner.test_hub import MODEL, hub  # noqa: F401  (A fixture.)
 from tests.runner.test_quantized import assert_logits, formats_of, run, run_on_two_ranks
 from tests.runner.tiny_tokenizers import byte_fallback
-from tests.support.tiny_models import FAMILIES, rounded
+from tests.support.tiny_models import FAMILIES, YARN, rounded
 
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8}
 # GGUF keeps no sliding windows.
@@ -49,6 +49,35 @@ def test_every_family(family, device, tmp_path):
     path = write(tmp_path / "model.gguf", *file)
     assert_logits(reference, run(path, Ranks(choose_device(str(device)))))
     assert_logits(reference, run_on_two_ranks(path))
+
+
+GEMMA3 = {"query_pre_attn_scalar": 8, "sliding_window": 3, "layer_types": None}
+GPT_OSS = {"sliding_window": 3, "num_hidden_layers": 2, "moe_intermediate_size": 32}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "left_out"),
+    [
+        ("gemma3", GEMMA3 | {"num_hidden_layers": 7}, None),
+        ("gemma3", GEMMA3 | {"num_hidden_layers": 62, "head_dim": 16}, None),
+        ("gpt_oss", GPT_OSS | {"rope_parameters": YARN | {"truncate": True}}, None),
+        ("gpt_oss", GPT_OSS | {"rope_parameters": None}, "gpt-oss.rope.scaling.yarn_truncate"),
+        ("qwen3", {"rope_parameters": YARN}, None),
+        (
+            "llama3",
+            {
+                "rope_parameters": YARN
+                | {"beta_fast": 2.0, "beta_slow": 0.1, "attention_factor": 0.7}
+            },
+            None,
+        ),
+    ],
+)
+def test_windows_sinks_and_yarn(family, settings, left_out, tmp_path):
+    type_of = by_part("Q8_0", exps="MXFP4")
+    reference, metadata, tensors = contents(family, type_of, **SMALL | settings)
+    path = write(tmp_path / "model.gguf", metadata | {left_out: None}, tensors)
+    assert_logits(reference, run(path, Ranks()))
 
 
 @pytest.mark.parametrize(
@@ -162,6 +191,7 @@ def text_of(small, tmp_path, **keys):
         ("smollm", "1 2 3 4 Ġa <think> </s>"),
         ("qwen2", "1 2 3 4 Ġa <think> </s>"),
         ("dbrx", "12 3 4 Ġa <think> </s>"),
+        ("gpt-4o", "12 3 4 Ġa <think> </s>"),
         ("llama-bpe", "<s> 123 4 Ġa <think> </s>"),
         ("tekken", "<s> 1 2 3 4 Ġa <think> </s>"),
     ],
@@ -213,8 +243,9 @@ def test_sampling_advice(small, tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"general.architecture": "gemma3"}, ["general.architecture", "gemma3"]),
-        ({"llama.rope.scaling.type": "yarn"}, ["rope.scaling.type", "yarn"]),
+        ({"general.architecture": "qwen35"}, ["general.architecture", "qwen35"]),
+        ({"llama.rope.scaling.type": "yarn"}, ["rope.scaling.type", "yarn", "rope_freqs"]),
+        ({"llama.rope.scaling.type": "longrope"}, ["rope.scaling.type", "longrope"]),
         ({"llama.rope.dimension_count": 4}, ["rope.dimension_count", "8", "4"]),
         ({"llama.attention.sliding_window": 4}, ["attention.sliding_window", "not implemented"]),
         ({"llama.attention.head_count": [4, 4]}, ["attention.head_count", "[4, 4]"]),

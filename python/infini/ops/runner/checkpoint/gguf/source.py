@@ -29,6 +29,18 @@ _LAYER_MODULES = {
     **{f"attn_{x}_norm": f"self_attn.{x}_norm" for x in "qk"},
     **{f"ffn_{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")},
 }
+_OWN_LAYER_MODULES = {
+    "gemma3": {
+        "post_attention_norm": "post_attention_layernorm",
+        "ffn_norm": "pre_feedforward_layernorm",
+        "post_ffw_norm": "post_feedforward_layernorm",
+    },
+    "gpt_oss": {
+        "post_attention_norm": "post_attention_layernorm",
+        "ffn_norm": "ffn_norm",  # It has none, and one must not take the place of the above.
+        "ffn_gate_inp": "mlp.router",
+    },
+}
 # The matrices that each expert has in a stack, one after another.
 _STACKS = {f"ffn_{x}_exps": x.split("_") for x in ("gate", "up", "down", "gate_up")}
 _ROPE_FACTORS = "rope_freqs.weight"
@@ -114,12 +126,18 @@ class GgufCheckpoint(MappedTensors):
         in_layer = re.fullmatch(r"blk\.(\d+)\.(\w+)", module)
         index, module = in_layer.groups() if in_layer else (None, module)
         layer = f"model.layers.{index}"
-        is_granite = self.config.values["model_type"] == "granitemoe"
+        model_type = self.config.values["model_type"]
+        modules = _LAYER_MODULES | _OWN_LAYER_MODULES.get(model_type, {})
+        is_granite = model_type == "granitemoe"
         block, router = ("block_sparse_moe", "router") if is_granite else ("mlp", "gate")
         if not in_layer:
             yield (f"{_MODULES[module]}.{kind}" if module in _MODULES else name), stored
-        elif module in _LAYER_MODULES:
-            yield f"{layer}.{_LAYER_MODULES[module]}.{kind}", stored
+        elif module in modules:
+            yield f"{layer}.{modules[module]}.{kind}", stored
+        elif (module, kind) == ("attn_sinks", "weight"):
+            yield f"{layer}.self_attn.sinks", stored
+        elif module in _STACKS and kind == "bias":
+            yield f"{layer}.{block}.experts.{'_'.join(_STACKS[module])}_proj_bias", stored
         elif module == "ffn_gate_inp":
             yield f"{layer}.{block}.{router}.{kind}", stored
         elif module in _STACKS and len(stored.shape) == 3:

@@ -15,9 +15,14 @@ _KEY = "tokenizer.ggml."
 _GPT2_WORD = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3_WORD = QWEN2_WORD.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN_WORD = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_CASED_WORDS = [
+    rf"[^\r\n\p{{L}}\p{{N}}]?{letters}"
+    for letters in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")
+]
+_NOT_WORDS = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_TEKKEN_WORD = "|".join([*_CASED_WORDS, r"\p{N}", _NOT_WORDS])
+_GPT4O_WORD = "|".join(
+    [*(f"{word}(?i:'s|'t|'re|'ve|'m|'ll|'d)?" for word in _CASED_WORDS), r"\p{N}{1,3}", _NOT_WORDS]
 )
 
 
@@ -36,6 +41,7 @@ _PRE_TOKENIZERS = {
         ("llama-bpe", "llama3", "llama-v3"),
         _PreTokenizer((_LLAMA3_WORD,), takes_whole_words=True, adds_bos=True),
     ),
+    "gpt-4o": _PreTokenizer((_GPT4O_WORD,)),
     "tekken": _PreTokenizer((_TEKKEN_WORD,), takes_whole_words=True, adds_bos=True),
 }
 _NAMED_IDS = {
@@ -45,7 +51,8 @@ _NAMED_IDS = {
     "pad_token": "padding",
 }
 # A file names one end token, where `generation_config.json` had several.
-_END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>")
+_END_TOKENS = ["<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>"]
+_END_TOKENS += ["<end_of_turn>", "<|return|>", "<|call|>"]
 
 
 class GgufText(LibraryText):
