@@ -4,6 +4,7 @@
 #include "primitives/recurrent/causal_conv.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "cpu/base/kernel.h"
 #include "cpu/base/parallel.h"
@@ -16,8 +17,23 @@ using recurrent::CausalConv;
 using recurrent::kMaxConvWidth;
 using recurrent::Sequence;
 
-// The weights and inputs of the widest convolution then take half of a 32 KiB cache.
+// The weights and inputs of the widest convolution then take about half of a 32 KiB cache.
 constexpr int64_t kStripChannels = 256;
+
+struct Unzipped {
+  Vector even, odd;
+};
+
+template <int... kLane>
+INFINI_OPS_SIMD_INLINE Unzipped Unzip(Vector a, Vector b,
+                                      std::integer_sequence<int, kLane...> /*all*/) {
+  return {Shuffle<(2 * kLane)...>(a, b), Shuffle<(2 * kLane + 1)...>(a, b)};
+}
+
+// The even and the odd lanes of `a` followed by `b`.
+INFINI_OPS_SIMD_INLINE Unzipped Unzip(Vector a, Vector b) {
+  return Unzip(a, b, std::make_integer_sequence<int, kLanes>{});
+}
 
 template <typename T>
 class Strip {
@@ -27,9 +43,7 @@ class Strip {
   void MoveTo(int64_t first_channel) {
     first_ = first_channel;
     size_ = std::min(kStripChannels, conv_.channels - first_);
-    for (int tap = 0; tap < conv_.width; ++tap) {
-      LoadRow(conv_.weight.At(first_, tap), conv_.weight.strides[0], weights_[tap]);
-    }
+    LoadWeights();
     LoadRow(conv_.bias.data != nullptr ? conv_.bias.At(first_) : nullptr, conv_.bias.strides[0],
             bias_);
   }
@@ -42,6 +56,30 @@ class Strip {
   }
 
  private:
+  // A decode step is mostly this, so the usual dense weights of width 4 are not gathered.
+  void LoadWeights() {
+    const RankedView<const T, 2>& weight = conv_.weight;
+    const bool is_dense = conv_.width == 4 && weight.strides[0] == 4 && weight.strides[1] == 1;
+    if (!is_dense || size_ % kLanes != 0) {
+      for (int tap = 0; tap < conv_.width; ++tap) {
+        LoadRow(weight.At(first_, tap), weight.strides[0], weights_[tap]);
+      }
+      return;
+    }
+    for (int64_t i = 0; i < size_; i += kLanes) {
+      const T* const source = weight.At(first_ + i);
+      const auto [even_low, odd_low] = Unzip(Load(source), Load(source + kLanes));
+      const auto [even_high, odd_high] =
+          Unzip(Load(source + 2 * kLanes), Load(source + 3 * kLanes));
+      const auto [first, third] = Unzip(even_low, even_high);
+      const auto [second, fourth] = Unzip(odd_low, odd_high);
+      Store(weights_[0] + i, first);
+      Store(weights_[1] + i, second);
+      Store(weights_[2] + i, third);
+      Store(weights_[3] + i, fourth);
+    }
+  }
+
   void Convolve(const Sequence& sequence) {
     const int past = conv_.width - 1;
     const bool is_speculating = conv_.batch.is_speculating();

@@ -85,26 +85,27 @@ class HeadWalk {
   }
 
   void Walk(const StateTile& tile, int64_t first, int64_t count, int64_t head, int row) const {
-    const auto rows_of = [&](int part) {
-      return std::clamp(rule_.value_dim - row - part * kLanes, 0, kLanes);
-    };
+    const int rows = rule_.value_dim - row;
     TileColumn recalled = tile.Recall(keys_.data());
     for (int64_t i = 0; i < count; ++i) {
       TileColumn update;
+#pragma GCC unroll 4
       for (int part = 0; part < kTileVectors; ++part) {
         const T* const v = rule_.v.At(first + i, head, row + part * kLanes);
         Prefetch(v, kBlockTokens * rule_.v.strides[0]);
-        const Vector value = LoadStrided(v, rule_.v.strides[2], rows_of(part));
+        const Vector value = LoadStrided(v, rule_.v.strides[2], LanesOf(rows, part));
         update.vectors[part] = betas_[i] * (value - decays_[i] * recalled.vectors[part]);
       }
       const float* const next_key = &keys_[std::min(i + 1, count - 1) * width_];
       const StateTile::Products products =
           tile.Advance(decays_[i], update, &keys_[i * width_], &queries_[i * width_], next_key);
       recalled = products.with_next_key;
+#pragma GCC unroll 4
       for (int part = 0; part < kTileVectors; ++part) {
         T* const out = rule_.out.At(first + i, head, row + part * kLanes);
         Prefetch(out, kBlockTokens * rule_.out.strides[0]);
-        StoreStrided(out, rule_.out.strides[2], products.with_query.vectors[part], rows_of(part));
+        StoreStrided(out, rule_.out.strides[2], products.with_query.vectors[part],
+                     LanesOf(rows, part));
       }
     }
   }

@@ -15,6 +15,9 @@ namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 inline constexpr int kTileVectors = 2;
 inline constexpr int kTileRows = kTileVectors * kLanes;
 
+// How many of `rows` lie in vector `part` of a tile.
+inline int LanesOf(int rows, int part) { return std::clamp(rows - part * kLanes, 0, kLanes); }
+
 // One number for each row of a tile.
 struct TileColumn {
   Vector vectors[kTileVectors];
@@ -32,51 +35,55 @@ struct StoredRows {
 
 class StateTile {
  public:
-  // `columns` has room for `width`, rounded up to a multiple of `kLanes`.
   StateTile(TileColumn* columns, int width) : columns_(columns), width_(width) {}
 
   void Clear() const { std::fill_n(columns_, width_, TileColumn{}); }
 
   template <typename State>
-  void Read(const StoredRows<State>& rows) const {
-    ForEachSquare(rows.count, [&](int part, int row, int height, int column, int width) {
-      Vector square[kLanes] = {};
-      if (rows.column_stride == 1) {
+  void Read(const StoredRows<State> rows) const {
+    for (int part = 0; part < kTileVectors; ++part) {
+      const int row = part * kLanes, height = LanesOf(rows.count, part);
+      int column = 0;
+      for (const int end = SquaredWidth(rows, height); column < end; column += kLanes) {
+        Vector square[kLanes];
 #pragma GCC unroll 16
-        for (int i = 0; i < height; ++i) square[i] = LoadPartial(rows.At(row + i, column), width);
+        for (int i = 0; i < kLanes; ++i) square[i] = Load(rows.At(row + i, column));
         Transpose(square);
-      } else {
-        for (int i = 0; i < width; ++i) {
-          square[i] = LoadStrided(rows.At(row, column + i), rows.row_stride, height);
-        }
-      }
+        TileColumn* const columns = columns_ + column;
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) columns_[column + i].vectors[part] = square[i];
-    });
+        for (int i = 0; i < kLanes; ++i) columns[i].vectors[part] = square[i];
+      }
+      for (; column < width_; ++column) {
+        columns_[column].vectors[part] = LoadStrided(rows.At(row, column), rows.row_stride, height);
+      }
+    }
   }
 
   template <typename State>
-  void Write(const StoredRows<State>& rows) const {
-    ForEachSquare(rows.count, [&](int part, int row, int height, int column, int width) {
-      Vector square[kLanes] = {};
+  void Write(const StoredRows<State> rows) const {
+    for (int part = 0; part < kTileVectors; ++part) {
+      const int row = part * kLanes, height = LanesOf(rows.count, part);
+      int column = 0;
+      for (const int end = SquaredWidth(rows, height); column < end; column += kLanes) {
+        Vector square[kLanes];
+        const TileColumn* const columns = columns_ + column;
 #pragma GCC unroll 16
-      for (int i = 0; i < width; ++i) square[i] = columns_[column + i].vectors[part];
-      if (rows.column_stride == 1) {
+        for (int i = 0; i < kLanes; ++i) square[i] = columns[i].vectors[part];
         Transpose(square);
 #pragma GCC unroll 16
-        for (int i = 0; i < height; ++i) StorePartial(rows.At(row + i, column), square[i], width);
-      } else {
-        for (int i = 0; i < width; ++i) {
-          StoreStrided(rows.At(row, column + i), rows.row_stride, square[i], height);
-        }
+        for (int i = 0; i < kLanes; ++i) Store(rows.At(row + i, column), square[i]);
       }
-    });
+      for (; column < width_; ++column) {
+        StoreStrided(rows.At(row, column), rows.row_stride, columns_[column].vectors[part], height);
+      }
+    }
   }
 
   // `M @ key`.
-  TileColumn Recall(const float* key) const {
+  INFINI_OPS_SIMD_INLINE TileColumn Recall(const float* key) const {
     TileColumn sums{};
     for (int column = 0; column < width_; ++column) {
+#pragma GCC unroll 4
       for (int part = 0; part < kTileVectors; ++part) {
         sums.vectors[part] =
             Fma(columns_[column].vectors[part], Broadcast(key[column]), sums.vectors[part]);
@@ -109,21 +116,10 @@ class StateTile {
   }
 
  private:
-  // Calls `body(part, row, height, column, width)` for each square of `kLanes` rows and columns.
-  // The sizes of whole ones are constants there.
-  template <typename Body>
-  [[gnu::flatten]] void ForEachSquare(int rows, const Body& body) const {
-    for (int part = 0; part < kTileVectors; ++part) {
-      const int row = part * kLanes, height = std::clamp(rows - row, 0, kLanes);
-      for (int column = 0; column < width_; column += kLanes) {
-        const int width = std::min(width_ - column, kLanes);
-        if (height == kLanes && width == kLanes) {
-          body(part, row, kLanes, column, kLanes);
-        } else {
-          body(part, row, height, column, width);
-        }
-      }
-    }
+  // How many columns of `height` rows can be transposed a square at a time.
+  template <typename State>
+  int SquaredWidth(const StoredRows<State>& rows, int height) const {
+    return rows.column_stride == 1 && height == kLanes ? width_ / kLanes * kLanes : 0;
   }
 
   TileColumn* columns_;
