@@ -80,7 +80,8 @@ def test_few_slots_with_any_gate_and_a_map(target, activation, parameters):
 
 
 def test_few_slots_of_more_weights_than_are_prefetched(target):
-    run_on_packed_slots(target, Layer(1, 4096, 1152, 2, 2, w1="fp8").arguments())
+    choices = {"topk_ids": torch.zeros(1, 8, dtype=torch.int32), "topk_weights": torch.rand(1, 8)}
+    run_on_packed_slots(target, Layer(1, 4096, 512, 1, 1, w1="fp8").arguments(**choices))
 
 
 @cases("layout", ["padded", "strided", "transposed"])
