@@ -37,7 +37,7 @@ CHECKS += test-slow compile-hip docs check-packages check-oldest-tools check-asc
 .PHONY: $(CHECKS) run test-gpu bench format platform-table emulator check-all install install-dev clean
 
 run: install
-	$(PY) -m infini.ops generate --prompt "What is the capital of France, and what is it known for?" $(ARGS)
+	"$(BIN)/infiniops" generate --prompt "What is the capital of France, and what is it known for?" $(ARGS)
 
 test: install-dev
 	"$(BIN)/ctest" --test-dir $(BUILD) --output-on-failure

@@ -21,7 +21,7 @@ check_python() {
   "$python" -m venv venv
   venv/bin/pip install --quiet "$1"
   local answer
-  answer=$(venv/bin/python -m infini.ops generate --prompt "What is the capital of France?")
+  answer=$(venv/bin/infiniops generate --prompt "What is the capital of France?")
   echo "$answer"
   [[ $answer == *Paris* ]]
   venv/bin/python source/examples/python/numpy_mlp.py

@@ -26,6 +26,8 @@ BLOCK = re.compile(r"^(?:<!-- (.*) -->\n)?```(\w*)\n((?s:.*?))^```", re.MULTILIN
 LAUNCHERS = {
     "python -m infini.ops generate": [sys.executable],
     "python -m infini.ops info": [sys.executable],
+    "infiniops generate": [sys.executable, "-m", "infini.ops"],
+    "infiniops info": [sys.executable, "-m", "infini.ops"],
     "torchrun": [sys.executable, "-m", "torch.distributed.run", "--standalone"],
 }
 

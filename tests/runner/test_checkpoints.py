@@ -136,7 +136,7 @@ def test_advised_repetition_penalty(folder, generate, assert_same, file):
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("num_beams", 4), ("forced_eos_token_id", 0), ("stop_strings", ["."])]
+    ("key", "value"), [("num_beams", 4), ("forced_eos_token_id", 0), ("bad_words_ids", [[1, 2]])]
 )
 def test_advice_that_we_lack_is_refused(folder, assert_refused, assert_same, key, value):
     edit(folder / "generation_config.json", **{key: value})
@@ -145,8 +145,8 @@ def test_advice_that_we_lack_is_refused(folder, assert_refused, assert_same, key
 
 
 def test_a_filter_that_we_lack_is_refused_only_when_sampling(folder, assert_refused, assert_same):
-    edit(folder / "generation_config.json", do_sample=True, min_p=0.1)
-    assert_refused(folder, "min_p", "0.1")
+    edit(folder / "generation_config.json", do_sample=True, typical_p=0.1)
+    assert_refused(folder, "typical_p", "0.1")
     assert_same(folder, "--temperature", "0")
 
 

@@ -235,9 +235,10 @@ def test_sentencepiece(prompt, small, tmp_path):
 
 def test_sampling_advice(small, tmp_path):
     advice = {"general.sampling.temp": 0.5, "general.sampling.top_k": 7}
+    advice |= {"general.sampling.min_p": 0.25}
     source = open_checkpoint(str(write(tmp_path / "a.gguf", small[0] | advice, small[1])))
     sampling = source.generation.sampling(None, None, None, None, 0)
-    assert (sampling.temperature, sampling.top_k) == (0.5, 7)
+    assert (sampling.temperature, sampling.top_k, sampling.min_p) == (0.5, 7, 0.25)
 
 
 @pytest.mark.parametrize(

@@ -77,3 +77,29 @@ def test_refused(original, assert_refused, connect, monkeypatch, data, word):
     with connect(*os.pipe()) as writer:
         writer.write(data)
     assert_refused(original, "standard input", word)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")], ids=ascii
+)
+def test_prompt_files_join_the_batch_in_order(original, generate, tmp_path, encoding, line_end):
+    (tmp_path / "a").write_text("one\ncafé\n", encoding=encoding, newline=line_end)
+    from_file = generate(original, "--raw", "--prompt-file", str(tmp_path / "a"), "-p", "b")[:2]
+    assert from_file == generate(original, "--raw", "-p", "one\ncafé", "-p", "b")[:2]
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        ("one\r\ncafé".encode("cp1252"), ["line 2 has the byte 0xe9", "Windows-1252"]),
+        ("one".encode("utf-16"), ["line 1 has the byte 0xff", "UTF-16"]),
+        ("one".encode("utf-16-be"), ["line 1 has a NUL", "UTF-16"]),
+        (b"\xef\xbb\xbf\r\n", ["is empty"]),
+        (None, ["cannot read", "No such file"]),
+    ],
+    ids=["windows-1252", "utf-16", "utf-16-unmarked", "empty", "missing"],
+)
+def test_a_bad_prompt_file_fails_before_the_model_is_opened(assert_refused, tmp_path, data, words):
+    if data is not None:
+        (tmp_path / "a.txt").write_bytes(data)
+    assert_refused(tmp_path / "absent", "a.txt", *words, flags=["-f", str(tmp_path / "a.txt")])

@@ -132,7 +132,7 @@ def test_ranks_give_the_tokens_of_one_process(place, ranks, tmp_path, capsys):
     # Three KV heads split unevenly, and the biases must be added once, not once a rank.
     folder = save(tiny_model("llama-biased", tie_word_embeddings=True), tmp_path)
     flags = ["--model", str(folder), "--device", place, "--max-tokens", "32", "--batch", "2"]
-    flags += ["--temperature", "0.7", "--seed", "3"]
+    flags += ["--temperature", "0.7", "--seed", "3", "--stop", "\ufffd" * 3]
     prompt = "Only the first rank reads this."
     assert main(["generate", *flags, "--prompt", prompt]) == 0
     alone = capsys.readouterr().out

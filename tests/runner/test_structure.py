@@ -16,8 +16,8 @@ from infini.ops.runner.devices import Ranks
 from tests.support.tiny_models import RUNNER_FAMILIES
 
 ROOT = Path(runner.__file__).parent
-LAYERS = ["errors", "devices", "checkpoint", "quantization", "blocks", "models", "engine"]
-LAYERS += ["piped_prompt"]
+LAYERS = ["errors", "devices", "checkpoint", "quantization", "blocks", "models"]
+LAYERS += ["sampler", "engine", "prefix_cache", "answer", "piped_prompt"]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in ROOT.rglob("*.py")

@@ -1,4 +1,4 @@
-"""`python -m infini.ops`."""
+"""`python -m infini.ops`, which is the same as the `infiniops` command."""
 
 import sys
 

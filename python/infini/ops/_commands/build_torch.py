@@ -1,7 +1,8 @@
 """Build the PyTorch backend against the installed torch.
 
-It needs a C++20 compiler ($CXX, or c++), and the platform's SDK headers for an accelerator. The
-result goes into this package's folder. Run it again after changing torch.
+It needs a C++20 compiler ($CXX, or c++), and the platform's SDK headers for an
+accelerator. The result goes into this package's folder. Run it again after
+changing torch.
 """
 
 import argparse

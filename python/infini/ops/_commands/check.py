@@ -1,7 +1,8 @@
 """Run the operators on a device against their references, and print a report.
 
-It needs the vendor's build of PyTorch, for memory on the device. If you have hardware on which
-docs/platforms.md says that nothing has run, please send us the output.
+It needs the vendor's build of PyTorch, for memory on the device. If you have
+hardware on which docs/platforms.md says that nothing has run, please send us
+the output.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The small engine behind `python -m infini.ops generate`: a worked example, not a public API.
+"""The small engine behind `infiniops generate` and `chat`: a worked example, not a public API.
 
 Each part imports only from those above it:
 
@@ -7,8 +7,11 @@ Each part imports only from those above it:
 - `quantization`: which matrices are quantized, how they are stored, and packing them.
 - `blocks`: the parts of a model, each with its weights, sharding, state and forward pass.
 - `models`: one file for each family, which puts blocks together.
-- `engine`: pages, prefill, decode and sampling.
-- `piped_prompt`: the prompt on standard input.
+- `sampler`: from logits to tokens.
+- `engine`: pages, prefill and decode.
+- `prefix_cache`: a cache that is kept from one prompt to the next.
+- `answer`: from tokens to text, up to a stop string.
+- `piped_prompt`: prompts on standard input or in a file.
 """
 
 import importlib

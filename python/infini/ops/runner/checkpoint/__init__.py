@@ -15,7 +15,7 @@ from infini.ops.runner.checkpoint.source import (
     Tensors,
 )
 from infini.ops.runner.checkpoint.stacks import StackSlice
-from infini.ops.runner.checkpoint.text import Detokenizer, Text
+from infini.ops.runner.checkpoint.text import Detokenizer, Message, Prompt, Text
 from infini.ops.runner.checkpoint.text_part import MULTIMODAL_TYPES, renaming_for
 
 __all__ = [
@@ -28,6 +28,8 @@ __all__ = [
     "Expectations",
     "Expected",
     "GenerationConfig",
+    "Message",
+    "Prompt",
     "RandomWeights",
     "Sampling",
     "Settings",

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from infini.ops.runner.checkpoint.settings import Settings, read_text
+from infini.ops.runner.checkpoint.text import Prompt, messages_of
 from infini.ops.runner.errors import RunnerError
 
 # In order of precedence. Both come before the one in `tokenizer_config.json`.
@@ -49,11 +50,11 @@ class ChatTemplate:
             raise settings.error("chat_template", 'a string, or a list with one named "default"')
         return ChatTemplate(settings.origin, stored)
 
-    def render(self, prompts: Sequence[str], variables: Mapping[str, str]) -> list[str]:
-        """The text that asks for an answer to each prompt, as a user's only message."""
+    def render(self, prompts: Sequence[Prompt], variables: Mapping[str, str]) -> list[str]:
+        """The text that asks for an answer to each prompt."""
         request = {
             "template": self.source,
-            "conversations": [[{"role": "user", "content": prompt}] for prompt in prompts],
+            "conversations": [messages_of(prompt) for prompt in prompts],
             "variables": variables,
             "max_seconds": MAX_SECONDS,
             "max_memory_mib": MAX_MEMORY_MIB,
@@ -69,5 +70,5 @@ class ChatTemplate:
             lines = child.stderr.decode(errors="replace").splitlines()
             cause = lines[-1] if lines else f"its process ended with status {child.returncode}"
         raise RunnerError(
-            f"the chat template in {self.origin} failed ({cause}); --raw runs without it"
+            f"the chat template in {self.origin} failed ({cause}); generate --raw runs without it"
         )

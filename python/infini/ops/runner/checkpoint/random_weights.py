@@ -4,7 +4,7 @@ import functools
 import math
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from infini.ops.runner.checkpoint.generation import GenerationConfig
 from infini.ops.runner.checkpoint.presets import PRESETS
 from infini.ops.runner.checkpoint.settings import Settings
 from infini.ops.runner.checkpoint.source import DTYPES, Expectations
-from infini.ops.runner.checkpoint.text import Detokenizer, Text
+from infini.ops.runner.checkpoint.text import Detokenizer, Prompt, Text, messages_of
 from infini.ops.runner.checkpoint.text_part import text_config
 from infini.ops.runner.devices.arrays import Array, Arrays
 from infini.ops.runner.errors import RunnerError
@@ -37,11 +37,12 @@ class _NumberedText(Text):
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
 
-    def encode_batch(self, prompts: Sequence[str], *, chat: bool) -> list[list[int]]:
-        encoded = (prompt.encode(errors="replace") for prompt in prompts)
+    def encode_batch(self, prompts: Sequence[Prompt], *, chat: bool) -> list[list[int]]:
+        texts = ("".join(each["content"] for each in messages_of(prompt)) for prompt in prompts)
+        encoded = (text.encode(errors="replace") for text in texts)
         return [[byte % self._vocab_size for byte in data] for data in encoded]
 
-    def decoder(self, prompt: Sequence[int] = ()) -> Detokenizer:
+    def decoder(self, prompt: Sequence[int] = (), spelled: Set[int] = frozenset()) -> Detokenizer:
         return _NumberedDetokenizer()
 
 

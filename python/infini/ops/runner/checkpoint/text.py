@@ -1,8 +1,22 @@
 """What the runner asks of a tokenizer, whatever its format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence, Set
+from types import MappingProxyType
+from typing import Protocol, TypeAlias, TypedDict
+
+
+class Message(TypedDict):
+    role: str  # `system`, `user` or `assistant`.
+    content: str
+
+
+# A text, or a conversation that awaits the assistant's next message.
+Prompt: TypeAlias = str | list[Message]
+
+
+def messages_of(prompt: Prompt) -> list[Message]:
+    return [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
 
 
 class Detokenizer(Protocol):
@@ -17,14 +31,15 @@ class Detokenizer(Protocol):
 
 class Text(ABC):
     end_tokens: frozenset[int] = frozenset()
+    special_tokens: Mapping[int, str] = MappingProxyType({})  # How each is spelled.
 
     @abstractmethod
-    def encode_batch(self, prompts: Sequence[str], *, chat: bool) -> list[list[int]]:
-        """With `chat`, each prompt becomes a user's message, if the model has a chat template."""
+    def encode_batch(self, prompts: Sequence[Prompt], *, chat: bool) -> list[list[int]]:
+        """With `chat`, each text becomes a user's message, if the model has a chat template."""
 
     @abstractmethod
-    def decoder(self, prompt: Sequence[int] = ()) -> Detokenizer:
-        """Decodes the answer to `prompt`, token by token."""
+    def decoder(self, prompt: Sequence[int] = (), spelled: Set[int] = frozenset()) -> Detokenizer:
+        """Decodes the answer to `prompt`, token by token. Only special tokens in `spelled` show."""
 
-    def encode(self, prompt: str, *, chat: bool) -> list[int]:
+    def encode(self, prompt: Prompt, *, chat: bool) -> list[int]:
         return self.encode_batch([prompt], chat=chat)[0]

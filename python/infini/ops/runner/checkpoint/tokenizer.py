@@ -1,7 +1,7 @@
 """The tokenizer of a checkpoint in the Hugging Face layout, put together as transformers does."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 
 from tokenizers import AddedToken, Tokenizer, models, processors
@@ -11,7 +11,7 @@ from infini.ops.runner.checkpoint.chat_template import TEMPLATE_FILES, ChatTempl
 from infini.ops.runner.checkpoint.detokenizer import IncrementalDetokenizer
 from infini.ops.runner.checkpoint.hub import ModelFiles
 from infini.ops.runner.checkpoint.settings import Settings, read_text
-from infini.ops.runner.checkpoint.text import Detokenizer, Text
+from infini.ops.runner.checkpoint.text import Detokenizer, Prompt, Text, messages_of
 from infini.ops.runner.checkpoint.tokenizer_classes import TokenizerClass, choose_class
 from infini.ops.runner.errors import RunnerError
 
@@ -38,25 +38,35 @@ def blaming(failure: str) -> Iterator[None]:
         raise RunnerError(f"{failure}: {error}") from error
 
 
+def _require_utf_8(prompt: str) -> None:
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:
+        raise RunnerError(f"the prompt is not UTF-8 at character {error.start}") from error
+
+
 class LibraryText(Text):
     """Over a tokenizer of the library `tokenizers`. `names` has `bos_token` and its kin."""
 
     def __init__(self, tokenizer: Tokenizer, names: dict[str, str], origin: str) -> None:
         self._tokenizer, self._names, self._origin = tokenizer, names, origin
         all_added = tokenizer.get_added_tokens_decoder()
-        self._special_ids = {index for index, token in all_added.items() if token.special}
+        self.special_tokens = {i: token.content for i, token in all_added.items() if token.special}
         end = tokenizer.token_to_id(self._names.get("eos_token", ""))
         self.end_tokens = frozenset([] if end is None else [end])
 
-    def encode_batch(self, prompts: Sequence[str], *, chat: bool) -> list[list[int]]:
+    def encode_batch(self, prompts: Sequence[Prompt], *, chat: bool) -> list[list[int]]:
         for prompt in prompts:
-            try:
-                prompt.encode()
-            except UnicodeEncodeError as error:
-                raise RunnerError(f"the prompt is not UTF-8 at character {error.start}") from error
+            for message in messages_of(prompt):
+                _require_utf_8(message["content"])
         template = self._chat_template() if chat else None
         if template is not None:
             prompts = template.render(prompts, self._names)
+        elif not all(isinstance(prompt, str) for prompt in prompts):
+            raise RunnerError(
+                f"{self._origin} has no chat template, which chat and --system need: "
+                "take an instruction-tuned model, or let generate continue a plain text"
+            )
         with blaming(f"the tokenizer in {self._origin} cannot encode the prompt"):
             # A template writes the special tokens itself.
             return [
@@ -64,8 +74,8 @@ class LibraryText(Text):
                 for prompt in prompts
             ]
 
-    def decoder(self, prompt: Sequence[int] = ()) -> Detokenizer:
-        return IncrementalDetokenizer(self._tokenizer, self._special_ids, prompt)
+    def decoder(self, prompt: Sequence[int] = (), spelled: Set[int] = frozenset()) -> Detokenizer:
+        return IncrementalDetokenizer(self._tokenizer, self.special_tokens.keys() - spelled, prompt)
 
     @abstractmethod
     def _chat_template(self) -> ChatTemplate | None: ...

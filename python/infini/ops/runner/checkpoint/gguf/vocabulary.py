@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from infini.ops.runner.checkpoint.chat_template import ChatTemplate
 from infini.ops.runner.checkpoint.settings import Settings
+from infini.ops.runner.checkpoint.text import Prompt
 from infini.ops.runner.checkpoint.tokenizer import LibraryText, blaming, mark_ends
 from infini.ops.runner.checkpoint.tokenizer_classes import QWEN2_WORD, SPACE, sentencepiece_decoder
 
@@ -86,10 +87,10 @@ class GgufText(LibraryText):
         super().__init__(tokenizer, names, metadata.origin)
         self._bos = ids["bos_token"] if flags["add_bos_token"] else None
         ends = [self._id(key, tokens) for key in ("eot", "eom")]
-        ends += [end for end in map(tokenizer.token_to_id, _END_TOKENS) if end in self._special_ids]
+        ends += [end for end, spelling in self.special_tokens.items() if spelling in _END_TOKENS]
         self.end_tokens |= {end for end in ends if end is not None}
 
-    def encode_batch(self, prompts: Sequence[str], *, chat: bool) -> list[list[int]]:
+    def encode_batch(self, prompts: Sequence[Prompt], *, chat: bool) -> list[list[int]]:
         """Also begins with the BOS token where a chat template leaves it out."""
         start = [] if self._bos is None else [self._bos]
         encoded = super().encode_batch(prompts, chat=chat)
