@@ -61,11 +61,10 @@ class PrefixCache:
 
     def _engine_with_room(self, prompt: Sequence[int], max_tokens: int) -> Engine:
         old, positions = self._engine, len(prompt) + max_tokens
-        if old is not None:
-            if positions <= old.positions:
-                return old
-            positions = max(positions, min(2 * old.positions, self._model.config.context))
-        room = positions - len(prompt)
+        if old is not None and positions <= old.positions:
+            return old
+        power_of_two = 1 << (positions - 1).bit_length()
+        room = max(max_tokens, min(power_of_two, self._model.config.context) - len(prompt))
         new = Engine(self._model, self._arrays, self._ranks, [prompt], room, self._sampling)
         if old is not None:
             for block, arrays in old.state.items():
