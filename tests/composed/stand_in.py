@@ -44,10 +44,14 @@ def further_calls(device):
     ids, rows = device.place(torch.tensor([1, 3])), device.place(torch.zeros(2, 2).half())
     empty = [device.place(torch.ones(shape)) for shape in ((2, 0), (3, 0), (3,), (2, 3))]
     ops.linear(*empty)
+    logits, tokens = device.place(torch.eye(9)[[7] * 8]), device.place(torch.zeros(8).int())
+    min_p, seed, offset = (device.place(torch.tensor([x])) for x in (0.5, 1, 0))
+    ops.top_k_top_p_sample_infinilm(logits, None, None, min_p, None, seed, offset, tokens)
     ops.Add.clear_cache()
     return {
         "round trip": back.tolist(),
         "empty sum": device.fetch(empty[-1]).tolist(),
+        "min-p": device.fetch(tokens).tolist(),
         "bad id": error_of(ops.embedding, on_device, ids, rows),
         "integers": error_of(ops.mul, ids, ids, ids),
     }

@@ -28,6 +28,10 @@ def test_an_empty_sum_gives_the_bias(report):
     assert report["empty sum"] == [[1, 1, 1]] * 2
 
 
+def test_the_sampler_honours_min_p(report):
+    assert report["min-p"] == [7] * 8
+
+
 def test_errors(report):
     assert report["bad id"].startswith("BadIndexError: embedding: indices holds 3")
     assert report["integers"].startswith("UnsupportedError: mul: ")

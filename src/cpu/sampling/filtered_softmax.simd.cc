@@ -13,6 +13,22 @@ namespace {
 using sampling::Measure;
 using search::kChunkSize;
 
+constexpr std::int64_t kWriteAhead = 512;
+
+// Gives their sum. Without `flatten`, GCC makes a call of each vector.
+template <typename T>
+[[gnu::flatten]] float WriteMasses(const search::LogitRow<T>& row, std::int64_t chunk, float* out,
+                                   std::int64_t stride) {
+  const std::int64_t end = chunk * kChunkSize + row.SizeOf(chunk);
+  Vector sums{};
+  row.ForEachMassOf(chunk, [&](Vector masses, std::int64_t id) {
+    Prefetch(out, id + kWriteAhead);
+    sums += masses;
+    StoreStrided(out + id * stride, stride, masses, std::min<std::int64_t>(end - id, kLanes));
+  });
+  return ReduceSum(sums);
+}
+
 template <typename T>
 void WriteRow(const FilteredSoftmax::Args& args, std::int64_t index) {
   const sampling::Settings settings = sampling::SettingsOf(args.filters, index);
@@ -44,12 +60,7 @@ void WriteRow(const FilteredSoftmax::Args& args, std::int64_t index) {
       clear(chunk * kChunkSize, row.SizeOf(chunk));
       continue;
     }
-    Vector sums{};
-    row.ForEachMassOf(chunk, [&sums, out, stride, size](Vector masses, std::int64_t id) {
-      sums += masses;
-      StoreStrided(out + id * stride, stride, masses, std::min<std::int64_t>(size - id, kLanes));
-    });
-    total += ReduceSum(sums);
+    total += WriteMasses(row, chunk, out, stride);
   }
   const auto factor = static_cast<float>(1 / total);
   for (std::int64_t chunk = row.chunks() - 1; chunk >= 0; --chunk) {

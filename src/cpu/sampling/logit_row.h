@@ -119,10 +119,12 @@ class LogitRow {
     const int last_id = last_ == kLastKey ? INT32_MAX : static_cast<int>(IdOf(last_));
     ForEachVectorOf(chunk, [&](Vector logits, std::int64_t id) {
       const Vector depth = (best - logits) * depth_scale;
-      const IntVector is_kept =
-          (logits > floor) | ((logits == floor) & (LaneIndex() + static_cast<int>(id) <= last_id));
-      const Vector whole = (MassAt(depth) + sampling::kRounder) - sampling::kRounder;
-      visit(is_kept & (depth < too_deep) ? whole : Vector{}, id);
+      const Vector share = Exp2(depth * (-1.0F / sampling::kBinsPerOctave));
+      const Vector mass = (share * sampling::kBestMass + sampling::kRounder) - sampling::kRounder;
+      const Vector if_above = depth < too_deep ? mass : Vector{};
+      const Vector if_tied = LaneIndex() <= last_id - static_cast<int>(id) ? if_above : Vector{};
+      const Vector unless_above = logits == floor ? if_tied : Vector{};
+      visit(logits > floor ? if_above : unless_above, id);
     });
   }
 
@@ -198,12 +200,6 @@ class LogitRow {
   }
 
  private:
-  // Before it is rounded to an integer.
-  INFINI_OPS_SIMD_INLINE static Vector MassAt(Vector depth) {
-    constexpr float kLogMassPerBin = -0.693147181F / sampling::kBinsPerOctave;
-    return Exp(depth * kLogMassPerBin) * sampling::kBestMass;
-  }
-
   // Whether a chunk may hold a kept token that is not `too_deep`.
   bool Reaches(std::int64_t chunk, float too_deep) const {
     return chunk_best_[chunk] >= floor_ && (best_ - chunk_best_[chunk]) * depth_scale_ < too_deep;
@@ -246,6 +242,7 @@ class LogitRow {
   // Visits the tokens still kept that lie in bins `[first_bin, end_bin)`.
   template <typename Visit>
   void ForEach(int first_bin, int end_bin, const Visit& visit) const {
+    constexpr float kLogMassPerBin = -0.693147181F / sampling::kBinsPerOctave;
     const auto shallowest = static_cast<float>(first_bin);
     const float too_deep = std::min(static_cast<float>(end_bin), too_deep_);
     const float best = best_;
@@ -259,7 +256,7 @@ class LogitRow {
         std::uint32_t lanes =
             LaneMask((depth >= shallowest) & (depth < too_deep) & (logits >= floor));
         if (lanes == 0) return;
-        const Vector mass = MassAt(depth) + 0.5F;
+        const Vector mass = Exp(depth * kLogMassPerBin) * sampling::kBestMass + 0.5F;
         for (; lanes != 0; lanes &= lanes - 1) {
           const int lane = __builtin_ctz(lanes);
           const Token token{KeyOf(logits[lane], id + lane), static_cast<std::uint32_t>(mass[lane]),

@@ -53,9 +53,14 @@ def test_sampling_probs(target, size, shape, layout, dtype, has_k):
         k=k if has_k else None,
         p=p,
         min_p=target.input([0, 0.1, 0, 0, 0.2, 0, 1e-3, 0, 0.05, 0, 0]),
-        temperature=target.input([0.7, 1, -1, 1, 1, 2, 1, 1, 1, 1, 1]),
+        temperature=target.input([0.7, 1, 3, 1, 1, 2, 1, 1, 1, 1, 1]),
         out=target.output([rows, size], torch.float32, layout),
     )
+
+
+def test_a_negative_temperature_reverses_the_order(target):
+    out = probabilities(target, target.input([[1.0, 2, 3]]), k=[2], temperature=[-1 / math.log(3)])
+    assert_close(out, [[0.75, 0.25, 0]])
 
 
 @cases("layout", ["offset", "strided"])

@@ -112,7 +112,9 @@ def assert_is_filtered(
 ) -> None:
     """A softmax over the right first tokens, and exactly 0 elsewhere. `rows` are `roundings`."""
     row, actual = rows[-1], probabilities.cpu().double().numpy()
-    fewest, most = rows[0].kept(k, p and p * (1 - SLACK)), row.kept(k, p and p * (1 + SLACK))
+    # Tied tokens round to the resolution alike, so their errors add up in the goal of top-p.
+    slack = SLACK + row.top_k(k) * RESOLUTION / 2 / row.running[row.top_k(k) - 1]
+    fewest, most = rows[0].kept(k, p and p * (1 - slack)), row.kept(k, p and p * (1 + slack))
     fewest = min(fewest, int((row.masses > RESOLUTION).sum()))
     count = int(np.count_nonzero(actual))
     require(fewest <= count <= most, f"kept {count} tokens, expected {fewest} to {most}")

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.bench import OURS, Bench, cost_of
+from benchmarks.suites.sampling._cases import fp32_logits, sizes
 from infini import ops
 
-TOP_P = 0.9
+TOP_P, MIN_P = 0.9, 0.05
 
 
 def sorted_and_filtered(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -57,10 +58,40 @@ def compare(
     )
 
 
+def compare_min_p(bench: Bench, batch: int, vocabulary: int, k: int) -> None:
+    """Against the same call without it."""
+    top_k = torch.full((batch,), k, device=bench.device) if k else None
+    top_p, min_p, temperature = (
+        torch.full((batch,), value, device=bench.device) for value in (TOP_P, MIN_P, 1.0)
+    )
+    seed, offset = torch.tensor([[1], [0]], device=bench.device)
+    out = torch.empty(batch, dtype=torch.int32, device=bench.device)
+
+    def sample(logits: Tensor, min_p: Tensor | None = min_p) -> None:
+        ops.top_k_top_p_sample_infinilm(logits, top_k, top_p, min_p, temperature, seed, offset, out)
+
+    def check(logits: Tensor) -> None:
+        sample(logits)
+        drawn = logits.gather(1, out[:, None].long())[:, 0]
+        assert ((drawn - logits.amax(1)).exp() > 0.999 * MIN_P).all()
+
+    bench.compare(
+        "top_k_top_p_sample",
+        f"{batch}x{vocabulary} {f'k={k} ' if k else ''}p={TOP_P} min_p={MIN_P}",
+        lambda: (fp32_logits(bench, batch, vocabulary),),
+        {OURS: sample, "without min-p": functools.partial(sample, min_p=None)},
+        check,
+        cost_of("top_k_top_p_sample_infinilm", "logits"),
+        ceiling="read",
+    )
+
+
 def run(bench: Bench) -> None:
     for k in (50, 0):
         for batch in (1, 8) if bench.device == "cpu" else (1, 64, 256):
             compare(bench, batch, 128256, k, torch.float32)
+        for batch, vocabulary in sizes(bench):
+            compare_min_p(bench, batch, vocabulary, k)
         compare(bench, 1, 50257, k, torch.bfloat16)
         if bench.device != "cpu":
             compare(bench, 8, 151936, k, torch.bfloat16)
