@@ -1,5 +1,6 @@
 import math
 
+import pytest
 import torch
 
 from infini import ops
@@ -114,6 +115,18 @@ def test_many_rows_which_a_gpu_gives_half_as_many_threads(target, width, paramet
     target.run(ops.layer_norm, x[-20:], *parameters, last)
     assert_layer_norm(whole, x, *parameters, 1e-5)
     assert_same_bits(whole[-20:], last)
+
+
+@cases("dtype, width", [(F32, 1040), (BF16, 2080), (F32, 1032)])
+def test_an_output_that_a_cpu_writes_past_its_caches(target, dtype, width):
+    # From 8 MiB, if the rows are whole lines.
+    if target.counts_as != "cpu":
+        pytest.skip("GPUs have no such path")
+    x, weight, bias = (target.input(torch.randn(width).to(dtype)) for _ in range(3))
+    out = torch.empty(2048, width, dtype=dtype)
+    target.run(ops.layer_norm, x.expand_as(out), weight, bias, out)
+    assert_layer_norm(out[0], x, weight, bias, 1e-5)
+    assert torch.equal(out, out[0].expand_as(out))
 
 
 @cases(
