@@ -303,9 +303,8 @@ def test_forward_works_with_gradients_on_and_backward_raises():
 
 
 def test_refuses_what_it_cannot_run():
-    gpt2 = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=12, vocab_size=8))
-    with pytest.raises(ValueError, match=r"llama.*got gpt2"):
-        accelerate(gpt2)
+    with pytest.raises(ValueError, match="must be a transformers model, got Linear"):
+        accelerate(torch.nn.Linear(2, 2))
     with pytest.raises(ValueError, match="float64"):
         accelerate(tiny_model("llama3").double())
 

@@ -175,6 +175,8 @@ def test_compiles_as_one_graph(family, quantize, backend, device):
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend=backend)
     assert_close(compiled(ids, use_cache=False).logits, expected)
+    run = operators_run(compiled, {"input_ids": ids, "use_cache": False})
+    assert {"infini::topk_softmax", "infini::fused_experts"} <= run
 
 
 @pytest.mark.parametrize(

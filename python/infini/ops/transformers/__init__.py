@@ -18,7 +18,8 @@ from transformers import PreTrainedModel
 
 from infini import ops
 from infini.ops import _rounding
-from infini.ops.transformers import _kinds, _operands, _quantized, _replace
+from infini.ops.transformers import _operands, _plan, _quantized, _replace
+from infini.ops.transformers._kinds import KINDS
 
 __all__ = ["Acceleration", "accelerate"]
 
@@ -30,7 +31,7 @@ class Acceleration:
     replaced: dict[str, str]
     """The kind of each replaced module, by the module's name."""
     skipped: dict[str, str]
-    """Why a module was left alone, by its name."""
+    """Why each other module was left alone, by its name. Embeddings and containers are left out."""
     _changed: list[nn.Module] = field(repr=False)
     quantized: dict[str, str] = field(default_factory=dict)
     """The format of each quantized linear or module of experts, by its name."""
@@ -60,11 +61,9 @@ class Acceleration:
 
 
 def _check(model: PreTrainedModel, quantize: str | None) -> None:
-    model_type = getattr(getattr(model, "config", None), "model_type", None)
-    if model_type not in _kinds.MODEL_TYPES:
+    if not (isinstance(model, nn.Module) and hasattr(model, "dtype") and hasattr(model, "device")):
         raise ValueError(
-            f"accelerate: model must be of type {', '.join(_kinds.MODEL_TYPES)}, "
-            f"got {model_type or type(model).__name__}"
+            f"accelerate: model must be a transformers model, got {type(model).__name__}"
         )
     if model.dtype not in _operands.DTYPES:
         raise ValueError(f"accelerate: model must be fp32, fp16 or bf16, got {model.dtype}")
@@ -80,34 +79,29 @@ def _check(model: PreTrainedModel, quantize: str | None) -> None:
         raise ValueError(
             f"accelerate: quantize must be None for a quantized model, got {quantize!r}"
         )
+    if not _quantized.candidates(model):
+        raise ValueError(
+            f"accelerate: quantize must be None for {type(model).__name__}, which has no decoder "
+            f"layers that we know, got {quantize!r}"
+        )
 
 
 def accelerate(model: PreTrainedModel, *, quantize: str | None = None) -> Acceleration:
-    """Runs a model's norms, rotary embedding, gated MLPs, experts, products and attention on our
-    kernels, for inference: a backward pass through them raises. It takes Llama, Mistral, Mixtral,
-    Qwen2, Qwen3, Qwen3-MoE, Granite and Granite MoE.
+    """Runs a model's products, norms, MLPs, attention, experts, convolutions and recurrent layers
+    on our kernels, for inference: a backward pass through them raises. It takes any model, replaces
+    the modules whose code it knows, and leaves the rest.
 
-    `quantize` is "int4", "int8", "fp8" or a format of `quantize_weight`. It rounds the matrices of
-    the decoder layers and frees their floats, which nothing brings back.
+    `quantize` is "int4", "int8", "fp8", a format of `quantize_weight`, or for experts "mxfp4". It
+    rounds the matrices of the decoder layers and frees their floats, which nothing brings back.
     """
     _check(model, quantize)
-    modules = dict(model.named_modules())
-    kinds = {name: kind for name, module in modules.items() if (kind := _kinds.kind_of(module))}
-    skipped = {
-        name: reason
-        for name, kind in kinds.items()
-        if (reason := _kinds.reason_to_skip(modules[name], kind))
-    }
-    # Foreign attention code may change the angles in place, which a compiled step cannot detect.
-    if any(kinds[name] == "attention" for name in skipped):
-        rotary = [name for name, kind in kinds.items() if kind == "rotary"]
-        skipped = dict.fromkeys(rotary, "a skipped attention module reads its angles") | skipped
-
-    replaced = {name: kind for name, kind in kinds.items() if name not in skipped}
-    done = Acceleration(replaced, skipped, [modules[name] for name in replaced])
+    kinds, skipped = _plan.plan(model)
+    modules = {name: model.get_submodule(name) for name in kinds}
+    replaced = {name: KINDS[kind].label for name, kind in kinds.items()}
+    done = Acceleration(replaced, skipped, list(modules.values()))
     if quantize is not None:
-        done.quantized, done.unquantized = _quantized.quantize(model, kinds, replaced, quantize)
-    for name in replaced:
+        done.quantized, done.unquantized = _quantized.quantize(model, kinds, quantize)
+    for name, module in modules.items():
         if name not in done.quantized:
-            _replace.replace(modules[name])
+            _replace.replace(module)
     return done

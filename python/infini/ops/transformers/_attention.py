@@ -13,11 +13,20 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from infini.ops import UnsupportedError, functional
+from infini.ops._frameworks.torch import TORCH
 from infini.ops.transformers import _stock
-from infini.ops.transformers._operands import are_supported
+from infini.ops.transformers._operands import DTYPES, TYPES, are_supported
 
 NAME = "infini"
-_SDPA = _stock.pin(sdpa_attention, "sdpa_attention_forward")[2]
+_SDPA: Any = _stock.pin(sdpa_attention, "sdpa_attention_forward")[2]
+_TORCH_SDPA = (_stock.pin(nn.functional, "scaled_dot_product_attention"),)
+# Models pass these to every implementation. A version whose "sdpa" honours one has to name it.
+_IGNORED_BY_SDPA = {"sliding_window", "softcap"}.difference(
+    _SDPA.__code__.co_varnames + _SDPA.__code__.co_consts if _SDPA else ()
+)
+WIDEST_HEAD = 576
+# Two would do, but the tensor-core kernels need rows of whole runs of 16 bytes.
+_SINK_CHANNELS = 8
 
 # Models hand their keywords down to every layer. These say nothing that the mask does not.
 _INERT_OPTIONS = frozenset(
@@ -36,22 +45,26 @@ _INERT_OPTIONS = frozenset(
 )
 
 
-def _unknown_option(options: Mapping[str, Any]) -> str | None:
+def unknown_option(options: Mapping[str, Any]) -> str | None:
     for name, value in options.items():
         if name not in _INERT_OPTIONS and value is not None and value is not False:
             return name
     return None
 
 
+def implementation_of(module: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return module.config._attn_implementation
+    # The config's own `__getattribute__` and property cost more than an operator.
+    return object.__getattribute__(module.config, "_attn_implementation_internal")
+
+
 def mask_style(module: Any, options: Mapping[str, Any]) -> str | None:
     """The masks that an attention module gets, "sdpa" or "eager". It is `None` unless plain
     attention with no dropout is all that its configured function would do with `options`."""
-    if (module.training and module.attention_dropout) or _unknown_option(options):
+    if (module.training and module.attention_dropout) or unknown_option(options):
         return None
-    if torch.compiler.is_compiling():
-        name = module.config._attn_implementation
-    else:  # The config's own `__getattribute__` and property cost more than an operator.
-        name = object.__getattribute__(module.config, "_attn_implementation_internal")
+    name = implementation_of(module)
     function = ALL_ATTENTION_FUNCTIONS.get(name)
     if function is None:
         return "eager" if name == "eager" else None
@@ -135,6 +148,52 @@ def _weights(
     return weights * mask if mask is not None and mask.dtype == torch.bool else weights
 
 
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+) -> Tensor:
+    """From `[batch, heads, tokens, dim]` to `[batch, tokens, heads, dim]`."""
+    batch, heads, tokens, _ = query.shape
+    out = query.new_empty(batch, tokens, heads, value.shape[3])
+    arguments = query, key, value, mask, 0.0, causal, scale, True, out.transpose(1, 2)
+    TORCH.run("scaled_dot_product_attention", *arguments)
+    return out
+
+
+def _attend_with_sinks(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None, sinks: Tensor
+) -> Tensor:
+    """The operator that takes masks has no sinks, so a sink becomes one more key, whose value is
+    zero. That key alone has ones in two more channels, where each query holds its head's sink."""
+    dim, pad = query.shape[3], nn.functional.pad
+    scale = dim**-0.5 if scale is None else scale
+    # It must stay finite in fp16, since it meets the zeros of the other keys.
+    most = torch.finfo(torch.float16).max
+    scores = (sinks.float() / scale).clamp(-most, most)[:, None]
+    rounded = scores.to(query.dtype)
+    query = pad(query, (0, _SINK_CHANNELS))
+    query[..., dim], query[..., dim + 1] = rounded, scores - rounded
+    mask = pad(mask.expand(*mask.shape[:-1], key.shape[2]), (0, 1), value=mask.dtype == torch.bool)
+    key = pad(key, (0, _SINK_CHANNELS, 0, 1))
+    key[..., -1, dim : dim + 2] = 1
+    return attend(query, key, pad(value, (0, 0, 0, 1)), mask, False, scale)
+
+
+def _can_attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    return (
+        are_supported(query, key, value)
+        and query.dim() == key.dim() == value.dim() == 4
+        and query.shape[0] >= key.shape[0]
+        and query.shape[1] >= key.shape[1] == value.shape[1]
+        and max(query.shape[3], value.shape[3]) <= WIDEST_HEAD
+        and (mask is None or (type(mask) in TYPES and mask.dtype in (torch.bool, *DTYPES)))
+    )
+
+
 def _check_options(options: dict[str, Any], mask: Tensor | None) -> None:
     for name in ("cu_seq_lens_q", "cu_seq_lens_k"):
         starts = options.pop(name, None)
@@ -143,7 +202,7 @@ def _check_options(options: dict[str, Any], mask: Tensor | None) -> None:
                 f'attention "{NAME}" keeps packed sequences apart only by a mask, got {name} of '
                 f"{len(starts) - 1} sequences and no mask. Pass position_ids and use_cache=False"
             )
-    if unknown := _unknown_option(options):
+    if unknown := unknown_option(options):
         raise UnsupportedError(
             f'attention "{NAME}" does not support the argument {unknown}, got a '
             f'{type(options[unknown]).__name__}. Use attn_implementation="eager"'
@@ -177,7 +236,7 @@ def attention(
     if mask is None and sliding_window and key.shape[2] > sliding_window:
         mask, causal = _mask_by_distance(query, key, causal, sliding_window), False
 
-    is_ours = not dropout and are_supported(query, key, value)
+    is_ours = not dropout and _can_attend(query, key, value, mask)
     has_extras = bool(softcap) or s_aux is not None
     if not (output_attentions or has_extras or is_ours):
         return sdpa_attention.sdpa_attention_forward(
@@ -195,6 +254,10 @@ def attention(
 
     if causal and (output_attentions or has_extras or position_bias is not None):
         mask, causal = _mask_by_distance(query, key, True, None), False
+    has_room = query.shape[3] + _SINK_CHANNELS <= WIDEST_HEAD
+    has_only_sinks = not (softcap or output_attentions) and position_bias is None
+    if s_aux is not None and mask is not None and is_ours and has_room and has_only_sinks:
+        return _attend_with_sinks(query, key, value, mask, scaling, s_aux), None
     if output_attentions or has_extras:
         weights = _weights(
             query, key, mask, scale=scaling, softcap=softcap, bias=position_bias, sinks=s_aux
@@ -204,10 +267,66 @@ def attention(
         return out.transpose(1, 2).contiguous(), weights if output_attentions else None
 
     mask = mask if position_bias is None else _masked(position_bias, mask)
-    out = functional.scaled_dot_product_attention(
-        query, key, value, mask, 0.0, causal, scale=scaling, enable_gqa=True
+    return attend(query, key, value, mask, causal, scaling), None
+
+
+def sdpa(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """What "sdpa" computes, which has no soft cap. It also gives the weights, if asked."""
+    arguments = module, query, key, value, attention_mask, dropout, scaling
+    others = {name: value for name, value in options.items() if name not in _IGNORED_BY_SDPA}
+    wants_weights = bool(others.pop("output_attentions", False))
+    is_ours = not dropout and _can_attend(query, key, value, attention_mask)
+    if is_causal is None:
+        is_causal = bool(getattr(module, "is_causal", True))
+    if position_bias is not None:
+        options["position_bias"] = position_bias
+    if unknown_option(others) or not (
+        (is_ours or wants_weights) and _stock.are_unpatched(_TORCH_SDPA)
+    ):
+        return _SDPA(*arguments, is_causal, **options)
+    return attention(
+        *arguments, is_causal, position_bias=position_bias, output_attentions=wants_weights
     )
-    return out.transpose(1, 2).contiguous(), None
+
+
+def in_place_of(function: Any) -> Any:
+    return sdpa if function is _SDPA else function
+
+
+def eager_with_sinks(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float,
+    dropout: float = 0.0,
+    *,
+    needs_weights: bool = True,
+    sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, None] | None:
+    """The "eager" attention of gpt-oss, which adds any mask to the scores. It may decline."""
+    mask = attention_mask
+    if needs_weights or (dropout and module.training) or unknown_option(options):
+        return None
+    if mask is None or mask.dtype not in DTYPES or not _can_attend(query, key, value, mask):
+        return None
+    if query.shape[3] + _SINK_CHANNELS > WIDEST_HEAD or type(module.sinks) not in TYPES:
+        return None
+    return _attend_with_sinks(query, key, value, mask, scaling, module.sinks), None
 
 
 AttentionInterface.register(NAME, attention)

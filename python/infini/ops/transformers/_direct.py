@@ -10,7 +10,7 @@ from torch import Tensor
 
 import infini.ops
 from infini.ops._frameworks.torch import is_watched
-from infini.ops.transformers import _attention, _cache, _experts, _rope, _stock
+from infini.ops.transformers import _activations, _attention, _cache, _experts, _rope, _stock
 
 
 def _operators() -> Any:
@@ -155,7 +155,10 @@ def _gate(ops: Any, mlp: Any, input: Tensor, scratch: _rope.Scratch | None) -> T
     joined, gate, up, out = _buffers(ops, scratch, _mlp_buffers, input, width)
     _project(ops, children["gate_proj"], input, gate)
     _project(ops, children["up_proj"], input, up)
-    ops.silu_and_mul(joined, out)
+    if (activation := _activations.NAMES[type(children["act_fn"])]) == "silu":
+        ops.silu_and_mul(joined, out)
+    else:
+        ops.act_and_mul(joined, activation, [], out)
     return out
 
 

@@ -1,75 +1,122 @@
 """The kinds of module that we recognize, and what stands in for each."""
 
-import inspect
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import nn
-from transformers.activations import SiLUActivation
-
-from infini.ops.transformers import _experts, _modules, _operands, _replace, _rope, _stock
-
-MODEL_TYPES = (
-    "granite",
-    "granitemoe",
-    "llama",
-    "mistral",
-    "mixtral",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-)
-_SOURCES = [f"transformers.models.{name}.modeling_{name}" for name in MODEL_TYPES]
+from infini.ops.transformers import _experts, _latent, _modules, _norms, _products, _rope, _routers
 
 
-class _Kind(NamedTuple):
+class Kind(NamedTuple):
+    label: str
+    """What the report calls it."""
     accelerated: Callable[..., Any] | None
-    """What replaces `forward`, if anything does."""
+    """What replaces `forward`, if anything does. It declines by returning `None`."""
+    inputs: int | None = None
+    """Where models disagree on the arguments' names, how many it takes, by position alone."""
     parameters: tuple[str, ...] = ()
     helpers: tuple[str, ...] = ()
     """The functions beside the class whose work we do too."""
+    methods: tuple[str, ...] = ()
+    """Those of the class, likewise."""
     torch_functions: tuple[str, ...] = ()
     """Those of `torch.nn.functional`."""
     stands_for: str | None = None
     """The kind whose place it may take in a parent."""
     needs: tuple[str, ...] = ()
     """What its `forward` reads, unless this version of `transformers` builds it in another way."""
+    skips_children: bool = False
+    """Whether it may do their work without calling them."""
+    runs_own_code: bool = False
+    """Whether a call that is declined goes to `_own_code`, and not to the stock code."""
+    takes_fp8: bool = False
 
 
-_KINDS = {
-    "linear": _Kind(_modules.linear_forward, ("weight", "bias"), torch_functions=("linear",)),
-    "norm": _Kind(_modules.norm_forward, ("weight",)),
-    "activation": _Kind(None, torch_functions=("silu",)),
-    "gated MLP": _Kind(_modules.mlp_forward),
-    "router": _Kind(None, ("weight",), torch_functions=("linear", "softmax")),
-    "experts": _Kind(
+def _norm(accelerated: Callable[..., Any], **traits: Any) -> Kind:
+    return Kind("norm", accelerated, 1, ("weight",), **traits)
+
+
+def _router(accelerated: Callable[..., Any] | None) -> Kind:
+    return Kind("router", accelerated, 1, ("weight",), torch_functions=("linear", "softmax"))
+
+
+_SDPA = ("scaled_dot_product_attention",)
+_ROTATION = ("apply_rotary_pos_emb", "rotate_half")
+
+KINDS = {
+    "linear": Kind("linear", _products.linear, 1, ("weight", "bias"), torch_functions=("linear",)),
+    "transposed linear": Kind("linear", _products.transposed_linear, 1),
+    "fp8 linear": Kind(
+        "fp8 linear", _products.fp8_linear, 1, helpers=("fp8_linear",), takes_fp8=True
+    ),
+    "convolution": Kind(
+        "convolution",
+        _products.convolution,
+        1,
+        methods=("_conv_forward",),
+        torch_functions=("conv1d", "conv2d", "conv3d"),
+    ),
+    "norm": _norm(_norms.llama),
+    "norm in fp32": _norm(_norms.in_fp32, stands_for="norm"),
+    "Llama 4 norm": _norm(_norms.llama4),
+    "Gemma norm": _norm(_norms.gemma),
+    "Gemma 4 norm": _norm(_norms.gemma4),
+    "weightless norm": _norm(_norms.weightless),
+    "Cohere norm": _norm(_norms.cohere),
+    "layer norm": _norm(_norms.torch_layer_norm, torch_functions=("layer_norm",)),
+    "PyTorch's RMS norm": _norm(_norms.torch_rms_norm, torch_functions=("rms_norm",)),
+    "gated norm": Kind("gated norm", _norms.gated, 2, torch_functions=("silu",)),
+    "activation": Kind("activation", None, torch_functions=("silu",)),
+    "gated MLP": Kind("gated MLP", _modules.mlp_forward, 1, skips_children=True),
+    # Alone, it has nothing to gain. A sparse MLP does its work.
+    "router": _router(None),
+    "softmax router": _router(_routers.softmax),
+    "biased router": _router(_routers.biased),
+    "grouped router": _router(_routers.grouped),
+    "experts": Kind(
+        "experts",
         _modules.experts_forward,
-        _experts.WEIGHTS,
+        parameters=_experts.WEIGHTS,
         torch_functions=("linear",),
         needs=_experts.WEIGHTS,
+        skips_children=True,
     ),
-    "sparse MLP": _Kind(_modules.sparse_mlp_forward, stands_for="gated MLP", needs=("experts",)),
-    "rotary": _Kind(_rope.rotary_forward),
-    "attention": _Kind(
+    "clamped experts": Kind("experts", _experts.clamped_forward, 3),
+    "fp8 experts": Kind(
+        "fp8 experts",
+        _experts.fp8_forward,
+        helpers=("fp8_linear",),
+        skips_children=True,
+        takes_fp8=True,
+    ),
+    "sparse MLP": Kind(
+        "sparse MLP",
+        _modules.sparse_mlp_forward,
+        1,
+        stands_for="gated MLP",
+        needs=("experts",),
+        skips_children=True,
+    ),
+    "rotary": Kind("rotary", _rope.rotary_forward),
+    "attention": Kind(
+        "attention",
         _modules.attention_forward,
-        helpers=("apply_rotary_pos_emb", "rotate_half", "eager_attention_forward", "repeat_kv"),
-        torch_functions=("scaled_dot_product_attention",),
+        helpers=(*_ROTATION, "eager_attention_forward", "repeat_kv"),
+        torch_functions=_SDPA,
+        skips_children=True,
     ),
-    "decoder layer": _Kind(_modules.layer_forward),
+    "latent attention": Kind(
+        "latent attention", _latent.attention, torch_functions=_SDPA, runs_own_code=True
+    ),
+    "attention with sinks": Kind("attention", None, runs_own_code=True),
+    "other attention": Kind("attention", None, runs_own_code=True),
+    "delta rule": Kind("delta rule", None, runs_own_code=True),
+    "causal convolution": Kind("causal convolution", None, runs_own_code=True),
+    "decoder layer": Kind("decoder layer", _modules.layer_forward, skips_children=True),
+    "layer with sinks": Kind("decoder layer", _modules.layer_with_sinks_forward),
 }
-_KINDS_BY_CLASS_SUFFIX = {
-    "RMSNorm": "norm",
-    "MLP": "gated MLP",
-    "Experts": "experts",
-    "MoeBlock": "sparse MLP",
-    "MoE": "sparse MLP",
-    "RotaryEmbedding": "rotary",
-    "Attention": "attention",
-    "DecoderLayer": "decoder layer",
-}
+
 # Children are checked in this order, so the likeliest to have an adapter come first.
-_KINDS_BY_CHILD_NAME = {
+KINDS_BY_CHILD_NAME = {
     "self_attn": "attention",
     **dict.fromkeys(("mlp", "block_sparse_moe"), "gated MLP"),
     **dict.fromkeys(("gate", "router"), "router"),
@@ -79,72 +126,3 @@ _KINDS_BY_CHILD_NAME = {
     **dict.fromkeys(("input_layernorm", "post_attention_layernorm", "q_norm", "k_norm"), "norm"),
     "act_fn": "activation",
 }
-
-
-def kind_of(module: nn.Module) -> str | None:
-    """The kind that `module` looks like, if it is one that we replace."""
-    if isinstance(module, nn.Linear):
-        return "linear"
-    name = type(module).__name__
-    return next((kind for end, kind in _KINDS_BY_CLASS_SUFFIX.items() if name.endswith(end)), None)
-
-
-def _learn(cls: type[nn.Module], kind: str) -> str | None:
-    """Enters a stock class in `_stock.CLASSES`, or names the function of it that is patched."""
-    traits, source = _KINDS[kind], sys.modules[cls.__module__]
-    pins = (
-        _stock.pin(cls, "forward"),
-        *(_stock.pin(source, name) for name in traits.helpers),
-        *(_stock.pin(nn.functional, name) for name in traits.torch_functions),
-    )
-    for owner, name, function in pins:
-        if function is None:
-            return f"{owner.__name__}.{name} is patched"
-    if cls not in _stock.CLASSES:
-        used = frozenset(inspect.unwrap(cls.forward).__code__.co_names)
-        if not used.issuperset(traits.needs):
-            return f"{cls.__name__} is not built as we know it"
-        children = used.difference(traits.parameters)
-        accelerated = traits.accelerated
-        _stock.CLASSES[cls] = _stock.StockClass(
-            kind=traits.stands_for or kind,
-            pins=(*pins, (cls, "__call__", _stock.CALL)),
-            children={
-                name: each for name, each in _KINDS_BY_CHILD_NAME.items() if name in children
-            },
-            parameters=traits.parameters,
-            names=used,
-            source=source,
-            forward=_replace.make_forward(cls, pins, accelerated) if accelerated else cls.forward,
-        )
-    return None
-
-
-# The experts implementation "infini" asks about them too, in models that we never see.
-_ACTIVATIONS = SiLUActivation, nn.SiLU
-for _activation in _ACTIVATIONS:
-    _learn(_activation, "activation")
-
-
-def reason_to_skip(module: nn.Module, kind: str) -> str | None:
-    """Why `module` must be left alone. Without a reason, it is ready for `_replace.replace`."""
-    cls = type(module)
-    if cls is not nn.Linear and cls.__module__ not in _SOURCES:
-        return f"{cls.__name__} is not a stock module"
-    if "forward" in vars(module):
-        return "its forward is already replaced, as offloading does"
-    for parameter in module.parameters(recurse=False):
-        if type(parameter) is not nn.Parameter or parameter.dtype not in _operands.DTYPES:
-            return "its weights are quantized or sharded"
-    if kind in ("gated MLP", "experts"):
-        activation = type(getattr(module, "act_fn", None))
-        if activation not in _ACTIVATIONS:
-            return f"its activation is {activation.__name__}"
-        if reason := _learn(activation, "activation"):
-            return reason
-    if kind == "sparse MLP":
-        # A router is never replaced: alone, it has nothing to gain. Its parent may do its work.
-        for child in module.children():
-            if type(child).__name__.endswith("TopKRouter"):
-                reason_to_skip(child, "router")
-    return _learn(cls, kind)

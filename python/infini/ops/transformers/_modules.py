@@ -1,4 +1,4 @@
-"""What replaces the `forward` of each kind of module. Each can be compiled.
+"""What replaces the `forward` of a module that has children. Each can be compiled.
 
 One that declines, by returning `None`, does so before it has called a child. One that calls its
 children does so as the stock code does, and never writes to what they return.
@@ -13,28 +13,6 @@ from torch import Tensor
 from infini.ops._frameworks.torch import TORCH
 from infini.ops.transformers import _attention, _direct, _experts, _rope, _stock
 from infini.ops.transformers._operands import DTYPES, are_supported
-
-
-# Eager decode is bound by Python, so the most frequent calls skip `functional` and allocate here.
-def linear_forward(self: Any, input: Tensor) -> Tensor | None:
-    parameters = self._parameters
-    if "weight" not in parameters or "bias" not in parameters:
-        return None
-    weight, bias = parameters["weight"], parameters["bias"]
-    if not are_supported(input, weight, bias):
-        return None
-    out = input.new_empty(*input.shape[:-1], weight.shape[0])
-    TORCH.run("linear", input, weight, bias, out)
-    return out
-
-
-def norm_forward(self: Any, hidden_states: Tensor) -> Tensor | None:
-    weight = self._parameters.get("weight")
-    if weight is None or not are_supported(hidden_states, weight):
-        return None
-    out = torch.empty_like(hidden_states)
-    TORCH.run("rms_norm", hidden_states, weight, self.variance_epsilon, out)
-    return out
 
 
 def _may_skip_children(module: Any, input: Tensor) -> bool:
@@ -67,11 +45,9 @@ def _routes_plainly(mlp: Any) -> bool:
     return not jitters and _experts.is_stock(experts)
 
 
-def sparse_mlp_forward(self: Any, *args: Any, **kwargs: Any) -> Tensor | None:
-    if len(args) != 1 or kwargs:  # The families do not agree on the argument's name.
-        return None
-    is_plain = _may_skip_children(self, args[0]) and _routes_plainly(self)
-    return _direct.sparse_mlp(self, args[0]) if is_plain else None
+def sparse_mlp_forward(self: Any, input: Tensor) -> Tensor | None:
+    is_plain = _may_skip_children(self, input) and _routes_plainly(self)
+    return _direct.sparse_mlp(self, input) if is_plain else None
 
 
 def _rotate(
@@ -120,10 +96,8 @@ def attention_forward(
     if cache is not None:
         key, value = cache.update(key, value, self.layer_idx)
     if not output_attentions and are_supported(query, key, value):
-        out = query.new_empty(*tokens, query.shape[1], value.shape[3])
         causal = _attention.needs_causal_flag(self, is_causal, mask, tokens[1])
-        arguments = query, key, value, mask, 0.0, causal, self.scaling, True, out.transpose(1, 2)
-        TORCH.run("scaled_dot_product_attention", *arguments)
+        out = _attention.attend(query, key, value, mask, causal, self.scaling)
         return self.o_proj(out.flatten(2)), None
     out, weights = _attention.attention(
         self,
@@ -167,3 +141,13 @@ def layer_forward(
     return _direct.decoder_layer(
         self, hidden_states, rope, attention_mask, past_key_values, is_causal
     )
+
+
+def layer_with_sinks_forward(self: Any, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
+    """gpt-oss has no "sdpa", and "eager" returns its weights. This layer says it drops them."""
+    attention = self._modules.get("self_attn")
+    if not _stock.is_plain(attention, "attention with sinks", hidden_states.dtype):
+        return None
+    if _attention.implementation_of(attention) != "eager":
+        return None
+    return type(self).forward(self, hidden_states, *args, **options, needs_weights=False)

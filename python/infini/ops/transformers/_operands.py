@@ -1,5 +1,7 @@
 """Which tensors our operators treat as PyTorch's own would."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
@@ -8,8 +10,11 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from infini.ops import _core, _devices
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FP8 = torch.float8_e4m3fn
+_FP8_BLOCK = 128
 # Plain tensors, and a tracer's stand-ins for them. Any other subclass has its own arithmetic.
-TYPES = (nn.Parameter, Tensor, FakeTensor, FunctionalTensor)
+# `torch.compile` takes `nn.Buffer` for the type of a buffer.
+TYPES = (nn.Parameter, Tensor, FakeTensor, FunctionalTensor, nn.Buffer)
 _DEVICE_TYPES = tuple(_devices.torch_name(platform) for platform in _core.built_platforms())
 
 
@@ -34,4 +39,15 @@ def are_supported(first: Tensor, *others: Tensor | None) -> bool:
         and device in _DEVICE_TYPES
         and not (torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != dtype)
         and not (torch._C._is_torch_function_mode_enabled() and _is_in_a_users_mode())
+    )
+
+
+def is_block_fp8(module: Any, weight: Tensor, scales: Tensor) -> bool:
+    """Whether `module` holds a plain fp8 `weight`, with an fp32 scale for each 128 by 128."""
+    return (
+        type(weight) in TYPES
+        and type(scales) in TYPES
+        and (weight.dtype, scales.dtype) == (FP8, torch.float32)
+        and tuple(module.block_size or ()) == (_FP8_BLOCK, _FP8_BLOCK)
+        and list(scales.shape[-2:]) == [-(-size // _FP8_BLOCK) for size in weight.shape[-2:]]
     )

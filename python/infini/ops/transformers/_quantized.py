@@ -17,29 +17,38 @@ from torch import Tensor, nn
 from infini import ops
 from infini.ops import _rounding
 from infini.ops._frameworks.torch import TORCH
-from infini.ops.transformers import _experts, _stock
+from infini.ops.transformers import _activations, _code, _experts, _mxfp4, _stock
 
 _MODULE: Any = nn.Module  # Some of its methods have no annotations.
 _OWN_ATTRIBUTES = ("format", "float_dtype", "device_type", "float_shapes", "stock_class")
-
-
-def _pack(weight: Tensor, format: str) -> Tensor:
-    *rows, k = weight.shape
-    row_size = ops.packed_row_size(format, rows[-1], k, weight.device.type)
-    packed = weight.new_empty(*rows, row_size, dtype=torch.uint8)
-    ops.quantize_weight(weight.detach(), format, packed)
-    return packed
 
 
 class _Quantized(nn.Module):
     """It has another class and no weights, so code that would change one fails at once."""
 
     PACKED: ClassVar[dict[str, str]]  # The buffer in place of each weight.
+    IS_TRANSPOSED: ClassVar = False  # Whether a stock weight has its outputs last.
     format: str
     float_dtype: torch.dtype  # What the weights' would be.
     float_shapes: dict[str, torch.Size]
     device_type: str  # Where the bytes were packed.
     stock_class: type[nn.Module]
+
+    @classmethod
+    def by_rows(cls, weight: Tensor) -> Tensor:
+        return weight.mT if cls.IS_TRANSPOSED else weight
+
+    @classmethod
+    def pack(cls, weight: Tensor, format: str) -> Tensor:
+        weight = cls.by_rows(weight.detach())
+        *rows, k = weight.shape
+        row_size = ops.packed_row_size(format, rows[-1], k, weight.device.type)
+        packed = weight.new_empty(*rows, row_size, dtype=torch.uint8)
+        if format == _mxfp4.FORMAT:
+            _mxfp4.quantize(weight, packed)
+        else:
+            ops.quantize_weight(weight, format, packed)
+        return packed
 
     def _prepared(self, input: Tensor, packed: Tensor) -> Tensor:
         if packed.device.type != self.device_type:
@@ -72,7 +81,7 @@ class _Quantized(nn.Module):
         packed = self._packed(name)
         weight = packed.new_empty(self.float_shapes[name], dtype=dtype)
         if not weight.is_meta:
-            ops.dequantize(packed, None, self.format, weight)
+            ops.dequantize(packed, None, self.format, self.by_rows(weight))
         return weight
 
     def stock_state(self) -> dict[str, Any]:
@@ -104,7 +113,7 @@ class _Quantized(nn.Module):
             if moved.device.type == self.device_type or moved.is_meta:
                 buffers[buffer] = self._packed(name).to(moved.device)
             else:
-                buffers[buffer] = _pack(fn(self.dequantized(torch.float32, name)), self.format)
+                buffers[buffer] = self.pack(fn(self.dequantized(torch.float32, name)), self.format)
         self._buffers.update(dict.fromkeys(buffers))
         try:
             _MODULE._apply(self, fn, recurse)
@@ -139,7 +148,7 @@ class _Quantized(nn.Module):
             elif weight.shape != shape:
                 error_msgs.append(f"{key} must have shape {list(shape)}, got {list(weight.shape)}")
             else:
-                packed.copy_(_pack(weight.to(packed.device, self.float_dtype), self.format))
+                packed.copy_(self.pack(weight.to(packed.device, self.float_dtype), self.format))
         super()._load_from_state_dict(
             others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
@@ -169,7 +178,8 @@ class QuantizedExperts(_Quantized):
     packed_down_proj: Tensor
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        if not _experts.has_plain_activation(self) and not _stock.has_global_hooks():
+        is_known = type(self._modules.get("act_fn")) in _activations.NAMES
+        if not (_experts.has_plain_activation(self) or (is_known and _stock.has_global_hooks())):
             raise RuntimeError(
                 "accelerate: quantized experts cannot call their act_fn, which is hooked, patched "
                 "or replaced. Call undo() first"
@@ -181,8 +191,21 @@ class QuantizedExperts(_Quantized):
         return self.format
 
 
+class QuantizedClampedExperts(QuantizedExperts):
+    IS_TRANSPOSED: ClassVar = True
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if "_apply_gate" in vars(self):
+            raise RuntimeError(
+                "accelerate: quantized experts cannot call their _apply_gate. Call undo() first"
+            )
+        input = self._prepared(hidden_states, self.packed_down_proj)
+        return _experts.run_clamped(self, input, top_k_index, top_k_weights).to(hidden_states.dtype)
+
+
 def _enter(cls: type[_Quantized], kind: str, parameters: tuple[str, ...], **children: str) -> None:
     _stock.CLASSES[cls] = _stock.StockClass(
+        name=kind,
         kind=kind,
         pins=(_stock.pin(cls, "forward"), (cls, "__call__", _stock.CALL)),
         children=children,
@@ -198,7 +221,10 @@ _enter(QuantizedExperts, "experts", (), act_fn="activation")
 _CLASSES_BY_KIND: dict[str, type[_Quantized]] = {
     "linear": QuantizedLinear,
     "experts": QuantizedExperts,
+    "clamped experts": QuantizedClampedExperts,
 }
+# Rounding these saves next to nothing, and changes which experts run or what a state forgets.
+_GATES = ("gate", "router", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba")
 
 
 def _convert(module: Any, cls: type[_Quantized], format: str) -> None:
@@ -206,7 +232,7 @@ def _convert(module: Any, cls: type[_Quantized], format: str) -> None:
     weights = {name: module._parameters[name] for name in cls.PACKED}
     first = next(iter(weights.values()))
     with torch.inference_mode(first.is_inference()):
-        packed = {name: _pack(weight, format) for name, weight in weights.items()}
+        packed = {name: cls.pack(weight, format) for name, weight in weights.items()}
     module.stock_class, module.__class__ = type(module), cls
     for name, buffer in cls.PACKED.items():
         module._parameters[name] = None  # Which tells `_direct` at no cost to other modules.
@@ -225,36 +251,73 @@ def restore(module: nn.Module) -> None:
             delattr(module, name)
 
 
+def _only_calls(parent: nn.Module, child: str) -> bool:
+    """Whether the code of `parent` is that of `transformers`, and never looks inside `child`."""
+    cls = type(parent)
+    if not cls.__module__.startswith("transformers.") or "forward" in vars(parent):
+        return False
+    reading = _code.read(cls.forward, cls)
+    return child in reading.called - reading.inspected
+
+
+def _reason_to_keep(model: nn.Module, name: str, kinds: Mapping[str, str]) -> str | None:
+    """Why a linear or a module of experts must stay in floats, whatever the format."""
+    module, (parent, _, child) = model.get_submodule(name), name.rpartition(".")
+    kind, parent_kind = kinds.get(name, ""), kinds.get(parent)
+    cls = _CLASSES_BY_KIND.get(kind)
+    if cls is None or any(module._parameters.get(each) is None for each in cls.PACKED):
+        return f"it is not {'a plain linear' if isinstance(module, nn.Linear) else 'plain experts'}"
+    if (kind == "experts" and not _experts.is_stock(module)) or (
+        kind == "clamped experts"
+        and ("_apply_gate" in vars(module) or not _experts.has_stock_implementation(module))
+    ):
+        return "its activation or its implementation is not the stock one"
+    if child in _GATES:
+        return "it is a router or a gate"
+    if (parent_kind, child) == ("latent attention", "kv_b_proj") or not (
+        parent_kind in ("attention", "gated MLP", "sparse MLP")
+        or _only_calls(model.get_submodule(parent), child)
+    ):
+        return "the module that holds it may read its weight"
+    return None
+
+
+def candidates(model: nn.Module) -> list[str]:
+    """The names of what looks like a linear or like experts, within the decoder layers."""
+    classes = {name: type(module) for name, module in model.named_modules()}
+    layers = tuple(
+        f"{name}." for name, cls in classes.items() if cls.__name__.endswith("DecoderLayer")
+    )
+    return [
+        name
+        for name, cls in classes.items()
+        if name.startswith(layers)
+        and (issubclass(cls, nn.Linear) or cls.__name__.endswith("Experts"))
+    ]
+
+
 def quantize(
-    model: nn.Module, kinds: Mapping[str, str], replaced: Mapping[str, str], choice: str
+    model: nn.Module, kinds: Mapping[str, str], choice: str
 ) -> tuple[dict[str, str], dict[str, str]]:
-    """Quantizes the projections and experts of attention and MLP modules, one at a time. Returns
-    the format of each that it did, and the reason for each that it did not."""
+    """Quantizes the projections and experts of the decoder layers, one at a time. Returns the
+    format of each that it did, and the reason for each that it did not."""
     uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
     formats, reasons = {}, {}
-    for name, kind in kinds.items():
-        parent = name.rpartition(".")[0]
-        if kind not in _CLASSES_BY_KIND or "decoder layer" not in map(kinds.get, _ancestors(name)):
+    for name in candidates(model):
+        if reason := _reason_to_keep(model, name, kinds):
+            reasons[name] = reason
             continue
-        module, cls = model.get_submodule(name), _CLASSES_BY_KIND[kind]
-        weights: list[Any] = [module._parameters.get(each) for each in cls.PACKED]
-        if name not in replaced or any(weight is None for weight in weights):
-            reasons[name] = f"it is not {'a plain linear' if kind == 'linear' else 'plain experts'}"
-        elif kind == "experts" and not _experts.is_stock(module):
-            reasons[name] = "its activation or its implementation is not the stock one"
-        elif replaced.get(parent) not in ("attention", "gated MLP", "sparse MLP"):
-            reasons[name] = "the module that holds it may read its weight"
-        elif any(uses[id(weight)] > 1 for weight in weights):
+        module, cls = model.get_submodule(name), _CLASSES_BY_KIND[kinds[name]]
+        weights: list[Any] = [module._parameters[each] for each in cls.PACKED]
+        format = _rounding.format_for(choice, str(weights[0].dtype).removeprefix("torch."))
+        widths = [cls.by_rows(weight).shape[-1] for weight in weights]
+        if any(uses[id(weight)] > 1 for weight in weights):
             reasons[name] = "its weight is shared"
+        elif format == _mxfp4.FORMAT and cls is QuantizedLinear:
+            reasons[name] = f"{choice} is for experts"
+        elif all(_rounding.fits(format, k, weights[0].device.type) for k in widths):
+            _convert(module, cls, format)
+            formats[name] = format
         else:
-            format = _rounding.format_for(choice, str(weights[0].dtype).removeprefix("torch."))
-            if all(_rounding.fits(format, each.shape[-1], each.device.type) for each in weights):
-                _convert(module, cls, format)
-                formats[name] = format
-            else:
-                reasons[name] = f"{choice} needs a multiple of 32 inputs"
+            reasons[name] = f"{choice} needs a multiple of 32 inputs"
     return formats, reasons
-
-
-def _ancestors(name: str) -> list[str]:
-    return [name[:index] for index, character in enumerate(name) if character == "."]

@@ -13,15 +13,28 @@ from infini.ops.transformers import _stock
 _ATTRIBUTES = ("forward", "__getstate__", "__deepcopy__", "_replicate_for_data_parallel")
 
 
+def _has_stock_methods(module: nn.Module, methods: tuple[_stock.Pin, ...]) -> bool:
+    return all(_stock.is_method(getattr(module, name), function) for _, name, function in methods)
+
+
 def make_forward(
-    cls: type[nn.Module], pins: tuple[_stock.Pin, ...], accelerated: Callable[..., Any]
+    cls: type[nn.Module],
+    pins: tuple[_stock.Pin, ...],
+    accelerated: Callable[..., Any],
+    inputs: int | None,
 ) -> Callable[..., Any]:
     """A `forward` that tries `accelerated`, which may decline by returning `None`. Whatever code
     the module's class has at the time runs then, and whenever that code is not stock."""
+    methods = tuple(pin for pin in pins if pin[0] is cls and pin[1] != "forward")
 
     # A user's wrapper may hold this method, and pickle saves a method by its function's name.
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if type(self) is cls and _stock.are_unpatched(pins):
+        if (
+            type(self) is cls
+            and _stock.are_unpatched(pins)
+            and (inputs is None or (len(args) == inputs and not kwargs))
+            and (not methods or _has_stock_methods(self, methods))
+        ):
             out = accelerated(self, *args, **kwargs)
             if out is not None:
                 return out

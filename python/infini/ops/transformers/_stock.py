@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
@@ -24,7 +24,10 @@ Pin = tuple[Any, str, object]
 class StockClass:
     """What we rely on in a class of module."""
 
+    name: str
+    """Its key in `_kinds.KINDS`."""
     kind: str
+    """That of the kind whose place it may take in a parent."""
     pins: tuple[Pin, ...]
     """Its `__call__`, its `forward`, and the functions that this calls."""
     children: dict[str, str]
@@ -36,6 +39,8 @@ class StockClass:
     """The Python module that defines it."""
     forward: Callable[..., Any]
     """What its instances run in an accelerated model."""
+    check: Callable[[Any], bool] | None = None
+    """Whether an instance computes what its class is known for, if its attributes decide that."""
 
 
 CLASSES: dict[type, StockClass] = {}
@@ -44,14 +49,20 @@ CLASSES: dict[type, StockClass] = {}
 CALL = nn.Module._wrapped_call_impl  # The stock `__call__`, whatever has been put there since.
 
 
+def is_stock_decorator(function: object) -> TypeGuard[FunctionType]:
+    """Whether `function` is what a decorator of `transformers` or PyTorch made of another."""
+    if not isinstance(function, FunctionType) or not hasattr(function, "__wrapped__"):
+        return False
+    origin: str = function.__globals__.get("__name__", "")
+    return origin.startswith(("transformers.", "torch.utils._contextlib"))
+
+
 def _is_stock(function: object, home: str, name: str) -> bool:
     # `functools.wraps` gives a patch its target's `__name__` and `__module__`, so we read neither.
     if isinstance(function, FunctionType):
-        origin = function.__globals__.get("__name__", "")
         if wrapped := getattr(function, "__wrapped__", None):
-            is_stock_decorator = origin.startswith(("transformers.", "torch.utils._contextlib"))
-            return is_stock_decorator and _is_stock(wrapped, home, name)
-        return origin == home and function.__code__.co_name == name
+            return is_stock_decorator(function) and _is_stock(wrapped, home, name)
+        return function.__globals__.get("__name__") == home and function.__code__.co_name == name
     if isinstance(function, BuiltinFunctionType):
         return function.__name__ == name
     # Where the `kernels` package is installed, `transformers` wraps some functions in its objects.
@@ -75,6 +86,11 @@ def are_unpatched(pins: Iterable[Pin]) -> bool:
     return True
 
 
+def is_method(method: object, function: object) -> bool:
+    # Under `torch.compile`, `getattr` with a default never finds `__func__`.
+    return type(method) is MethodType and method.__func__ is function
+
+
 def _are_plain(modules: Mapping[str, Any], kinds: Mapping[str, str], dtype: torch.dtype) -> bool:
     # This runs for every layer of every step, and compiled, each value that it reads is a guard.
     # So it reads `__dict__`, past `Module.__getattr__`, and checks a run of one class only once.
@@ -96,6 +112,8 @@ def _are_plain(modules: Mapping[str, Any], kinds: Mapping[str, str], dtype: torc
             or forward.__func__ is not stock.forward
             or forward.__self__ is not module
         ):
+            return False
+        if stock.check is not None and not stock.check(module):
             return False
         if stock.children and not _are_plain(state["_modules"], stock.children, dtype):
             return False
