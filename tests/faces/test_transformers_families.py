@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import sys
 from unittest import mock
 
 import pytest
@@ -19,9 +18,6 @@ from tests.faces import test_transformers_changes as changes
 from tests.faces.test_transformers import assert_same, generate, operators_run, padded_batch
 from tests.faces.test_transformers_changes import IDS, assert_close, assert_same_effect, logits
 from tests.support.tiny_models import OTHER_FAMILIES, random_prompt, tiny_model
-
-# Where FLA is installed, `transformers` would use it: on a GPU alone, and not to fp32's accuracy.
-sys.modules.setdefault("fla", None)
 
 SDPA = "scaled_dot_product_attention"
 _QWEN3_5 = {"causal_conv1d", "gated_delta_rule", "rms_norm_gated", "silu_and_mul"}

@@ -1,6 +1,7 @@
 """Small seeded `transformers` models, one for each feature of the supported families."""
 
 import json
+import sys
 
 import torch
 import transformers
@@ -9,6 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from infini.ops import functional
 
 transformers.logging.disable_progress_bar()
+# Where FLA is installed, `transformers` would use it: on a GPU alone, and not to fp32's accuracy.
+sys.modules.setdefault("fla", None)
 
 BEGIN = 256
 _SHAPE = {
