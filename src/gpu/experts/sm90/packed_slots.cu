@@ -121,14 +121,25 @@ class StripPart {
     for (int block = 0; block < kTileBlocks; ++block) {
       LdMatrix(input[block], columns + block * (kTileColumns / kTileBlocks) * sizeof(T));
     }
+    float unscaled[2][4] = {};
+    auto& chains = Decoder::kHasTileScales ? unscaled : sums;
 #pragma unroll
     for (int block = 0; block < kTileBlocks; ++block) {
       Fragments weights;
-      decoder.Decode(block, weights);
+      if constexpr (Decoder::kHasTileScales) {
+        decoder.DecodeUnscaled(block, weights);
+      } else {
+        decoder.Decode(block, weights);
+      }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        Mma<T>(sums[half], weights[half], input[block][2 * half], input[block][2 * half + 1]);
+        Mma<T>(chains[half], weights[half], input[block][2 * half], input[block][2 * half + 1]);
       }
+    }
+    if constexpr (Decoder::kHasTileScales) {
+      const float2 scales = decoder.TileScales();
+      sums[0][0] = fmaf(unscaled[0][0] + unscaled[1][0], scales.x, sums[0][0]);
+      sums[0][2] = fmaf(unscaled[0][2] + unscaled[1][2], scales.y, sums[0][2]);
     }
   }
 
@@ -263,7 +274,7 @@ bool PackedSlotsExpertLayer(const Context& context, const ExpertLayer::Args& arg
   gate_up.m = down.m = args.num_tokens * top_k;
   static_cast<MatrixView&>(gate_up.a) = args.input;
   down.SetRows(nullptr);
-  if (!Suits(gate_up, first) || !Suits(down, second)) return false;
+  if (!Suits(down, second) || !Suits(gate_up, first)) return false;
 
   const SlotRows inner(context, args, down.k);
   static_cast<MatrixView&>(down.a) = gate_up.out = inner.view();
