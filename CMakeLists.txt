@@ -13,6 +13,9 @@ option(WITH_CAMBRICON "Build the kernels for Cambricon, on CNNL" OFF)
 option(WITH_ASCEND "Build the kernels for Ascend, on aclnn" OFF)
 option(WITH_TORCH "Build the PyTorch backend against the installed torch" OFF)
 option(WITH_PYTHON "Build the Python extension module" OFF)
+include(CMakeDependentOption)
+cmake_dependent_option(WITH_SHORT_HEADERS "Also install the headers that InfiniCore includes"
+                       ON "NOT SKBUILD" OFF)
 option(WITH_TESTS "Build the C++ tests" OFF)
 option(WITH_PORTABILITY_TESTS "Offer the targets emulator and hip_objects" OFF)
 option(WITH_FUZZERS "Build the fuzzers; see scripts/check_sanitizers.sh" OFF)
@@ -48,6 +51,7 @@ if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 
 include(cmake/OperatorHeaders.cmake)
+include(cmake/ShortHeaders.cmake)
 include(cmake/Sources.cmake)
 
 add_library(infiniops SHARED ${core_sources})
@@ -84,6 +88,11 @@ if(WITH_NVIDIA)
 endif()
 include(cmake/CudaLike.cmake)
 include(cmake/OperatorLibraries.cmake)
+if(WITH_TORCH AND PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
+  # The backend links to the library, so building only the target `infiniops` leaves it out.
+  install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND [[${CMAKE_COMMAND}]]
+    --build [[${PROJECT_BINARY_DIR}]] --target infiniops_torch)")
+endif()
 # Before the extension module, whose installation loads the library to write the stubs.
 install(TARGETS infiniops EXPORT InfiniOps LIBRARY DESTINATION lib)
 if(WITH_PYTHON)

@@ -16,7 +16,7 @@ if [ ! -d "$work/gtest" ]; then
 fi
 cmake -S . -B "$work/cpu" "${cross[@]}" -DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64 \
   -DCMAKE_PREFIX_PATH="$work/gtest" -DWITH_NVIDIA=OFF -DWITH_TESTS=ON
-cmake --build "$work/cpu" --target public_test core_test decoder_layer
+cmake --build "$work/cpu" --target public_test own_tensor_view_test core_test decoder_layer
 
 export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu
 QEMU_CPU=max EXPECTED_CPU_LEVEL=i8mm ctest --test-dir "$work/cpu" --output-on-failure

@@ -29,6 +29,7 @@ check_python() {
   package=$(echo venv/lib/python*/site-packages/infini/ops)
   ls "$package"/{py.typed,_native.pyi,include/infini/ops.h} >/dev/null
   test ! -e "$package/../__init__.py"
+  test ! -e "$package/include/tensor.h"
 }
 
 check_example() {
@@ -53,10 +54,16 @@ for way in ${*:-wheel sdist git cmake subdirectory}; do
       ;;
     git) check_python "git+file://$work/source" ;;
     cmake)
-      cmake -S source -B source/build/cpp --log-level=WARNING
-      cmake --build source/build/cpp --parallel "$(nproc)"
+      # As InfiniCore does it: one target, and neither find_package nor pkg-config.
+      cmake -S source -B source/build/cpp --log-level=WARNING -DWITH_TORCH=ON \
+        -DPython_EXECUTABLE="$python"
+      cmake --build source/build/cpp --parallel "$(nproc)" --target infiniops
       cmake --install source/build/cpp --prefix prefix >/dev/null
       rm -rf source/build/cpp
+      test -e prefix/lib/libinfiniops_torch.so
+      c++ -std=c++17 source/tests/cpp/short_headers_test.cc -o short_headers -Iprefix/include \
+        -Lprefix/lib -linfiniops -lgmock_main -lgmock -lgtest
+      LD_LIBRARY_PATH=prefix/lib ./short_headers
       check_example -DCMAKE_PREFIX_PATH="$work/prefix"
       ;;
     subdirectory) check_example -DINFINI_OPS_SOURCE="$work/source" ;;

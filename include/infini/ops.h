@@ -8,6 +8,7 @@
 /// infini::ops::Tensor views. The [guide](../../docs/cpp.html) shows how to link and call.
 
 #include "infini/ops/operator.h"
+#include "infini/ops/tensor_view.h"
 
 // Written by the build: one line for each header that declares an operator.
 #include "infini/ops/native_operators.h"

@@ -13,7 +13,11 @@ function(add_cpp_test name standard)
 endfunction()
 
 # As a user would build it: C++17, with only the public headers.
-add_cpp_test(public_test 17 tensor_test.cc operator_test.cc)
+add_cpp_test(public_test 17 tensor_test.cc operator_test.cc short_headers_test.cc)
+target_include_directories(public_test PRIVATE ${short_headers})
+
+add_cpp_test(own_tensor_view_test 17 own_tensor_view_test.cc)
+target_include_directories(own_tensor_view_test PRIVATE fake_runtime)
 
 add_cpp_test(core_test 20 overlap_test.cc schema_test.cc float_formats_test.cc features_test.cc
              levels_test.cc team_size_test.cc)

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "owned.h"
 #include "throws.h"
 
 namespace infini::ops {
@@ -14,23 +15,6 @@ namespace {
 using Kind = Error::Kind;
 using testing::ElementsAre;
 using testing::FloatNear;
-
-// An engine's own tensor type.
-struct Owned {
-  static Owned Empty(const Tensor::Shape& shape, DataType /*dtype*/, Device /*device*/) {
-    return {shape, std::vector<float>(Tensor(nullptr, shape).numel(), -1)};
-  }
-
-  void* data() { return values.data(); }
-  const void* data() const { return values.data(); }
-  const std::vector<Tensor::Size>& shape() const { return sizes; }
-  Tensor::Strides strides() const { return Tensor::ContiguousStrides(sizes); }
-  static DataType dtype() { return DataType::kFloat32; }
-  static Device device() { return {}; }
-
-  std::vector<Tensor::Size> sizes;
-  std::vector<float> values;
-};
 
 TEST(Operator, RunsWithAndWithoutHandleAndConfig) {
   const Owned a{{2}, {1, 2}};

@@ -1,0 +1,7 @@
+#pragma once
+
+namespace infini::rt {
+
+class TensorView {};
+
+}  // namespace infini::rt
