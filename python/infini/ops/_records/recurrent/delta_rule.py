@@ -115,8 +115,13 @@ class GatedDeltaRule(Record):
             raw, g, beta = {}, -g.abs() * draw.one_of(0.1, 0, 20), beta.sigmoid()
         state_shape = batch.states, heads, value_dim, key_dim
         return {
-            "q": q, "k": k, "v": draw.values((tokens, heads, value_dim), dtype),
-            "g": g, "beta": beta, **raw, **batch.arguments,
+            "q": q,
+            "k": k,
+            "v": draw.values((tokens, heads, value_dim), dtype),
+            "g": g,
+            "beta": beta,
+            **raw,
+            **batch.arguments,
             "max_seqlen": draw.one_of(batch.longest, 0, 1000),
             "scale": draw.one_of(None, 1.0, -0.25),
             "use_qk_l2norm": normalizes,
