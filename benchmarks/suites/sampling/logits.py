@@ -50,7 +50,7 @@ def torch_penalties(logits: Tensor, in_prompt: Tensor, counts: Tensor, penalties
 
 def compare_penalties(bench: Bench, batch: int, vocabulary: int) -> None:
     penalties = torch.tensor([[1.01], [0.1], [0.2]], device=bench.device).repeat(1, batch)
-    columns = penalties.unbind()
+    repetition, frequency, presence = penalties
 
     def make_inputs() -> tuple[Tensor, ...]:
         chances = torch.rand(2, batch, vocabulary, device=bench.device)
@@ -58,7 +58,7 @@ def compare_penalties(bench: Bench, batch: int, vocabulary: int) -> None:
         return fp32_logits(bench, batch, vocabulary), *history, penalties
 
     def ours(logits: Tensor, in_prompt: Tensor, counts: Tensor, _: Tensor) -> None:
-        ops.apply_penalties(logits, in_prompt, counts, *columns, None)
+        ops.apply_penalties(logits, in_prompt, counts, repetition, frequency, presence, None)
 
     def check(logits: Tensor, *others: Tensor) -> None:
         expected = logits.clone()
