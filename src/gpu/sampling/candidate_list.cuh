@@ -107,11 +107,11 @@ class CandidateList {
     return ranked;
   }
 
-  // Calls `visit(key, how many are ahead of it)` for each candidate, in some thread of the cluster.
+  // Calls `visit(key, how many are ahead of it)` for the candidates that this block appended.
+  // `Share` has left them first in its list, and gave `count`.
   template <typename Visit>
   __device__ void ForEachWithPlace(int count, const Visit& visit) const {
-    const int first = threadIdx.x * Cluster::Size() + Cluster::Rank();
-    for (int own = first; own < count; own += kThreads * Cluster::Size()) {
+    for (int own = threadIdx.x; own < counts_[0]; own += kThreads) {
       const OrderKey key = keys_[own];
       int ahead = 0;
 #pragma unroll 8
