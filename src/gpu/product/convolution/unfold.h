@@ -12,8 +12,8 @@ namespace infini::ops::gpu {
 void Unfold(const Context& context, DataType dtype, const Windows& windows, RowRange rows,
             const MatrixView& matrix);
 
-// The reverse, for windows of one tap that is never padding.
+// The reverse, for windows of one tap that is never padding. `matrix` has `dtype` or is fp32.
 void Fold(const Context& context, DataType dtype, const Windows& windows, RowRange rows,
-          const MatrixView& matrix);
+          const MatrixView& matrix, DataType matrix_dtype);
 
 }  // namespace infini::ops::gpu
