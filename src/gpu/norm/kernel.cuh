@@ -153,8 +153,8 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     } else {
       statistics.scale = rsqrtf(fmaf(sum_row(0, turn).squares, problem.inverse_width, problem.eps));
     }
-    // Any earlier, a fold's parameters would not fit the registers; with a bias, nor would they
-    // now.
+    // Any earlier, a fold's weights would not fit the registers. With biases, they fit only one
+    // vector at a time.
     if constexpr (kFold > 1 && !kCenters) load_weights();
 
     const auto normalize_held = [&](auto is_plain) {
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
         if constexpr (!kQuantizes) held[h].Store(at(Op::kOut, vector));
       });
     };
-    const bool is_mixed = (!kFits || IsElaborate(kForm)) &&
+    const bool is_mixed = (!kFits || HasGateOrMean(kForm)) &&
                           (weight.mixed != nullptr || (kCenters && bias.mixed != nullptr));
     if (problem.weight_addend == 0 && !is_mixed) {
       normalize_held(std::true_type{});

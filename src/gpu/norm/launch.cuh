@@ -32,7 +32,7 @@ struct Plan {
   Plan(const Context& context, const Op::Args& args) : rows(args.Rows()) {
     const std::int64_t vectors = Dim(args.input, -1) / kSize;
     // Two vectors each, or three if a third of the group would idle, with too few loads in flight.
-    holds_three = kSize > 1 && !IsElaborate(args.form()) &&
+    holds_three = kSize > 1 && !HasGateOrMean(args.form()) &&
                   3 * vectors < 4 * std::int64_t{ThreadsToHold(vectors, 2)};
     const int held_vectors = holds_three ? 3 : kUsuallyHeld<kSize>;
     const int group_size = ThreadsToHold(vectors, held_vectors);
@@ -40,7 +40,7 @@ struct Plan {
     const auto blocks = CeilDiv<std::int64_t>(rows.count, shape.block.y);
     shape.grid = GridFor(blocks);
     fits = rows.rank <= RowGrid<Op::kOperands>::kMaxRank && vectors <= held_vectors * group_size &&
-           blocks == GridFor(blocks) && (IsElaborate(args.form()) || !IsMixed(args, args.weight));
+           blocks == GridFor(blocks) && (HasGateOrMean(args.form()) || !IsMixed(args, args.weight));
   }
 
   Op::Space rows;
@@ -75,7 +75,7 @@ Problem<T, kFits> ProblemOf(const Op::Args& args, const Op::Space& rows, int vec
 
 template <typename T, Form kForm, bool kQuantizes, int kFold, int kSize>
 auto FittingKernel([[maybe_unused]] const Plan<kSize>& plan) {
-  if constexpr (!IsElaborate(kForm)) {
+  if constexpr (!HasGateOrMean(kForm)) {
     if (plan.holds_three) return NormalizeRowsKernel<T, kSize, kForm, true, 3, kQuantizes, kFold>;
   }
   return NormalizeRowsKernel<T, kSize, kForm, true, 2, kQuantizes, kFold>;

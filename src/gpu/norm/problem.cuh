@@ -62,9 +62,9 @@ struct Parameter {
   DataType dtype = DataType::kFloat32;
 };
 
-// These forms hold more for each vector, so a third would not fit the registers. They also take
+// With either, a thread has no registers left for a third vector. These forms also take
 // mixed parameters in every kernel, which the others leave to the one without `kFits`.
-INFINI_OPS_HOST_DEVICE constexpr bool IsElaborate(Form form) {
+INFINI_OPS_HOST_DEVICE constexpr bool HasGateOrMean(Form form) {
   return form == Form::kGated || form == Form::kCentered;
 }
 
@@ -146,7 +146,7 @@ __device__ __forceinline__ Vector<T, kSize> Normalize(const Problem<T, kFits>& p
   values.ToFloats(x);
   weights.ToFloats(weight);
   others.ToFloats(other);
-  if constexpr (!kIsPlain && (!kFits || IsElaborate(kForm))) {
+  if constexpr (!kIsPlain && (!kFits || HasGateOrMean(kForm))) {
     problem.weight.LoadIfMixed(vector, weight);
     if constexpr (kForm == Form::kCentered) problem.bias.LoadIfMixed(vector, other);
   }
