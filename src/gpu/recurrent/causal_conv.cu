@@ -23,9 +23,14 @@ using recurrent::Sequence;
 constexpr int kSegmentTokens = 32;
 using ConvSegments = Segments<kSegmentTokens, 1>;
 
-// The channels of a thread, the most taps that it holds, and how many tokens it loads at once.
-struct VectorShape {
-  static constexpr int kChannels = 4, kTaps = 4, kTokensInFlight = 8;
+// The channels of a thread, the most taps that it holds, and how many tokens it loads at once. On
+// an H200 with 8192 channels, four channels are 1.5 times as fast as two for 256 decodes, and two
+// are 1.2 times as fast as four for 8192 tokens.
+struct DecodeShape {
+  static constexpr int kChannels = 4, kTaps = 4, kTokensInFlight = 4;
+};
+struct PrefillShape {
+  static constexpr int kChannels = 2, kTaps = 4, kTokensInFlight = 16;
 };
 struct GeneralShape {
   static constexpr int kChannels = 1, kTaps = recurrent::kMaxConvWidth, kTokensInFlight = 8;
@@ -268,17 +273,26 @@ __global__ void __launch_bounds__(kItemThreads) SaveTailsKernel(const Problem<T>
   });
 }
 
+bool HasLongSequences(const recurrent::Batch& batch) {
+  return !batch.is_speculating() && batch.tokens - batch.sequences >= kSegmentTokens;
+}
+
 template <typename T, typename Shape>
-void LaunchConv(const Context& context, const CausalConv1d::Args& args) {
-  const recurrent::CausalConv<T> conv(args);
+bool Fits(const CausalConv1d::Args& args) {
+  constexpr int kBytes = Shape::kChannels * sizeof(T);
+  return Dim(args.weight, 1) <= Shape::kTaps && Dim(args.x, 1) % Shape::kChannels == 0 &&
+         HasAlignedRows(args.x, kBytes) && HasAlignedRows(args.out, kBytes);
+}
+
+template <typename T, typename Shape>
+void LaunchConv(const Context& context, const CausalConv1d::Args& args,
+                const recurrent::CausalConv<T>& conv) {
   const recurrent::Batch& batch = conv.batch;
   const int64_t slots = ConvSegments::Slots(batch);
   const bool is_in_place = args.x.data() == args.out.data();
   const std::size_t tails_bytes =
       is_in_place ? slots * (conv.width - 1) * conv.channels * sizeof(T) : 0;
-  const bool is_split = !batch.is_speculating() &&
-                        batch.tokens - batch.sequences >= kSegmentTokens &&
-                        tails_bytes <= AvailableScratch(context);
+  const bool is_split = HasLongSequences(batch) && tails_bytes <= AvailableScratch(context);
   const Scratch tails(context, is_split ? tails_bytes : 0);
 
   const bool has_dense_weights =
@@ -301,12 +315,12 @@ void LaunchConv(const Context& context, const CausalConv1d::Args& args) {
 bool ConvolveSegments(const Context& context, const CausalConv1d::Args& args) {
   DispatchFloat(args.out.dtype(), [&](auto zero) {
     using T = decltype(zero);
-    constexpr int kBytes = VectorShape::kChannels * sizeof(T);
-    const bool has_vectors = Dim(args.weight, 1) <= VectorShape::kTaps &&
-                             Dim(args.x, 1) % VectorShape::kChannels == 0 &&
-                             HasAlignedRows(args.x, kBytes) && HasAlignedRows(args.out, kBytes);
-    if (has_vectors) return LaunchConv<T, VectorShape>(context, args);
-    LaunchConv<T, GeneralShape>(context, args);
+    const recurrent::CausalConv<T> conv(args);
+    if (HasLongSequences(conv.batch) && Fits<T, PrefillShape>(args)) {
+      return LaunchConv<T, PrefillShape>(context, args, conv);
+    }
+    if (Fits<T, DecodeShape>(args)) return LaunchConv<T, DecodeShape>(context, args, conv);
+    LaunchConv<T, GeneralShape>(context, args, conv);
   });
   return true;
 }

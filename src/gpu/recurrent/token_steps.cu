@@ -18,9 +18,12 @@ namespace {
 using recurrent::Sequence;
 
 constexpr int kThreads = 128, kWarps = kThreads / kWarpSize;
-constexpr int kRows = 4, kColumns = 8;
+constexpr int kColumns = 8;
+// The rows of a lane. On an H200, two are 1.1 times as fast with 4 warps for each multiprocessor
+// (one sequence of 32 heads), and four from 8 such sequences on.
+constexpr int kUsualRows = 4, kFewRows = 2, kFewWarpsPerMultiprocessor = 4;
 constexpr int kVectorColumns = 4;
-// About as many as start while the previous kernel runs. Only they gain from a prefetch.
+// About as many as start while the previous kernel runs. Their prefetch saves an H200 0.5 µs.
 constexpr int kEarlyWarpsPerMultiprocessor = 16;
 static_assert(kColumns * kWarpSize >= recurrent::kMaxHeadDim);
 
@@ -34,7 +37,7 @@ struct Problem {
 };
 
 // A lane's columns come in runs of `kSize`, between which lie those of the rest of its group.
-template <typename T, typename State, int kSize>
+template <typename T, typename State, int kSize, int kRows>
 class LaneRows {
  public:
   __device__ __forceinline__ LaneRows(const Problem<T, State>& problem, int64_t head,
@@ -217,7 +220,7 @@ class LaneRows {
   float state_[kRows][kRuns][kSize];
 };
 
-template <typename T, typename State, int kSize>
+template <typename T, typename State, int kSize, int kRows>
 __global__ void __launch_bounds__(kThreads) TokenStepsKernel(const Problem<T, State> problem) {
   AllowNextKernel();
   const recurrent::Batch& batch = problem.rule.batch;
@@ -227,7 +230,7 @@ __global__ void __launch_bounds__(kThreads) TokenStepsKernel(const Problem<T, St
     int64_t index = warp;
     const int warp_in_head = static_cast<int>(problem.warps_per_head.Split(index));
     const int64_t head = problem.heads.Split(index);
-    LaneRows<T, State, kSize> rows(problem, head, warp_in_head);
+    LaneRows<T, State, kSize, kRows> rows(problem, head, warp_in_head);
     if (warp < problem.early_warps) rows.PrefetchState(GuessState(batch, index));
     WaitForPreviousKernel();
     const Sequence sequence = batch.Resolve(index);
@@ -241,8 +244,19 @@ template <typename T, typename State>
 void LaunchTyped(const Context& context, const GatedDeltaRule::Args& args, int64_t length_limit) {
   const recurrent::DeltaRule<T> rule(args);
   const int lanes = ThreadsToHold(rule.key_dim, kColumns);
-  const int warps_per_head = CeilDiv(rule.value_dim, kWarpSize / lanes * kRows);
-  const int64_t warps = rule.batch.count() * rule.heads * warps_per_head;
+  const bool has_vectors = rule.key_dim % kVectorColumns == 0 &&
+                           HasAlignedRows(args.q, kVectorColumns * sizeof(T)) &&
+                           HasAlignedRows(args.k, kVectorColumns * sizeof(T)) &&
+                           HasAlignedRows(args.state, kVectorColumns * sizeof(State));
+  const int64_t heads = rule.batch.count() * rule.heads;
+  const int64_t multiprocessors = FactsOf(context).multiprocessors;
+  const auto warps_for = [&](int rows) {
+    return CeilDiv(rule.value_dim, kWarpSize / lanes * rows);
+  };
+  const bool has_few_warps =
+      has_vectors && heads * warps_for(kUsualRows) <= kFewWarpsPerMultiprocessor * multiprocessors;
+  const int warps_per_head = warps_for(has_few_warps ? kFewRows : kUsualRows);
+  const int64_t warps = heads * warps_per_head;
   const Problem<T, State> problem{rule,
                                   RankedView<State, 4>(args.state),
                                   IndexGuard(context),
@@ -251,15 +265,12 @@ void LaunchTyped(const Context& context, const GatedDeltaRule::Args& args, int64
                                   Divisor(rule.heads),
                                   Divisor(rule.group),
                                   warps,
-                                  kEarlyWarpsPerMultiprocessor * FactsOf(context).multiprocessors,
+                                  kEarlyWarpsPerMultiprocessor * multiprocessors,
                                   length_limit};
-  const bool has_vectors = rule.key_dim % kVectorColumns == 0 &&
-                           HasAlignedRows(args.q, kVectorColumns * sizeof(T)) &&
-                           HasAlignedRows(args.k, kVectorColumns * sizeof(T)) &&
-                           HasAlignedRows(args.state, kVectorColumns * sizeof(State));
-  Launch(context,
-         has_vectors ? TokenStepsKernel<T, State, kVectorColumns> : TokenStepsKernel<T, State, 1>,
-         {GridFor(CeilDiv<int64_t>(warps, kWarps)), kThreads}, problem);
+  const auto kernel = has_few_warps ? TokenStepsKernel<T, State, kVectorColumns, kFewRows>
+                      : has_vectors ? TokenStepsKernel<T, State, kVectorColumns, kUsualRows>
+                                    : TokenStepsKernel<T, State, 1, kUsualRows>;
+  Launch(context, kernel, {GridFor(CeilDiv<int64_t>(warps, kWarps)), kThreads}, problem);
 }
 
 bool DeltaRuleByToken(const Context& context, const GatedDeltaRule::Args& args) {

@@ -16,7 +16,7 @@ def check(target, call, placed=None):
     return run_and_verify(target, "causal_conv1d", call, placed)
 
 
-# A GPU thread loads 8 tokens at a time, from a segment of 32. A CPU's strip has 256 channels.
+# A GPU thread loads 4 to 16 tokens at a time, from a segment of 32. A CPU's strip has 256 channels.
 @cases("dtype", FLOATS)
 @cases(
     "lengths, channels",
@@ -24,7 +24,7 @@ def check(target, call, placed=None):
         smoke((5, 1, 40), 64),
         ((1, 1, 1), 260),
         ((1, 2, 3, 4, 0, 7, 8, 9), 255),
-        ((31, 32, 33, 34, 35), 24),
+        ((15, 16, 17, 31, 32, 33, 34, 35), 24),
         ((130,), 257),
         ((2, 1), 272),
         ((), 8),

@@ -32,6 +32,7 @@ def test_dtypes(target, lengths, heads, dims, dtype, state_dtype):
         ((2,), (1, 1), (127, 32)),
         ((2,), (1, 1), (132, 65)),
         ((2,), (1, 1), (256, 256)),
+        ((2, 1, 1), (2, 16), (128, 100)),  # Enough warps for each lane to take four rows.
         ((3,), (1, 2), (1, 1)),
         ((), (1, 1), (8, 8)),
         ((2,), (0, 0), (8, 8)),
