@@ -79,9 +79,11 @@ def test_few_slots_with_any_gate_and_a_map(target, activation, parameters):
     run_on_packed_slots(target, call)
 
 
-def test_few_slots_of_more_weights_than_are_prefetched(target):
-    choices = {"topk_ids": torch.zeros(1, 8, dtype=torch.int32), "topk_weights": torch.rand(1, 8)}
-    run_on_packed_slots(target, Layer(1, 4096, 512, 1, 1, w1="fp8").arguments(**choices))
+@cases("slots, is_taken", [(8, True), (11, False)])  # Of 6 MiB each.
+def test_few_slots_of_more_weights_than_are_prefetched(target, slots, is_taken):
+    choices = {"topk_ids": torch.zeros(1, slots).int(), "topk_weights": torch.rand(1, slots)}
+    call = Layer(1, 4096, 512, 1, 1, w1="fp8").arguments(**choices)
+    run_on_packed_slots(target, call, is_taken=is_taken)
 
 
 @cases("layout", ["padded", "strided", "transposed"])

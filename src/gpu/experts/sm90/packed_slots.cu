@@ -19,6 +19,8 @@ namespace infini::ops::gpu::packed {
 namespace {
 
 constexpr int kMostSlots = 32;
+// Of the chosen weights. Beyond it, the two launches saved are little beside the time to read them.
+constexpr std::int64_t kMostWeightBytes = 64 << 20;
 constexpr int kMostWarps = 32;
 constexpr int kMostVectorBytes = 44 << 10;  // Of a block, which then needs no larger limit.
 
@@ -275,6 +277,9 @@ bool PackedSlotsExpertLayer(const Context& context, const ExpertLayer::Args& arg
   static_cast<MatrixView&>(gate_up.a) = args.input;
   down.SetRows(nullptr);
   if (!Suits(down, second) || !Suits(gate_up, first)) return false;
+  const std::int64_t expert_bytes =
+      gate_up.b.format.TrailerOffset() + down.b.format.TrailerOffset();
+  if (down.m * expert_bytes > kMostWeightBytes) return false;
 
   const SlotRows inner(context, args, down.k);
   static_cast<MatrixView&>(down.a) = gate_up.out = inner.view();
