@@ -1,6 +1,7 @@
 """A small checkpoint to alter, and `generate` run on it in this process."""
 
 import shutil
+import signal
 
 import pytest
 
@@ -50,3 +51,11 @@ def assert_refused(generate):
             assert word in err
 
     return check
+
+
+@pytest.fixture
+def children_take_ctrl_c():
+    """A shell's background job ignores SIGINT, and so would the processes that it starts."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)

@@ -133,7 +133,7 @@ def test_nor_does_it_from_a_template_that_fails(folder, assert_refused):
     assert_refused(folder, "\\x1b[2J")
 
 
-def test_at_a_terminal(talker):
+def test_at_a_terminal(talker, children_take_ctrl_c):
     edit(talker / "config.json", max_position_embeddings=100_000)
     keyboard, terminal = os.openpty()
     command = [sys.executable, "-m", "infini.ops", "chat", "-m", talker, "--device", "cpu"]

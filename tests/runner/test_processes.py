@@ -77,7 +77,7 @@ def test_model_larger_than_memory(tmp_path, capsys):
     assert re.fullmatch(r"error: out of memory: [\d.]+ GB needed .*\n", capsys.readouterr().err)
 
 
-def test_ctrl_c(endless, device):
+def test_ctrl_c(endless, device, children_take_ctrl_c):
     with started([*GENERATE, *endless, "--device", str(device)]) as process:
         assert process.stdout.read(20)
         process.send_signal(signal.SIGINT)
