@@ -20,3 +20,7 @@ template <typename T>
 __device__ T __reduce_max_sync(unsigned mask, T value);
 template <typename T>
 __device__ T __reduce_min_sync(unsigned mask, T value);
+__device__ unsigned __reduce_or_sync(unsigned mask, unsigned value);
+
+template <typename T>
+__device__ T __ldcg(const T* address);
