@@ -58,7 +58,8 @@ bool Float32Attention(const Context& context, const Attention::Args& args) {
 
 INFINI_OPS_GPU_KERNEL(Attention, Float32Attention, Level::kSm80,
                       Features(DataType::kFloat32, attention::kAddressing, attention::kScoring,
-                               attention::kMasks, attention::kFinishing));
+                               attention::kMasks, attention::kFinishing),
+                      /*priority=*/2);
 
 }  // namespace
 }  // namespace infini::ops::gpu::float32
