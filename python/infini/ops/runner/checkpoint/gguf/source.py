@@ -105,7 +105,7 @@ class GgufCheckpoint(MappedTensors):
         rows = self._map(self._tensors[name])
         if self.config.values["model_type"] in _INTERLEAVED and re.search(r"\.[qk]_proj\.", name):
             pairs = rows.reshape(-1, self.config.count("head_dim") // 2, 2, *rows.shape[1:])
-            return pairs.swapaxes(1, 2).reshape(rows.shape)
+            rows = pairs.swapaxes(1, 2).reshape(rows.shape)
         return rows
 
     @property
