@@ -129,6 +129,28 @@ def test_sums_are_kept_in_fp32(target, m):
     assert_close(out, torch.full((m, 16), 0.5))
 
 
+@cases("dtype, large", [(torch.float16, 2048), (torch.bfloat16, 256)])
+@cases(
+    "m, n, k, bias_shape, layout",
+    [
+        (16, 72, 96, (72,), "offset"),
+        *((70, 72, 96, (72,), layout) for layout in ("contiguous", "offset", "strided")),
+        (70, 72, 96, (70, 1), "contiguous"),
+        (70, 72, 96, (), "contiguous"),
+        (70, 71, 96, (71,), "contiguous"),
+        (70, 72, 97, (72,), "contiguous"),
+    ],
+)
+def test_a_bias_is_added_before_the_rounding(target, m, n, k, bias_shape, layout, dtype, large):
+    """`large + 1` would round back to `large`."""
+    input, weight = torch.zeros(m, k, dtype=dtype), torch.ones(n, k, dtype=dtype)
+    input[:, 0], input[:, -1] = large, 1
+    bias = target.input(torch.ones(bias_shape, dtype=dtype), layout)
+    out = target.output((m, n), dtype)
+    target.run(ops.linear, target.input(input), target.input(weight), bias, out)
+    assert (out.cpu() == large + 2).all()
+
+
 @cases("dtype", FLOATS[1:])
 @cases("layout", ["contiguous", "odd", "transposed"])
 @cases("m", [1, 5, 16, 40, 70])

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <type_traits>
 
 #include "gpu/base/items.cuh"
 #include "gpu/base/vector.cuh"
@@ -129,18 +128,9 @@ __global__ void __launch_bounds__(kItemThreads) UnfoldKernel(const UnfoldProblem
   }
 }
 
-template <typename Out, typename T>
-__device__ __forceinline__ Out Rounded(T value) {
-  if constexpr (std::is_same_v<T, Out>) {
-    return value;
-  } else {
-    return FromFloat<Out>(value);
-  }
-}
-
 // A thread reads a sector of one row and scatters it. Its neighbours have the next rows, which are
 // the next elements where channels come first.
-template <typename T, typename Out>
+template <typename T>
 __global__ void __launch_bounds__(kItemThreads)
     FoldKernel(const Windows windows, const CornerFinder corner_of, const int64_t first_row,
                const MatrixView matrix, const Divisor rows, const Divisor sectors,
@@ -152,18 +142,18 @@ __global__ void __launch_bounds__(kItemThreads)
     const int64_t row = rows.Split(group);
     const int64_t first = sectors.Split(group) * kSectorVectors * kSize;
     const T* const from = matrix.At<const T>(group, row, first);
-    Out* const to = static_cast<Out*>(windows.data) + group * windows.group_stride +
-                    corner_of(windows, first_row + row).offset + first * windows.channel_stride;
+    T* const to = static_cast<T*>(windows.data) + group * windows.group_stride +
+                  corner_of(windows, first_row + row).offset + first * windows.channel_stride;
     if (first + kSectorVectors * kSize > windows.channels) {
       for (int i = 0; first + i < windows.channels; ++i) {
-        to[i * windows.channel_stride] = Rounded<Out>(from[i]);
+        to[i * windows.channel_stride] = from[i];
       }
       return;
     }
     const Vec sector[kSectorVectors] = {Vec::Load(from), Vec::Load(from + kSize)};
 #pragma unroll
     for (int i = 0; i < kSectorVectors * kSize; ++i) {
-      to[i * windows.channel_stride] = Rounded<Out>(sector[i / kSize][i % kSize]);
+      to[i * windows.channel_stride] = sector[i / kSize][i % kSize];
     }
   });
 }
@@ -222,16 +212,14 @@ void Unfold(const Context& context, DataType dtype, const Windows& windows, RowR
 }
 
 void Fold(const Context& context, DataType dtype, const Windows& windows, RowRange rows,
-          const MatrixView& matrix, DataType matrix_dtype) {
-  const auto launch = [&](auto matrix_zero, auto out_zero) {
-    using T = decltype(matrix_zero);
+          const MatrixView& matrix) {
+  DispatchBits(dtype, [&](auto zero) {
+    using T = decltype(zero);
     const auto sectors = CeilDiv<int64_t>(windows.channels, kSectorVectors * kVectorSize<T>);
     const int64_t items = windows.groups * sectors * rows.count;
-    Launch(context, FoldKernel<T, decltype(out_zero)>, ShapeForItems(items), windows,
-           CornerFinder(windows), rows.first, matrix, Divisor(rows.count), Divisor(sectors), items);
-  };
-  if (matrix_dtype == dtype) return DispatchBits(dtype, [&](auto zero) { launch(zero, zero); });
-  DispatchHalfFloat(dtype, [&](auto zero) { launch(0.0F, zero); });
+    Launch(context, FoldKernel<T>, ShapeForItems(items), windows, CornerFinder(windows), rows.first,
+           matrix, Divisor(rows.count), Divisor(sectors), items);
+  });
 }
 
 }  // namespace infini::ops::gpu

@@ -12,8 +12,8 @@ namespace infini::ops::gpu {
 void Unfold(const Context& context, DataType dtype, const Windows& windows, RowRange rows,
             const MatrixView& matrix);
 
-// The reverse, for windows of one tap that is never padding. `matrix` has `dtype` or is fp32.
+// The reverse, for windows of one tap that is never padding.
 void Fold(const Context& context, DataType dtype, const Windows& windows, RowRange rows,
-          const MatrixView& matrix, DataType matrix_dtype);
+          const MatrixView& matrix);
 
 }  // namespace infini::ops::gpu

@@ -59,11 +59,11 @@ Phase WithImagesInPlace(const Phase& phase) {
 class Operand {
  public:
   Operand(const Context& context, const Phase& phase, const Windows& windows,
-          const std::optional<MatrixView>& in_place, int64_t rows, DataType dtype)
+          const std::optional<MatrixView>& in_place, int64_t rows)
       : in_place_(in_place),
         width_(PaddedToVectors(windows.Columns(), phase.dtype)),
         rows_(rows),
-        scratch_(context, in_place ? 0 : windows.groups * rows * width_ * BytesOf(dtype)) {}
+        scratch_(context, in_place ? 0 : windows.groups * rows * width_ * BytesOf(phase.dtype)) {}
 
   bool IsCopy() const { return !in_place_; }
   MatrixView From(const Phase& phase, int64_t first) const {
@@ -76,15 +76,6 @@ class Operand {
   const int64_t width_, rows_;
   const Scratch scratch_;
 };
-
-// cuBLASLt adds one aligned row of biases before it rounds, but any other addend afterwards. The
-// results then stay in fp32 until they are folded.
-DataType DataTypeOfResults(const Phase& phase) {
-  const MatrixView& bias = phase.bias;
-  const bool is_fused =
-      bias.group_stride == 0 && HasWholeVectors(bias, phase.Filters(), BytesOf(phase.dtype));
-  return bias.data == nullptr || is_fused ? phase.dtype : DataType::kFloat32;
-}
 
 // `copied` bytes of each group's row are in scratch memory.
 int64_t ChooseChunk(const Context& context, const Phase& phase, int64_t copied) {
@@ -99,29 +90,25 @@ int64_t ChooseChunk(const Context& context, const Phase& phase, int64_t copied) 
 enum class Pass : std::int8_t { kPlain, kRehearsal, kRehearsed };
 
 void RunPhase(const Context& context, const Phase& phase, Pass pass) {
-  const DataType dtype = phase.dtype, results_dtype = DataTypeOfResults(phase);
+  const DataType dtype = phase.dtype;
   const std::optional<MatrixView> input_view = InPlace(phase.input, dtype);
   // A library may run its product even in a rehearsal. And libraries add a bias only along rows.
   std::optional<MatrixView> out_view = InPlace(phase.out, dtype);
-  if (pass != Pass::kPlain || results_dtype != dtype ||
+  if (pass != Pass::kPlain ||
       (out_view && out_view->column_stride != 1 && phase.bias.data != nullptr)) {
     out_view.reset();
   }
   const int64_t depth = PaddedToVectors(phase.Depth(), dtype);
-  const int64_t copied = (input_view ? 0 : depth * BytesOf(dtype)) +
-                         (out_view ? 0 : phase.Filters() * BytesOf(results_dtype));
+  const int64_t copied =
+      (input_view ? 0 : depth * BytesOf(dtype)) + (out_view ? 0 : phase.Filters() * BytesOf(dtype));
 
-  const Operand weight(context, phase, phase.weight, InPlace(phase.weight, dtype), phase.Filters(),
-                       dtype);
+  const Operand weight(context, phase, phase.weight, InPlace(phase.weight, dtype), phase.Filters());
   const int64_t size = ChooseChunk(context, phase, copied);
-  const Operand input(context, phase, phase.input, input_view, size, dtype);
-  const Operand out(context, phase, phase.out, out_view, size, results_dtype);
+  const Operand input(context, phase, phase.input, input_view, size);
+  const Operand out(context, phase, phase.out, out_view, size);
   const MatrixView filters = weight.From(phase, 0);
   const auto product_of = [&](int64_t first) {
-    Product::Args product =
-        phase.ProductOf(input.From(phase, first), filters, out.From(phase, first), size, depth);
-    product.has_float32_output = results_dtype != dtype;
-    return product;
+    return phase.ProductOf(input.From(phase, first), filters, out.From(phase, first), size, depth);
   };
   if (pass == Pass::kRehearsal) return Rehearse<Product>(context, product_of(0));
 
@@ -129,7 +116,7 @@ void RunPhase(const Context& context, const Phase& phase, Pass pass) {
   phase.ForEachChunk(size, [&](RowRange rows) {
     if (input.IsCopy()) Unfold(context, dtype, phase.input, rows, input.From(phase, 0));
     Run<Product>(context, product_of(rows.first));
-    if (out.IsCopy()) Fold(context, dtype, phase.out, rows, out.From(phase, 0), results_dtype);
+    if (out.IsCopy()) Fold(context, dtype, phase.out, rows, out.From(phase, 0));
   });
 }
 

@@ -38,18 +38,57 @@ bool HasEpilogueBias(const Product::Args& args) {
          IsAligned(args.out, args.m, args.n, args.dtype);
 }
 
+bool Multiply(const Context& context, const LtProblem& problem) {
+  auto plan = LtPlan::Make(context, problem);
+  return plan && plan->Run(context, Scratch(context, plan->workspace_bytes()).data());
+}
+
+// Sums pass through scratch memory as fp32 or int32, in rows of whole 16-byte vectors.
+std::int64_t SumsPerRow(const Product::Args& args) { return RoundUp<std::int64_t>(args.n, 4); }
+
+std::size_t BytesOfSums(const Product::Args& args) {
+  return args.groups.count * args.m * SumsPerRow(args) * sizeof(float);
+}
+
+// cuBLASLt gives the raw sums, and a second kernel applies any scales and the epilogue.
+template <typename Sum, bool kIsScaled>
+bool MultiplyThenFinish(const Context& context, const Product::Args& args, cudaDataType input_type,
+                        cudaDataType sum_type) {
+  static constexpr Sum kOne = 1, kZero = 0;
+  const std::int64_t batch = args.groups.count, row_stride = SumsPerRow(args);
+  MatrixView sums{nullptr, batch == 1 ? 0 : args.m * row_stride, row_stride, 1};
+  LtProblem problem{input_type, sum_type, batch, args.m,  args.n, args.k,
+                    args.a,     args.b,   sums,  nullptr, &kOne,  &kZero};
+  if (!LtPlan::Make(context, problem)) return false;  // Before taking scratch for nothing.
+  const Scratch sums_memory(context, BytesOfSums(args));
+  problem.out.data = sums.data = sums_memory.data();
+  if (!Multiply(context, problem)) return false;
+  DispatchHalfFloat(args.dtype, [&](auto zero) {
+    FinishSums<decltype(zero), Sum, 8, kIsScaled>(context, args, {sums});
+  });
+  return true;
+}
+
 bool CublasLtProduct(const Context& context, const Product::Args& args) {
   if (SuitsDotProduct(args)) return false;
+  const MatrixView& addend = args.epilogue.addend;
   const bool has_bias = HasEpilogueBias(args);
   const float beta = has_bias ? 0 : args.epilogue.beta;
-  // cuBLASLt broadcasts nothing but a bias, so any other addend is first copied to `out`.
-  auto plan = LtPlan::Make(
-      context, {CudaType(args.dtype), CudaType(args.OutDataType()), args.groups.count, args.m,
-                args.n, args.k, args.a, args.b, args.out,
-                has_bias ? args.epilogue.addend.data : nullptr, &args.epilogue.alpha, &beta});
+  // The library may round a product before it adds `beta * out`, so any other bias waits for the
+  // fp32 sums. A whole matrix does not: that is a residual, which is not worth a further pass.
+  if (beta != 0 && args.OutDataType() != DataType::kFloat32 &&
+      (addend.row_stride == 0 || addend.column_stride == 0)) {
+    return BytesOfSums(args) <= AvailableScratch(context) &&
+           MultiplyThenFinish<float, /*kIsScaled=*/false>(context, args, CudaType(args.dtype),
+                                                          CUDA_R_32F);
+  }
+  auto plan =
+      LtPlan::Make(context, {CudaType(args.dtype), CudaType(args.OutDataType()), args.groups.count,
+                             args.m, args.n, args.k, args.a, args.b, args.out,
+                             has_bias ? addend.data : nullptr, &args.epilogue.alpha, &beta});
   if (!plan) return false;
   const Scratch workspace(context, plan->workspace_bytes());
-  if (beta != 0 && args.epilogue.addend.data != args.out.data) {
+  if (beta != 0 && addend.data != args.out.data) {  // cuBLASLt finds the addend in `out`.
     Product::Args copy = args;
     copy.k = 0;
     copy.epilogue.alpha = copy.epilogue.beta = 1;
@@ -58,31 +97,8 @@ bool CublasLtProduct(const Context& context, const Product::Args& args) {
   return plan->Run(context, workspace.data());
 }
 
-bool Multiply(const Context& context, const LtProblem& problem) {
-  auto plan = LtPlan::Make(context, problem);
-  return plan && plan->Run(context, Scratch(context, plan->workspace_bytes()).data());
-}
-
-// cuBLASLt gives the raw sums of 8-bit factors, and a second kernel scales them.
-template <typename Sum>
-bool MultiplyThenScale(const Context& context, const Product::Args& args, cudaDataType input_type,
-                       cudaDataType sum_type) {
-  static constexpr Sum kOne = 1, kZero = 0;
-  MatrixView sums{nullptr, 0, RoundUp<std::int64_t>(args.n, 4), 1};
-  LtProblem problem{input_type, sum_type, 1,    args.m,  args.n, args.k,
-                    args.a,     args.b,   sums, nullptr, &kOne,  &kZero};
-  if (!LtPlan::Make(context, problem)) return false;  // Before taking scratch for nothing.
-  const Scratch sums_memory(context, args.m * sums.row_stride * sizeof(Sum));
-  problem.out.data = sums.data = sums_memory.data();
-  if (!Multiply(context, problem)) return false;
-  DispatchHalfFloat(args.dtype, [&](auto zero) {
-    FinishSums<decltype(zero), Sum, 8, /*kIsScaled=*/true>(context, args, {sums});
-  });
-  return true;
-}
-
 bool CublasLtInt8Product(const Context& context, const Product::Args& args) {
-  return MultiplyThenScale<std::int32_t>(context, args, CUDA_R_8I, CUDA_R_32I);
+  return MultiplyThenFinish<std::int32_t, /*kIsScaled=*/true>(context, args, CUDA_R_8I, CUDA_R_32I);
 }
 
 // Whether there is one scale for each factor, or one for each of its lines, with no gaps. They must
@@ -98,7 +114,7 @@ bool HasLibraryScales(const Product::Args& args) {
 bool CublasLtFp8Product(const Context& context, const Product::Args& args) {
   return TryCublasLtFp8(context, args) ||
          (IsVectorLinear(args) &&
-          MultiplyThenScale<float>(context, args, CUDA_R_8F_E4M3, CUDA_R_32F));
+          MultiplyThenFinish<float, /*kIsScaled=*/true>(context, args, CUDA_R_8F_E4M3, CUDA_R_32F));
 }
 
 INFINI_OPS_GPU_KERNEL(Product, CublasLtProduct, Level::kSm80,
