@@ -181,6 +181,18 @@ def test_a_short_workspace_means_smaller_chunks(target, options):
     target.refuses(ops.ArgumentError, "workspace must have at least", ops.convolution, **arguments)
 
 
+@cases("padding", [0, 1])
+def test_a_workspace_too_short_for_one_phase_is_refused_before_the_other_writes(target, padding):
+    """It holds the 32 KiB of filters that have one tap, and not those that have two."""
+    if target.platform == "cpu":
+        pytest.skip("the CPU takes no workspace")
+    options = TRANSPOSED | dict(stride=[2], padding=[padding])
+    a = random_call((1, 64, 100), (64, 128, 3), options, torch.float32, has_bias=False)
+    arguments = placed(target, a, "channels_last")
+    arguments["workspace"] = target.output([60 << 10], torch.uint8)
+    target.refuses(ops.ArgumentError, "workspace must have at least", ops.convolution, **arguments)
+
+
 def test_sums_are_rounded_once(target):
     """256 + 1 + 1 is 256 if any step rounds to bf16."""
     for filters in (1, 8):

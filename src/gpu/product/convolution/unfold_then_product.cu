@@ -86,18 +86,15 @@ int64_t ChooseChunk(const Context& context, const Phase& phase, int64_t copied) 
   return phase.RowsPerChunk(row_bytes == 0 ? fitting : std::min(fitting, kChunkBytes / row_bytes));
 }
 
-// A rehearsal only takes the scratch memory, and the rehearsed pass then takes the same.
-enum class Pass : std::int8_t { kPlain, kRehearsal, kRehearsed };
+// A rehearsal only takes the scratch memory.
+enum class Pass : std::int8_t { kRehearsal, kReal };
 
 void RunPhase(const Context& context, const Phase& phase, Pass pass) {
   const DataType dtype = phase.dtype;
   const std::optional<MatrixView> input_view = InPlace(phase.input, dtype);
-  // A library may run its product even in a rehearsal. And libraries add a bias only along rows.
+  // Libraries add a bias only along rows.
   std::optional<MatrixView> out_view = InPlace(phase.out, dtype);
-  if (pass != Pass::kPlain ||
-      (out_view && out_view->column_stride != 1 && phase.bias.data != nullptr)) {
-    out_view.reset();
-  }
+  if (out_view && out_view->column_stride != 1 && phase.bias.data != nullptr) out_view.reset();
   const int64_t depth = PaddedToVectors(phase.Depth(), dtype);
   const int64_t copied =
       (input_view ? 0 : depth * BytesOf(dtype)) + (out_view ? 0 : phase.Filters() * BytesOf(dtype));
@@ -126,9 +123,8 @@ bool UnfoldThenProduct(const Context& context, const Convolve::Args& args) {
                  [&](const Phase& phase) { RunPhase(context, WithImagesInPlace(phase), pass); });
   };
   // A workspace that is too short for any phase must be refused before the first one writes.
-  const bool rehearses = context.handle.workspace() != nullptr && CountPhases(args) > 1;
-  if (rehearses) run(Pass::kRehearsal);
-  run(rehearses ? Pass::kRehearsed : Pass::kPlain);
+  if (context.handle.workspace() != nullptr && CountPhases(args) > 1) run(Pass::kRehearsal);
+  run(Pass::kReal);
   return true;
 }
 

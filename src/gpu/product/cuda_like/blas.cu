@@ -69,6 +69,7 @@ bool Multiply(const Context& context, const Product::Args& args, float alpha,
   const auto b = Describe(args.b, args.k, args.n);
   const auto out = Describe(out_view, args.m, args.n);
   if (!a || !b || !out || out->operation != Blas::kAsStored) return false;
+  if (context.check_only) return true;  // See `Rehearse`.
   const float beta = 0;
   const auto type = BlasType(args.dtype);
   const Library& library = LibraryOf(context);

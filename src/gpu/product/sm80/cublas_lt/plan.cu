@@ -154,6 +154,7 @@ std::optional<LtPlan> LtPlan::Make(const Context& context, const LtProblem& p) {
 }
 
 bool LtPlan::Run(const Context& context, void* workspace) {
+  if (context.check_only) return true;  // See `Rehearse`.
   const LtProblem& p = problem_;
   if (HasNvtxTool()) MarkOutput(context, p);
   if (workspace_bytes() > 0) MarkInitialized(context, workspace, workspace_bytes());
