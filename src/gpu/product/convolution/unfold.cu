@@ -175,18 +175,11 @@ int ChooseTileRows(const Context& context, int64_t rows_of_all_tiles) {
   return static_cast<int>(std::min<int64_t>(rows, kTileRows));
 }
 
-// Calls `body` with a zero of the unsigned type that holds an element's bits.
-template <typename Body>
-void DispatchBits(DataType dtype, const Body& body) {
-  if (kDataTypeToSize.at(dtype) == 2) return body(std::uint16_t{});
-  body(std::uint32_t{});
-}
-
 }  // namespace
 
 void Unfold(const Context& context, DataType dtype, const Windows& windows, RowRange rows,
             const MatrixView& matrix) {
-  DispatchBits(dtype, [&](auto zero) {
+  DispatchFloat(dtype, [&](auto zero) {
     using T = decltype(zero);
     const auto across = CeilDiv<int64_t>(matrix.row_stride, kTileVectors * kVectorSize<T>);
     const int tile_rows = ChooseTileRows(context, windows.groups * across * rows.count);
@@ -213,7 +206,7 @@ void Unfold(const Context& context, DataType dtype, const Windows& windows, RowR
 
 void Fold(const Context& context, DataType dtype, const Windows& windows, RowRange rows,
           const MatrixView& matrix) {
-  DispatchBits(dtype, [&](auto zero) {
+  DispatchFloat(dtype, [&](auto zero) {
     using T = decltype(zero);
     const auto sectors = CeilDiv<int64_t>(windows.channels, kSectorVectors * kVectorSize<T>);
     const int64_t items = windows.groups * sectors * rows.count;
