@@ -1,11 +1,11 @@
 // Element-wise work on fp16, bf16 and fp32.
 
 #include <type_traits>
-#include <utility>
 
 #include "cpu/base/element_runs.h"
 #include "cpu/base/kernel.h"
 #include "cpu/base/simd.h"
+#include "cpu/base/simd/unzip.h"
 #include "cpu/base/streaming_stores.h"
 #include "cpu/elementwise/activation.h"
 #include "primitives/elementwise/element_functions.h"
@@ -80,15 +80,12 @@ template <int kInputs, typename In, typename Out, typename Function>
 }
 
 // Loads two vectors' worth, as the even elements and the odd ones.
-template <typename T, int... kLane>
-INFINI_OPS_SIMD_INLINE void LoadAlternating(const T* source, Vector* pair,
-                                            std::integer_sequence<int, kLane...> /*all*/) {
+template <typename T>
+INFINI_OPS_SIMD_INLINE Unzipped LoadAlternating(const T* source) {
+  Vector pair[2];
   LoadPair(source, pair);
-  if constexpr (!std::is_same_v<T, BFloat16>) {
-    const Vector first = pair[0], second = pair[1];
-    pair[0] = Shuffle<(2 * kLane)...>(first, second);
-    pair[1] = Shuffle<(2 * kLane + 1)...>(first, second);
-  }
+  if constexpr (std::is_same_v<T, BFloat16>) return {pair[0], pair[1]};
+  return Unzip(pair[0], pair[1]);
 }
 
 // `kMayAlternate` adds a loop for inputs that are the even and the odd elements of one row.
@@ -110,9 +107,8 @@ template <typename In, typename Out, int kInputs, bool kMayAlternate = false, ty
     if (out_stride == 1 && input_stride == 2 && other_stride == 2 && other == input + 1) {
       for (; i + kLanes <= size; i += kLanes) {
         Prefetch(input, 2 * i + kReadAheadBytes / int64_t{sizeof(In)});
-        Vector pair[2];
-        LoadAlternating(input + 2 * i, pair, std::make_integer_sequence<int, kLanes>{});
-        Store(out + i, function(pair[0], pair[1]));
+        const auto [even, odd] = LoadAlternating(input + 2 * i);
+        Store(out + i, function(even, odd));
       }
     }
   }

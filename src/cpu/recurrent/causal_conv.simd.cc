@@ -4,11 +4,11 @@
 #include "primitives/recurrent/causal_conv.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "cpu/base/kernel.h"
 #include "cpu/base/parallel.h"
 #include "cpu/base/simd.h"
+#include "cpu/base/simd/unzip.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 namespace {
@@ -19,21 +19,6 @@ using recurrent::Sequence;
 
 // The weights and inputs of the widest convolution then take about half of a 32 KiB cache.
 constexpr int64_t kStripChannels = 256;
-
-struct Unzipped {
-  Vector even, odd;
-};
-
-template <int... kLane>
-INFINI_OPS_SIMD_INLINE Unzipped Unzip(Vector a, Vector b,
-                                      std::integer_sequence<int, kLane...> /*all*/) {
-  return {Shuffle<(2 * kLane)...>(a, b), Shuffle<(2 * kLane + 1)...>(a, b)};
-}
-
-// The even and the odd lanes of `a` followed by `b`.
-INFINI_OPS_SIMD_INLINE Unzipped Unzip(Vector a, Vector b) {
-  return Unzip(a, b, std::make_integer_sequence<int, kLanes>{});
-}
 
 template <typename T>
 class Strip {
