@@ -1,6 +1,7 @@
 """Matrix products."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from infini.ops._frameworks import Array, DType, framework_of
 from infini.ops._packed import packed_row_size
@@ -188,6 +189,11 @@ def convolution(
     return compute("convolution", input, shape, input, weight, bias, *options)
 
 
+def _convolve(name: str, input: Array, weight: Array, bias: Array | None, *options: Any) -> Array:
+    shape = _convolved_shape(input, weight, *options)
+    return compute(name, input, shape, input, weight, bias, *options)
+
+
 def conv1d(
     input: Array,
     weight: Array,
@@ -198,9 +204,7 @@ def conv1d(
     groups: int = 1,
 ) -> Array:
     """The convolution of `[N, C, L]`, as `torch.nn.functional.conv1d`."""
-    options = stride, padding, dilation, groups
-    shape = _convolved_shape(input, weight, *options)
-    return compute("conv1d", input, shape, input, weight, bias, *options)
+    return _convolve("conv1d", input, weight, bias, stride, padding, dilation, groups)
 
 
 def conv2d(
@@ -213,9 +217,7 @@ def conv2d(
     groups: int = 1,
 ) -> Array:
     """The convolution of `[N, C, H, W]`, as `torch.nn.functional.conv2d`."""
-    options = stride, padding, dilation, groups
-    shape = _convolved_shape(input, weight, *options)
-    return compute("conv2d", input, shape, input, weight, bias, *options)
+    return _convolve("conv2d", input, weight, bias, stride, padding, dilation, groups)
 
 
 def conv3d(
@@ -228,6 +230,4 @@ def conv3d(
     groups: int = 1,
 ) -> Array:
     """The convolution of `[N, C, D, H, W]`, as `torch.nn.functional.conv3d`."""
-    options = stride, padding, dilation, groups
-    shape = _convolved_shape(input, weight, *options)
-    return compute("conv3d", input, shape, input, weight, bias, *options)
+    return _convolve("conv3d", input, weight, bias, stride, padding, dilation, groups)
