@@ -156,29 +156,23 @@ class ExpertWeights:
         for name, rows in self._routers.items():
             source.read(name, (slice(None), slice(None)), arrays, self.router[first : first + rows])
             first += rows
-        load_banks = self._banks_of_floats if self._are_floats else self._packed_banks
         self.banks = [
             Bank(experts, gate_up, down, *self._read_biases(experts, source, arrays, dtype))
-            for experts, gate_up, down in load_banks(arrays, dtype)
+            for experts, gate_up, down in self._stacks(arrays, dtype)
         ]
 
-    def _banks_of_floats(self, arrays: Arrays, dtype: str) -> Iterator[_Stacks]:
-        by_shape = defaultdict(list)
-        for index, (gate_up, down) in zip(self._share.held, self._held, strict=True):
-            by_shape[down.shape].append((index, gate_up, down))
-        for rows in by_shape.values():
+    def _stacks(self, arrays: Arrays, dtype: str) -> Iterator[_Stacks]:
+        """Floats are read straight into their stack. A format may depend on the values, so any
+        other layer is packed before it is stacked."""
+        banks = defaultdict(list)
+        for expert, operands in zip(self._share.held, self._held, strict=True):
+            packed = [] if self._are_floats else [each.load(arrays, dtype) for each in operands]
+            kind = operands[0].shape, *(matrix.format for matrix in packed)
+            banks[kind].append((expert, *(packed or operands)))
+        stack = _read_stack if self._are_floats else _stack
+        for rows in banks.values():
             experts, gate_ups, downs = zip(*rows, strict=True)
-            yield experts, _read_stack(gate_ups, arrays, dtype), _read_stack(downs, arrays, dtype)
-
-    def _packed_banks(self, arrays: Arrays, dtype: str) -> Iterator[_Stacks]:
-        # A format may depend on the values, so the layer is packed before it is stacked.
-        by_formats = defaultdict(list)
-        for index, pair in zip(self._share.held, self._held, strict=True):
-            gate_up, down = (operand.load(arrays, dtype) for operand in pair)
-            by_formats[gate_up.format, down.format, pair[0].shape].append((index, gate_up, down))
-        for rows in by_formats.values():
-            experts, gate_ups, downs = zip(*rows, strict=True)
-            yield experts, _stack(gate_ups, arrays, dtype), _stack(downs, arrays, dtype)
+            yield experts, stack(gate_ups, arrays, dtype), stack(downs, arrays, dtype)
 
     def _read_biases(
         self, experts: Sequence[int], source: Tensors, arrays: Arrays, dtype: str
