@@ -14,6 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from infini.ops import UnsupportedError, functional
 from infini.ops._frameworks.torch import TORCH
+from infini.ops._limits import MAX_HEAD_DIM
 from infini.ops.transformers import _stock
 from infini.ops.transformers._operands import DTYPES, TYPES, are_supported
 
@@ -24,7 +25,6 @@ _TORCH_SDPA = (_stock.pin(nn.functional, "scaled_dot_product_attention"),)
 _IGNORED_BY_SDPA = {"sliding_window", "softcap"}.difference(
     _SDPA.__code__.co_varnames + _SDPA.__code__.co_consts if _SDPA else ()
 )
-WIDEST_HEAD = 576
 # Two would do, but the tensor-core kernels need rows of whole runs of 16 bytes.
 _SINK_CHANNELS = 8
 
@@ -189,7 +189,7 @@ def _can_attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) 
         and query.dim() == key.dim() == value.dim() == 4
         and query.shape[0] >= key.shape[0]
         and query.shape[1] >= key.shape[1] == value.shape[1]
-        and max(query.shape[3], value.shape[3]) <= WIDEST_HEAD
+        and max(query.shape[3], value.shape[3]) <= MAX_HEAD_DIM
         and (mask is None or (type(mask) in TYPES and mask.dtype in (torch.bool, *DTYPES)))
     )
 
@@ -254,7 +254,7 @@ def attention(
 
     if causal and (output_attentions or has_extras or position_bias is not None):
         mask, causal = _mask_by_distance(query, key, True, None), False
-    has_room = query.shape[3] + _SINK_CHANNELS <= WIDEST_HEAD
+    has_room = query.shape[3] + _SINK_CHANNELS <= MAX_HEAD_DIM
     has_only_sinks = not (softcap or output_attentions) and position_bias is None
     if s_aux is not None and mask is not None and is_ours and has_room and has_only_sinks:
         return _attend_with_sinks(query, key, value, mask, scaling, s_aux), None
@@ -324,7 +324,7 @@ def eager_with_sinks(
         return None
     if mask is None or mask.dtype not in DTYPES or not _can_attend(query, key, value, mask):
         return None
-    if query.shape[3] + _SINK_CHANNELS > WIDEST_HEAD or type(module.sinks) not in TYPES:
+    if query.shape[3] + _SINK_CHANNELS > MAX_HEAD_DIM or type(module.sinks) not in TYPES:
         return None
     return _attend_with_sinks(query, key, value, mask, scaling, module.sinks), None
 

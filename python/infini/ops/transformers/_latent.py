@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from infini.ops._limits import MAX_HEAD_DIM
 from infini.ops.transformers import _attention, _stock
 from infini.ops.transformers._operands import are_supported
 
@@ -22,7 +23,7 @@ def _can_absorb(module: Any, input: Tensor) -> bool:
         not torch.is_grad_enabled()
         and are_supported(input)
         and input.shape[1] <= _MOST_QUERIES
-        and module.kv_lora_rank + module.qk_rope_head_dim <= _attention.WIDEST_HEAD
+        and module.kv_lora_rank + module.qk_rope_head_dim <= MAX_HEAD_DIM
         and _stock.is_plain(expansion, "linear", input.dtype)
         and expansion._parameters["weight"] is not None
         and expansion._parameters["bias"] is None

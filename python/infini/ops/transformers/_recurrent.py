@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from infini.ops._frameworks.torch import TORCH
+from infini.ops._limits import MAX_CAUSAL_CONV_WIDTH, MAX_DELTA_RULE_HEAD_DIM, MIN_CAUSAL_CONV_WIDTH
 from infini.ops.torch import wants_gradient
 from infini.ops.transformers._attention import unknown_option
 from infini.ops.transformers._operands import are_supported
 
 _ACTIVATIONS = {None: "none", "silu": "silu", "swish": "silu"}
-_NARROWEST_FILTER, _WIDEST_FILTER = 2, 8
-_WIDEST_HEAD = 256
 
 
 def _understands(options: Mapping[str, Any]) -> bool:
@@ -35,7 +34,7 @@ def _can_convolve(x: Tensor, weight: Tensor, bias: Tensor | None, activation: ob
         are_supported(x, weight, bias)
         and not wants_gradient((x, weight, bias))
         and activation in _ACTIVATIONS
-        and _NARROWEST_FILTER <= weight.shape[-1] <= _WIDEST_FILTER
+        and MIN_CAUSAL_CONV_WIDTH <= weight.shape[-1] <= MAX_CAUSAL_CONV_WIDTH
         and x.shape[-1] > 0
     )
 
@@ -109,7 +108,7 @@ def delta_rule(
         or not are_supported(query, key, value)
         or not (are_supported(g) and are_supported(beta))
         or wants_gradient((*operands, initial_state))
-        or max(key_dim, value_dim) > _WIDEST_HEAD
+        or max(key_dim, value_dim) > MAX_DELTA_RULE_HEAD_DIM
         or length == 0
     ):
         return None

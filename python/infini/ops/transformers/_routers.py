@@ -8,16 +8,16 @@ from torch import Tensor
 
 from infini.ops import functional
 from infini.ops._frameworks.torch import TORCH
+from infini.ops._limits import MAX_EXPERTS
 from infini.ops.transformers._operands import DTYPES, TYPES, are_supported
 
 Routing = tuple[Tensor, Tensor, Tensor]
-_MOST_EXPERTS = 4096
 _SIGMOID = 1
 
 
 def _logits(router: Any, tokens: Tensor, bias: Any, dtype: torch.dtype) -> Tensor | None:
     weight = router._parameters.get("weight")
-    if weight is None or not are_supported(tokens, weight, bias) or len(weight) > _MOST_EXPERTS:
+    if weight is None or not are_supported(tokens, weight, bias) or len(weight) > MAX_EXPERTS:
         return None
     if torch._C._is_any_autocast_enabled():  # It would change the dtypes of the stock results.
         return None

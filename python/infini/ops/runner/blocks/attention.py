@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from infini import ops
+from infini.ops._limits import MAX_HEAD_DIM
 from infini.ops.runner.blocks.config import layer_types
 from infini.ops.runner.blocks.linear import Linear
 from infini.ops.runner.blocks.norm import RmsNorm
@@ -34,8 +35,10 @@ class Heads(NamedTuple):
         if num_heads % num_kv_heads:
             raise config.error("num_key_value_heads", f"a divisor of the {num_heads} heads")
         head_dim = config.count("head_dim", config.count("hidden_size") // num_heads)
-        if head_dim % 2 or head_dim > 576:
-            raise config.error("head_dim", f"even and at most 576 (it comes to {head_dim})")
+        if head_dim % 2 or head_dim > MAX_HEAD_DIM:
+            raise config.error(
+                "head_dim", f"even and at most {MAX_HEAD_DIM} (it comes to {head_dim})"
+            )
         return Heads(num_heads, num_kv_heads, head_dim)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from infini import ops
+from infini.ops._limits import MAX_CAUSAL_CONV_WIDTH, MAX_DELTA_RULE_HEAD_DIM, MIN_CAUSAL_CONV_WIDTH
 from infini.ops.runner.blocks.config import require_silu
 from infini.ops.runner.blocks.linear import Linear
 from infini.ops.runner.blocks.norm import RmsNorm
@@ -18,9 +19,6 @@ from infini.ops.runner.blocks.step import Buffers, Prefill, Step
 from infini.ops.runner.checkpoint import Settings
 from infini.ops.runner.devices.arrays import Array, Layout
 from infini.ops.runner.devices.ranks import Share
-
-_MAX_HEAD_DIM = 256  # Of `gated_delta_rule`.
-_MAX_CONV_WIDTH = 8  # Of `causal_conv1d`.
 
 
 class DeltaHeads(NamedTuple):
@@ -35,9 +33,13 @@ class DeltaHeads(NamedTuple):
         heads = DeltaHeads(
             num_key_heads=config.count("linear_num_key_heads"),
             num_value_heads=config.count("linear_num_value_heads"),
-            key_dim=config.count("linear_key_head_dim", maximum=_MAX_HEAD_DIM),
-            value_dim=config.count("linear_value_head_dim", maximum=_MAX_HEAD_DIM),
-            conv_width=config.count("linear_conv_kernel_dim", minimum=2, maximum=_MAX_CONV_WIDTH),
+            key_dim=config.count("linear_key_head_dim", maximum=MAX_DELTA_RULE_HEAD_DIM),
+            value_dim=config.count("linear_value_head_dim", maximum=MAX_DELTA_RULE_HEAD_DIM),
+            conv_width=config.count(
+                "linear_conv_kernel_dim",
+                minimum=MIN_CAUSAL_CONV_WIDTH,
+                maximum=MAX_CAUSAL_CONV_WIDTH,
+            ),
         )
         if heads.num_value_heads % heads.num_key_heads:
             raise config.error(

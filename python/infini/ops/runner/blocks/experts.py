@@ -14,9 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infini import ops
+from infini.ops._limits import MAX_EXPERTS
 from infini.ops.runner.blocks.config import require_silu
 from infini.ops.runner.blocks.expert_weights import Bank, ExpertNames, ExpertWeights, SharedExpert
-from infini.ops.runner.blocks.routing import MAX_EXPERTS, Choices, Routing
+from infini.ops.runner.blocks.routing import Choices, Routing
 from infini.ops.runner.blocks.scope import Scope
 from infini.ops.runner.blocks.state import Capacity, State, StateArray
 from infini.ops.runner.blocks.step import Buffers, Step

@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from infini import ops
+from infini.ops._limits import MAX_HEAD_DIM
 from infini.ops.runner.blocks.linear import Linear
 from infini.ops.runner.blocks.norm import RmsNorm
 from infini.ops.runner.blocks.rope import Rope
@@ -24,7 +25,6 @@ from infini.ops.runner.checkpoint import Settings
 from infini.ops.runner.devices.arrays import Array, Layout, upload
 from infini.ops.runner.devices.ranks import Share
 
-_MAX_HEAD_DIM = 576  # Of the attention operators.
 _LATENT_EPS = 1e-6  # Whatever `rms_norm_eps` says.
 
 
@@ -40,16 +40,16 @@ class LatentHeads(NamedTuple):
     def parse(config: Settings) -> LatentHeads:
         num_heads, rope_dim = config.count("num_attention_heads"), config.count("qk_rope_head_dim")
         config.require(num_key_value_heads=num_heads)
-        if rope_dim % 2 or rope_dim >= _MAX_HEAD_DIM:
-            raise config.error("qk_rope_head_dim", f"even and below {_MAX_HEAD_DIM}")
-        room = _MAX_HEAD_DIM - rope_dim
+        if rope_dim % 2 or rope_dim >= MAX_HEAD_DIM:
+            raise config.error("qk_rope_head_dim", f"even and below {MAX_HEAD_DIM}")
+        room = MAX_HEAD_DIM - rope_dim
         return LatentHeads(
             num_heads,
             query_rank=config.count("q_lora_rank") if config.has("q_lora_rank") else 0,
             kv_rank=config.count("kv_lora_rank", maximum=room),
             nope_dim=config.count("qk_nope_head_dim", maximum=room),
             rope_dim=rope_dim,
-            value_dim=config.count("v_head_dim", maximum=_MAX_HEAD_DIM),
+            value_dim=config.count("v_head_dim", maximum=MAX_HEAD_DIM),
         )
 
     @property

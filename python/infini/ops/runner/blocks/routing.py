@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from infini import ops
+from infini.ops._limits import MAX_EXPERTS
 from infini.ops.runner.blocks.step import Buffers
 from infini.ops.runner.checkpoint import Settings
 from infini.ops.runner.devices.arrays import Array
 
-MAX_EXPERTS = 4096  # Of the routing operators, and of `fused_experts`.
 _SIGMOID = 1  # As `grouped_topk` numbers its scoring functions.
 
 

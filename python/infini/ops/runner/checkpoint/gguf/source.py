@@ -10,6 +10,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from infini.ops._limits import MAX_EXPERTS
 from infini.ops.runner.checkpoint.gguf.config import generation_config, model_config
 from infini.ops.runner.checkpoint.gguf.files import read_model
 from infini.ops.runner.checkpoint.gguf.vocabulary import GgufText
@@ -144,7 +145,7 @@ class GgufCheckpoint(MappedTensors):
             matrices, (experts, rows, columns) = _STACKS[module], stored.shape
             if (
                 experts != self.config.values.get("num_local_experts")
-                or experts > 4096
+                or experts > MAX_EXPERTS
                 or rows % len(matrices)
             ):
                 raise RunnerError(
