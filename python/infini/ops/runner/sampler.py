@@ -1,6 +1,7 @@
 """From logits to tokens, in the order of transformers. A decode step reads nothing back."""
 
 from collections.abc import Sequence, Set
+from functools import cache
 
 import numpy as np
 
@@ -13,8 +14,14 @@ from infini.ops.runner.errors import RunnerError
 _RULED_OUT = -3e38
 
 
+def _move(logits: Array, scores: Array) -> None:
+    """As in transformers, the stages work in fp32. All share `scores`, so only the first copies."""
+    if logits is not scores:
+        ops.cast(logits, scores)
+
+
 class RepetitionPenalty:
-    """The tokens that each sequence has had. As in transformers, penalties are applied in fp32."""
+    """The tokens that each sequence has had. The penalized logits go to the fp32 `scores`."""
 
     def __init__(
         self,
@@ -24,13 +31,14 @@ class RepetitionPenalty:
         penalty: float,
         frequency: float = 0,
         presence: float = 0,
+        scores: Array | None = None,
     ) -> None:
         shape = len(prompts), vocab_size
         self._arrays = arrays
         self._prompt_mask = arrays.zeros(shape, "bool")
         self._output_counts = arrays.zeros(shape, "int32")
         self._penalties = [upload(arrays, [x], "float32") for x in (penalty, frequency, presence)]
-        self._penalized = arrays.zeros(shape, "float32")
+        self._scores = arrays.zeros(shape, "float32") if scores is None else scores
         self.set_prompts(prompts)
 
     def set_prompts(self, prompts: Sequence[Sequence[int]]) -> None:
@@ -43,10 +51,10 @@ class RepetitionPenalty:
         ops.fill(self._output_counts, 0, self._output_counts)
 
     def __call__(self, logits: Array, last_tokens: Array | None) -> Array:
-        ops.cast(logits, self._penalized)
+        _move(logits, self._scores)
         repetition, frequency, presence = self._penalties
         ops.apply_penalties(
-            self._penalized,
+            self._scores,
             self._prompt_mask,
             self._output_counts,
             repetition,
@@ -54,13 +62,15 @@ class RepetitionPenalty:
             presence,
             last_tokens,
         )
-        return self._penalized
+        return self._scores
 
 
 class _TokenRules:
     """Biases, tokens that are suppressed, and end tokens that must wait for a minimum length."""
 
-    def __init__(self, arrays: Arrays, batch: int, vocab_size: int, sampling: Sampling) -> None:
+    def __init__(self, arrays: Arrays, scores: Array, sampling: Sampling) -> None:
+        batch, vocab_size = scores.shape
+
         def known(tokens: Set[int]) -> list[int]:
             return sorted(token for token in tokens if 0 <= token < vocab_size)
 
@@ -76,8 +86,7 @@ class _TokenRules:
         bias[known(sampling.suppressed_first)] = -np.inf
         self._first_bias = upload(arrays, bias, "float32")
 
-        self._arrays, self._sampling = arrays, sampling
-        self._scores = arrays.zeros((batch, vocab_size), "float32")
+        self._arrays, self._scores, self._sampling = arrays, scores, sampling
         self._end_scores = [self._scores[:, token] for token in known(sampling.delayed)]
         self._tokens_owed = arrays.zeros((batch,), "float32")
         self._minus_one = upload(arrays, [-1], "float32")
@@ -88,7 +97,7 @@ class _TokenRules:
         self._arrays.write(self._tokens_owed, owed)
 
     def __call__(self, logits: Array, is_first: bool) -> Array:
-        ops.cast(logits, self._scores)
+        _move(logits, self._scores)
         ops.add(self._scores, self._first_bias if is_first else self._bias, self._scores)
         if self._end_scores:
             for scores in self._end_scores:
@@ -104,19 +113,18 @@ class _Nucleus:
     The sampling operator applies min-p first, as vLLM does, and top-p then keeps fewer tokens.
     """
 
-    def __init__(self, arrays: Arrays, batch: int, vocab_size: int) -> None:
-        self._scores = arrays.zeros((batch, vocab_size), "float32")
-        self._dropped = arrays.zeros((batch, vocab_size), "float32")
-        self._is_kept = arrays.zeros((batch, vocab_size), "bool")
+    def __init__(self, arrays: Arrays, scores: Array) -> None:
+        self._scores = scores
+        self._mask = arrays.zeros(scores.shape, "float32")
         self._one = upload(arrays, [1], "float32")
 
     def __call__(self, logits: Array, top_k: Array, top_p: Array, temperature: Array) -> Array:
-        ops.sampling_probs(logits, top_k, top_p, None, temperature, self._scores)
-        ops.cast(self._scores, self._is_kept)
-        ops.cast(self._is_kept, self._scores)
-        ops.add(self._one, self._scores, -1, self._dropped)
-        ops.cast(logits, self._scores)
-        ops.add(self._scores, self._dropped, _RULED_OUT, self._scores)
+        _move(logits, self._scores)
+        ops.sampling_probs(self._scores, top_k, top_p, None, temperature, self._mask)
+        # These leave 1 where the probability is 0. Any other is large enough to leave 0.
+        ops.add(self._one, self._mask, _RULED_OUT, self._mask)
+        ops.relu(self._mask, self._mask)
+        ops.add(self._scores, self._mask, _RULED_OUT, self._scores)
         return self._scores
 
 
@@ -133,12 +141,15 @@ class Sampler:
         self._seed = upload(arrays, [sampling.seed], "int64")
 
         self._rules = self._penalty = self._nucleus = None
+        scores = cache(lambda: arrays.zeros((len(prompts), vocab_size), "float32"))
         if sampling.has_token_rules:
-            self._rules = _TokenRules(arrays, len(prompts), vocab_size, sampling)
+            self._rules = _TokenRules(arrays, scores(), sampling)
         if sampling.penalties != Sampling().penalties:
-            self._penalty = RepetitionPenalty(arrays, prompts, vocab_size, *sampling.penalties)
+            self._penalty = RepetitionPenalty(
+                arrays, prompts, vocab_size, *sampling.penalties, scores=scores()
+            )
         if sampling.min_p and sampling.top_p < 1:
-            self._nucleus = _Nucleus(arrays, len(prompts), vocab_size)
+            self._nucleus = _Nucleus(arrays, scores())
 
     def set_prompts(self, prompts: Sequence[Sequence[int]]) -> None:
         """Begins new answers."""
