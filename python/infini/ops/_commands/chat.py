@@ -25,9 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from infini.ops._commands._conversation import converse
-    from infini.ops._commands._session import Session, plain_errors
+    from infini.ops._commands._text_generator import TextGenerator, plain_errors
     from infini.ops.runner.devices import Ranks, choose_device
 
     with plain_errors():
-        converse(Session(arguments, Ranks(choose_device(arguments.device))), DEFAULT_MAX_TOKENS)
+        converse(
+            TextGenerator(arguments, Ranks(choose_device(arguments.device))), DEFAULT_MAX_TOKENS
+        )
     return 0

@@ -19,7 +19,7 @@ from infini.ops._commands._flags import DEFAULT_MODEL as DEFAULT_MODEL
 from infini.ops._commands._terminal import report
 
 if TYPE_CHECKING:
-    from infini.ops._commands._session import Session
+    from infini.ops._commands._text_generator import TextGenerator
 
 DEFAULT_PROMPT = "Explain in a few sentences why the sky is blue."
 DEFAULT_MAX_TOKENS = 256
@@ -48,34 +48,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from infini.ops._commands._session import Session, plain_errors
+    from infini.ops._commands._text_generator import TextGenerator, plain_errors
     from infini.ops.runner.devices import join
 
     if arguments.raw and arguments.system is not None:
         raise CommandError("--system needs the chat template, which --raw leaves out")
     with plain_errors(), join(arguments.device, arguments.tensor_parallel) as ranks:
-        _generate(Session(arguments, ranks), arguments)
+        _generate(TextGenerator(arguments, ranks), arguments)
     return 0
 
 
-def _generate(session: Session, arguments: argparse.Namespace) -> None:
+def _generate(generator: TextGenerator, arguments: argparse.Namespace) -> None:
     from infini.ops.runner.checkpoint import Message, Prompt
     from infini.ops.runner.engine import Engine
     from infini.ops.runner.piped_prompt import piped_prompt
 
-    arrays, ranks = session.arrays, session.ranks
+    arrays, ranks = generator.arrays, generator.ranks
     asked: list[Prompt] = [
-        [*session.system, Message(role="user", content=text)] if session.system else text
-        for text in session.prompts or [piped_prompt(arrays, ranks) or DEFAULT_PROMPT]
+        [*generator.system, Message(role="user", content=text)] if generator.system else text
+        for text in generator.prompts or [piped_prompt(arrays, ranks) or DEFAULT_PROMPT]
     ]
-    prompts = session.text.encode_batch(asked, chat=not arguments.raw)
+    prompts = generator.text.encode_batch(asked, chat=not arguments.raw)
     prompts = [prompt for prompt in prompts for _ in range(arguments.batch)]
-    max_tokens = session.max_tokens(prompts)
+    max_tokens = generator.max_tokens(prompts)
 
-    session.load()
-    engine = Engine(session.model, arrays, ranks, prompts, max_tokens, session.sampling)
-    answers = [session.new_answer(prompt) for prompt in prompts]
-    timings = session.stream(partial(engine.generate, session.end_tokens), answers)
+    generator.load()
+    engine = Engine(generator.model, arrays, ranks, prompts, max_tokens, generator.sampling)
+    answers = [generator.new_answer(prompt) for prompt in prompts]
+    timings = generator.stream(partial(engine.generate, generator.end_tokens), answers)
     if ranks.is_first:
-        session.note_limit(max_tokens, answers, DEFAULT_MAX_TOKENS)
-        report(f"[{session.placement()}] {sum(map(len, prompts))} prompt tokens {timings}")
+        generator.note_limit(max_tokens, answers, DEFAULT_MAX_TOKENS)
+        report(f"[{generator.placement()}] {sum(map(len, prompts))} prompt tokens {timings}")

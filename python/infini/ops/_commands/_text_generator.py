@@ -45,7 +45,7 @@ def plain_errors() -> Iterator[None]:
         raise CommandError(f"out of memory: {error}") from error
 
 
-class Session:
+class TextGenerator:
     """Making one checks the flags and the checkpoint's settings. Only `load` fetches weights."""
 
     def __init__(self, arguments: argparse.Namespace, ranks: Ranks) -> None:
