@@ -17,7 +17,8 @@ _KINDS_BY_CLASS: dict[type, str] = {
     **dict.fromkeys(_activations.NAMES, "activation"),
 }
 
-# Up to this version, these files spell the same arithmetic in ways that need no fingerprint.
+# Our fingerprints are those of one version. Earlier ones spell the same arithmetic in other ways,
+# so up to this version the classes of these files are known by their names.
 _LAST_KNOWN_VERSION = (5, 17)
 _KNOWN_FILES = [
     f"transformers.models.{name}.modeling_{name}"

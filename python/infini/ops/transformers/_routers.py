@@ -12,7 +12,7 @@ from infini.ops._limits import MAX_EXPERTS
 from infini.ops.transformers._operands import DTYPES, TYPES, are_supported
 
 Routing = tuple[Tensor, Tensor, Tensor]
-_SIGMOID = 1
+_SIGMOID = 1  # As `grouped_topk` numbers its scoring functions.
 
 
 def _logits(router: Any, tokens: Tensor, bias: Any, dtype: torch.dtype) -> Tensor | None:
