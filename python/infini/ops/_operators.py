@@ -36,7 +36,7 @@ class Operator:
 
     @staticmethod
     def clear_cache() -> None:
-        """Drops cached plans and idle scratch memory. It is always safe."""
+        """Frees idle scratch memory. It is always safe."""
         _core.clear_caches()
 
 
