@@ -106,7 +106,7 @@ __device__ __forceinline__ void Consume(const CarryParams<T>& params, CarryShare
       shared.ring.full[cursor.stage].Wait(cursor.parity);
       rows.Advance(shared.stages[cursor.stage], sequence.first + done,
                    min(task.length - done, kChunkTokens));
-      if (Lane() == 0) shared.ring.empty[cursor.stage].Arrive();
+      shared.ring.empty[cursor.stage].Arrive();
     }
     if (params.has_float_states) {
       rows.template Store<float>(params.states, sequence.state);
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__((1 + kMaxConsumers) * kWarpgroupThreads, 1)
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < kStages; ++stage) {
       shared.ring.full[stage].Init(1);
-      shared.ring.empty[stage].Init(params.consumers * kWarpgroupWarps);
+      shared.ring.empty[stage].Init(params.consumers * kWarpgroupThreads);
     }
     FenceMbarrierInit();
     PrefetchTensorMap(params.q_map);
