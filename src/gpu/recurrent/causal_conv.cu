@@ -21,19 +21,25 @@ namespace {
 using recurrent::Sequence;
 
 constexpr int kSegmentTokens = 32;
+// About as many as start while the previous kernel runs. Only they gain from a prefetch.
+constexpr unsigned kEarlyBlocks = 512;
+constexpr int kResidentBlocks = 3;
 using ConvSegments = Segments<kSegmentTokens, 1>;
 
-// The channels of a thread, the most taps that it holds, and how many tokens it loads at once. On
-// an H200 with 8192 channels, four channels are 1.5 times as fast as two for 256 decodes, and two
-// are 1.2 times as fast as four for 8192 tokens.
-struct DecodeShape {
-  static constexpr int kChannels = 4, kTaps = 4, kTokensInFlight = 4;
-};
-struct PrefillShape {
-  static constexpr int kChannels = 2, kTaps = 4, kTokensInFlight = 16;
-};
+// The channels of a thread, the most taps that it holds, and how many tokens it loads at once.
+// Instructions bound the kernel as much as memory does, so a `kIsDense` shape leaves out the cases
+// of fewer taps, and of weights or states that are not whole vectors.
 struct GeneralShape {
   static constexpr int kChannels = 1, kTaps = recurrent::kMaxConvWidth, kTokensInFlight = 8;
+  static constexpr bool kIsDense = false;
+};
+struct VectorShape {
+  static constexpr int kChannels = 4, kTaps = 4, kTokensInFlight = 4;
+  static constexpr bool kIsDense = false;
+};
+struct DenseShape {
+  static constexpr int kChannels = 4, kTaps = 4, kTokensInFlight = 8;
+  static constexpr bool kIsDense = true;
 };
 
 template <typename T>
@@ -73,7 +79,10 @@ class Window {
   using Row = Vector<T, kChannels>;
 
   __device__ __forceinline__ Window(const Problem<T>& problem, int64_t channel)
-      : problem_(problem), conv_(problem.conv), channel_(channel), skipped_(kTaps - conv_.width) {}
+      : problem_(problem),
+        conv_(problem.conv),
+        channel_(channel),
+        skipped_(Shape::kIsDense ? 0 : kTaps - conv_.width) {}
 
   __device__ __forceinline__ void LoadWeights() {
 #pragma unroll
@@ -81,7 +90,7 @@ class Window {
       bias_[c] = conv_.bias.data != nullptr ? ToFloat(*conv_.bias.At(channel_ + c)) : 0.0F;
     }
     if constexpr (kChannels > 1) {
-      if (problem_.has_dense_weights) {
+      if (has_dense_weights()) {
 #pragma unroll
         for (int c = 0; c < kChannels; ++c) {
           Vector<T, kTaps>::Load(conv_.weight.At(channel_ + c)).ToFloats(weights_[c]);
@@ -102,10 +111,7 @@ class Window {
     if (segment.begin > 0) {
       LoadTail(segment.slot - 1, sequence.first + segment.begin);
     } else {
-      LoadPast([&](int column) {
-        return sequence.has_initial_state ? LoadState(sequence, sequence.accepted - 1 + column)
-                                          : Row{};
-      });
+      LoadInitialPast(sequence);
     }
     const bool is_speculating = conv_.batch.is_speculating();
     if (is_speculating) StoreDrafts(sequence);
@@ -118,12 +124,23 @@ class Window {
     StorePast(sequence, 0);
   }
 
+  __device__ __forceinline__ void TakeSingleToken(const Sequence& sequence, Row row) {
+    LoadInitialPast(sequence);
+    Step(row).Store(conv_.out.At(sequence.first) + channel_);
+    StorePast(sequence, 0);
+  }
+
  private:
+  __device__ bool has_dense_weights() const {
+    return Shape::kIsDense || problem_.has_dense_weights;
+  }
+  __device__ bool has_dense_state() const { return Shape::kIsDense || problem_.has_dense_state; }
+
   __device__ __forceinline__ void Walk(int64_t first_row, int64_t count) {
     const T* x = conv_.x.At(first_row, channel_);
     T* out = conv_.out.At(first_row, channel_);
-    for (; count > 0; count -= Shape::kTokensInFlight) {
-      const int tokens = static_cast<int>(min(count, int64_t{Shape::kTokensInFlight}));
+    // Whole batches test nothing, which lets the arithmetic of their tokens overlap.
+    const auto take = [&](int tokens) {
       Row rows[Shape::kTokensInFlight];
 #pragma unroll
       for (int i = 0; i < Shape::kTokensInFlight; ++i, x += conv_.x.strides[0]) {
@@ -134,7 +151,12 @@ class Window {
         if (i == tokens) return;
         Step(rows[i]).Store(out);
       }
+    };
+#pragma unroll 1
+    for (; count >= Shape::kTokensInFlight; count -= Shape::kTokensInFlight) {
+      take(Shape::kTokensInFlight);
     }
+    if (count > 0) take(static_cast<int>(count));
   }
 
   __device__ __forceinline__ Row Step(Row row) {
@@ -150,7 +172,8 @@ class Window {
         past_[tap][c] = tap + 1 < kPast ? past_[(tap + 1) % kPast][c] : newest[c];
       }
       sum = fmaf(weights_[c][kPast], newest[c], sum);
-      sums[c] = conv_.has_silu ? sum * SigmoidFor<T>::Of(sum) : sum;
+      const float sigmoid = SigmoidFor<T>::Of(sum);  // Cheaper than a branch around it.
+      sums[c] = conv_.has_silu ? sum * sigmoid : sum;
     }
     return Row::FromFloats(sums);
   }
@@ -164,6 +187,13 @@ class Window {
       rows[tap] = tap >= skipped_ ? row_at(tap - skipped_) : Row{};
 #pragma unroll
     for (int tap = 0; tap < kPast; ++tap) rows[tap].ToFloats(past_[tap]);
+  }
+
+  __device__ __forceinline__ void LoadInitialPast(const Sequence& sequence) {
+    LoadPast([&](int column) {
+      return sequence.has_initial_state ? LoadState(sequence, sequence.accepted - 1 + column)
+                                        : Row{};
+    });
   }
 
   // Of the segment in `slot`, which ends before `end_row`.
@@ -196,14 +226,14 @@ class Window {
 
   __device__ __forceinline__ Row LoadState(const Sequence& sequence, int64_t column) const {
     const T* const first = conv_.state.At(sequence.state, channel_, column);
-    if (problem_.has_dense_state) return Row::Load(first);
+    if (has_dense_state()) return Row::Load(first);
     return Row::Generate([&](int c) { return first[c * conv_.state.strides[1]]; });
   }
 
   __device__ __forceinline__ void StoreState(const Sequence& sequence, int64_t column,
                                              Row row) const {
     T* const first = conv_.state.At(sequence.state, channel_, column);
-    if (problem_.has_dense_state) return row.Store(first);
+    if (has_dense_state()) return row.Store(first);
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) first[c * conv_.state.strides[1]] = row[c];
   }
@@ -219,6 +249,7 @@ template <typename T>
 __device__ __forceinline__ void PrefetchStep(const recurrent::CausalConv<T>& conv, int64_t sequence,
                                              int64_t channel) {
   Prefetch(conv.weight.At(channel));
+  if (sequence < conv.batch.tokens) Prefetch(conv.x.At(sequence, channel));
   const int64_t state = GuessState(conv.batch, sequence);
   if (state == recurrent::kNoState) return;
 #pragma unroll 1
@@ -237,22 +268,45 @@ __device__ __forceinline__ void ReportBadIndices(const Problem<T>& problem, int6
 }
 
 template <typename T, typename Shape>
-__global__ void __launch_bounds__(kItemThreads) CausalConvKernel(const Problem<T> problem) {
+__global__ void __launch_bounds__(kItemThreads, kResidentBlocks)
+    CausalConvKernel(const Problem<T> problem) {
   ForEachPlannedItem(problem.slots * problem.threads_per_slot.value(), [&](int64_t slot) {
     const int64_t channel = problem.threads_per_slot.Split(slot) * Shape::kChannels;
-    if (!problem.is_split) PrefetchStep(problem.conv, slot, channel);
+    if (!problem.is_split && blockIdx.x < kEarlyBlocks) PrefetchStep(problem.conv, slot, channel);
     return [=, &problem] {
-      Window<T, Shape> window(problem, channel);
-      window.LoadWeights();
+      if (channel == 0 && problem.is_split) ReportBadIndices(problem, slot);
       const Segment segment(problem, slot);
       if (channel == 0 && !problem.is_split) problem.guard.Report(segment.sequence.bad);
-      if (segment.begin < segment.computed_end()) window.Convolve(segment);
 #pragma unroll 1
       for (int64_t row = max(segment.begin, segment.sequence.length); row < segment.end; ++row) {
         Vector<T, Shape::kChannels>{}.Store(
             problem.conv.out.At(segment.sequence.first + row, channel));
       }
-      if (channel == 0 && problem.is_split) ReportBadIndices(problem, slot);
+      // This comes last, so that nothing else takes registers from it.
+      if (segment.begin >= segment.computed_end()) return;
+      Window<T, Shape> window(problem, channel);
+      window.LoadWeights();
+      window.Convolve(segment);
+    };
+  });
+}
+
+// For a batch that `has_single_tokens`.
+template <typename T>
+__global__ void __launch_bounds__(kItemThreads) SingleTokensKernel(const Problem<T> problem) {
+  using Row = Vector<T, DenseShape::kChannels>;
+  const recurrent::CausalConv<T>& conv = problem.conv;
+  ForEachPlannedItem(problem.slots * problem.threads_per_slot.value(), [&](int64_t token) {
+    const int64_t channel = problem.threads_per_slot.Split(token) * DenseShape::kChannels;
+    if (blockIdx.x < kEarlyBlocks) PrefetchStep(conv, token, channel);
+    return [=, &problem, &conv] {
+      const Row row = Row::Load(conv.x.At(token) + channel);
+      Window<T, DenseShape> window(problem, channel);
+      window.LoadWeights();
+      const Sequence sequence = conv.batch.ResolveSingleToken(token);
+      if (sequence.length > 0) return window.TakeSingleToken(sequence, row);
+      if (channel == 0) problem.guard.Report(sequence.bad);
+      Row{}.Store(conv.out.At(token) + channel);
     };
   });
 }
@@ -278,8 +332,21 @@ bool HasLongSequences(const recurrent::Batch& batch) {
 }
 
 template <typename T, typename Shape>
+bool HasDenseWeights(const CausalConv1d::Args& args) {
+  return Dim(args.weight, 1) == Shape::kTaps &&
+         HasAlignedRows(args.weight, Shape::kTaps * sizeof(T));
+}
+
+template <typename T, typename Shape>
+bool HasDenseState(const CausalConv1d::Args& args) {
+  return HasAlignedRows(Transpose(args.conv_state, 1, 2), Shape::kChannels * sizeof(T));
+}
+
+template <typename T, typename Shape>
 bool Fits(const CausalConv1d::Args& args) {
   constexpr int kBytes = Shape::kChannels * sizeof(T);
+  if (Shape::kIsDense && !(HasDenseWeights<T, Shape>(args) && HasDenseState<T, Shape>(args)))
+    return false;
   return Dim(args.weight, 1) <= Shape::kTaps && Dim(args.x, 1) % Shape::kChannels == 0 &&
          HasAlignedRows(args.x, kBytes) && HasAlignedRows(args.out, kBytes);
 }
@@ -295,19 +362,17 @@ void LaunchConv(const Context& context, const CausalConv1d::Args& args,
   const bool is_split = HasLongSequences(batch) && tails_bytes <= AvailableScratch(context);
   const Scratch tails(context, is_split ? tails_bytes : 0);
 
-  const bool has_dense_weights =
-      conv.width == Shape::kTaps && HasAlignedRows(args.weight, Shape::kTaps * sizeof(T));
-  const bool has_dense_state =
-      HasAlignedRows(Transpose(args.conv_state, 1, 2), Shape::kChannels * sizeof(T));
   const Problem<T> problem{conv,
                            IndexGuard(context),
                            Divisor(conv.channels / Shape::kChannels),
                            is_split ? slots : batch.count(),
                            is_split,
-                           has_dense_weights,
-                           has_dense_state,
+                           HasDenseWeights<T, Shape>(args),
+                           HasDenseState<T, Shape>(args),
                            tails.data<T>()};
   const LaunchShape shape = ShapeForItems(problem.slots * problem.threads_per_slot.value());
+  if (Shape::kIsDense && batch.has_single_tokens())
+    return Launch(context, SingleTokensKernel<T>, shape, problem);
   if (problem.tails != nullptr) Launch(context, SaveTailsKernel<T, Shape>, shape, problem);
   Launch(context, CausalConvKernel<T, Shape>, shape, problem);
 }
@@ -316,10 +381,8 @@ bool ConvolveSegments(const Context& context, const CausalConv1d::Args& args) {
   DispatchFloat(args.out.dtype(), [&](auto zero) {
     using T = decltype(zero);
     const recurrent::CausalConv<T> conv(args);
-    if (HasLongSequences(conv.batch) && Fits<T, PrefillShape>(args)) {
-      return LaunchConv<T, PrefillShape>(context, args, conv);
-    }
-    if (Fits<T, DecodeShape>(args)) return LaunchConv<T, DecodeShape>(context, args, conv);
+    if (Fits<T, DenseShape>(args)) return LaunchConv<T, DenseShape>(context, args, conv);
+    if (Fits<T, VectorShape>(args)) return LaunchConv<T, VectorShape>(context, args, conv);
     LaunchConv<T, GeneralShape>(context, args, conv);
   });
   return true;

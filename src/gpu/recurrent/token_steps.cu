@@ -27,6 +27,21 @@ constexpr int kVectorColumns = 4;
 constexpr int kEarlyWarpsPerMultiprocessor = 16;
 static_assert(kColumns * kWarpSize >= recurrent::kMaxHeadDim);
 
+// A lane's columns come in runs of `kSize`, between which lie those of the rest of its group.
+template <int kRunSize, int kLaneRows>
+struct AnyShape {
+  static constexpr int kSize = kRunSize, kRows = kLaneRows;
+  static constexpr bool kIsDecode = false;
+};
+
+// Single tokens, on dense states whose rows have `kDecodeKeyDim` columns and fill whole warps. The
+// other shapes spend more instructions on sizes and strides than on arithmetic.
+constexpr int kDecodeKeyDim = 128;
+struct DecodeShape {
+  static constexpr int kSize = kVectorColumns, kRows = 4;
+  static constexpr bool kIsDecode = true;
+};
+
 template <typename T, typename State>
 struct Problem {
   recurrent::DeltaRule<T> rule;
@@ -36,9 +51,10 @@ struct Problem {
   int64_t warps, early_warps, length_limit;
 };
 
-// A lane's columns come in runs of `kSize`, between which lie those of the rest of its group.
-template <typename T, typename State, int kSize, int kRows>
+template <typename T, typename State, typename Shape>
 class LaneRows {
+  static constexpr int kSize = Shape::kSize, kRows = Shape::kRows;
+
  public:
   __device__ __forceinline__ LaneRows(const Problem<T, State>& problem, int64_t head,
                                       int warp_in_head)
@@ -46,7 +62,8 @@ class LaneRows {
         rule_(problem.rule),
         head_(head),
         key_head_(head),
-        lanes_(static_cast<int>(problem.group_lanes.value())),
+        lanes_(Shape::kIsDecode ? kDecodeKeyDim / kColumns
+                                : static_cast<int>(problem.group_lanes.value())),
         lane_(static_cast<int>(threadIdx.x) & (lanes_ - 1)),
         row_(problem.group_lanes.Quotient(warp_in_head * kWarpSize + threadIdx.x % kWarpSize) *
              kRows) {
@@ -58,18 +75,20 @@ class LaneRows {
     ForEachRun(state, [](int /*row*/, int /*run*/, State* address) { Prefetch(address); });
   }
 
+  __device__ __forceinline__ void PrefetchToken(int64_t index) const {
+    Prefetch(rule_.q.At(index, key_head_) + lane_ * kColumns);
+    Prefetch(rule_.k.At(index, key_head_) + lane_ * kColumns);
+    Prefetch(rule_.v.At(index, head_, row_));
+    rule_.gates.ForEachAddress(index, head_, [](const void* address) { Prefetch(address); });
+  }
+
+  __device__ __forceinline__ void TakeSingleToken(const Sequence& sequence) {
+    Step(Start(sequence), sequence.first);
+    StoreState(sequence.state);
+  }
+
   __device__ __forceinline__ void Walk(const Sequence& sequence) {
-    Vector<State, kSize> stored[kRows][kRuns] = {};
-    if (sequence.has_initial_state) {
-      ForEachRun(sequence.state, [&](int row, int run, State* address) {
-        stored[row][run] = Vector<State, kSize>::Load(address);
-      });
-    }
-    Token next = Fetch(sequence.first);
-#pragma unroll
-    for (int i = 0; i < kRows * kRuns; ++i) {
-      stored[i / kRuns][i % kRuns].ToFloats(state_[i / kRuns][i % kRuns]);
-    }
+    Token next = Start(sequence);
     const recurrent::Batch& batch = rule_.batch;
 #pragma unroll 1
     for (int64_t step = 0; step < sequence.length; ++step) {
@@ -79,7 +98,11 @@ class LaneRows {
       int64_t target = is_last ? sequence.state : recurrent::kNoState;
       if (batch.has_state_per_token) target = batch.state_indices.At(sequence.index, step);
       Step(token, sequence.first + step);
-      if (target != recurrent::kNoState) StoreState(target);
+      if (const recurrent::BadIndex bad = batch.CheckState(target)) {
+        problem_.guard.Report(bad);
+      } else if (target != recurrent::kNoState) {
+        StoreState(target);
+      }
     }
   }
 
@@ -110,6 +133,14 @@ class LaneRows {
 
   __device__ __forceinline__ int ColumnOf(int run) const { return (run * lanes_ + lane_) * kSize; }
 
+  __device__ __forceinline__ bool HasRow(int row) const {
+    return Shape::kIsDecode || row_ + row < rule_.value_dim;
+  }
+
+  __device__ __forceinline__ bool HasRun(int run) const {
+    return Shape::kIsDecode || ColumnOf(run) < rule_.key_dim;
+  }
+
   // Vectors have a stride of 1, which saves their multiplications.
   __device__ __forceinline__ int64_t OffsetOf(int run, int64_t stride) const {
     return kSize > 1 ? ColumnOf(run) : ColumnOf(run) * stride;
@@ -118,14 +149,31 @@ class LaneRows {
   template <typename Visit>
   __device__ __forceinline__ void ForEachRun(int64_t state, Visit visit) const {
     const RankedView<State, 4>& states = problem_.states;
-    State* const first = states.At(state, head_, row_);
+    const int64_t row_stride = Shape::kIsDecode ? kDecodeKeyDim : states.strides[2];
+    State* const first = states.At(state, head_) + row_ * row_stride;
 #pragma unroll
     for (int i = 0; i < kRows * kRuns; ++i) {
       const int row = i / kRuns, run = i % kRuns;
-      if (row_ + row < rule_.value_dim && ColumnOf(run) < rule_.key_dim) {
-        visit(row, run, first + row * states.strides[2] + OffsetOf(run, states.strides[3]));
+      if (HasRow(row) && HasRun(run)) {
+        visit(row, run, first + row * row_stride + OffsetOf(run, states.strides[3]));
       }
     }
+  }
+
+  // Loads the state, and meanwhile the first token.
+  __device__ __forceinline__ Token Start(const Sequence& sequence) {
+    Vector<State, kSize> stored[kRows][kRuns] = {};
+    if (sequence.has_initial_state) {
+      ForEachRun(sequence.state, [&](int row, int run, State* address) {
+        stored[row][run] = Vector<State, kSize>::Load(address);
+      });
+    }
+    const Token token = Fetch(sequence.first);
+#pragma unroll
+    for (int i = 0; i < kRows * kRuns; ++i) {
+      stored[i / kRuns][i % kRuns].ToFloats(state_[i / kRuns][i % kRuns]);
+    }
+    return token;
   }
 
   __device__ __forceinline__ Token Fetch(int64_t index) const {
@@ -133,19 +181,20 @@ class LaneRows {
     const T *const q = rule_.q.At(index, key_head_), *const k = rule_.k.At(index, key_head_);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      if (ColumnOf(run) >= rule_.key_dim) continue;
+      if (!HasRun(run)) continue;
       token.q[run] = Vector<T, kSize>::Load(q + OffsetOf(run, rule_.q.strides[2]));
       token.k[run] = Vector<T, kSize>::Load(k + OffsetOf(run, rule_.k.strides[2]));
     }
     const T* const v = rule_.v.At(index, head_, row_);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      if (row_ + row < rule_.value_dim) token.v[row] = v[row * rule_.v.strides[2]];
+      if (HasRow(row)) token.v[row] = v[row * rule_.v.strides[2]];
     }
     token.gates = rule_.gates.Fetch(index, head_);
     return token;
   }
 
+  // Each fused product is spelled out, so that all shapes round alike.
   __device__ __forceinline__ void Step(const Token& token, int64_t index) {
     float q[kRuns][kSize], k[kRuns][kSize];
 #pragma unroll
@@ -161,15 +210,15 @@ class LaneRows {
     T* const out = rule_.out.At(index, head_, row_);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      const float recalled = decay * k_factor * sums.state_k[row];
-      const float update = gates.beta * (ToFloat(token.v[row]) - recalled) * k_factor;
+      const float error = fmaf(-decay * k_factor, sums.state_k[row], ToFloat(token.v[row]));
+      const float update = gates.beta * error * k_factor;
 #pragma unroll
       for (int i = 0; i < kColumns; ++i) {
         float& element = state_[row][i / kSize][i % kSize];
         element = fmaf(update, k[i / kSize][i % kSize], decay * element);
       }
-      const T result = FromFloat<T>(q_factor * (decay * sums.state_q[row] + update * sums.q_k));
-      if (lane_ == 0 && row_ + row < rule_.value_dim) out[row * rule_.out.strides[2]] = result;
+      const T result = FromFloat<T>(q_factor * fmaf(update, sums.q_k, decay * sums.state_q[row]));
+      if (lane_ == 0 && HasRow(row)) out[row * rule_.out.strides[2]] = result;
     }
   }
 
@@ -189,8 +238,9 @@ class LaneRows {
         sums.state_k[row] += state_[row][i / kSize][i % kSize] * key;
       }
     }
-#pragma unroll 1
-    for (int distance = lanes_ / 2; distance > 0; distance /= 2) {
+#pragma unroll
+    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+      if (distance >= lanes_) continue;
       const auto add = [=](float& sum) { sum += __shfl_xor_sync(kAllLanes, sum, distance); };
       add(sums.q_q);
       add(sums.k_k);
@@ -205,9 +255,6 @@ class LaneRows {
   }
 
   __device__ __forceinline__ void StoreState(int64_t state) const {
-    if (const recurrent::BadIndex bad = rule_.batch.CheckState(state)) {
-      return problem_.guard.Report(bad);
-    }
     ForEachRun(state, [&](int row, int run, State* address) {
       Vector<State, kSize>::FromFloats(state_[row][run]).Store(address);
     });
@@ -220,7 +267,7 @@ class LaneRows {
   float state_[kRows][kRuns][kSize];
 };
 
-template <typename T, typename State, int kSize, int kRows>
+template <typename T, typename State, typename Shape>
 __global__ void __launch_bounds__(kThreads) TokenStepsKernel(const Problem<T, State> problem) {
   AllowNextKernel();
   const recurrent::Batch& batch = problem.rule.batch;
@@ -230,47 +277,65 @@ __global__ void __launch_bounds__(kThreads) TokenStepsKernel(const Problem<T, St
     int64_t index = warp;
     const int warp_in_head = static_cast<int>(problem.warps_per_head.Split(index));
     const int64_t head = problem.heads.Split(index);
-    LaneRows<T, State, kSize, kRows> rows(problem, head, warp_in_head);
-    if (warp < problem.early_warps) rows.PrefetchState(GuessState(batch, index));
+    LaneRows<T, State, Shape> rows(problem, head, warp_in_head);
+    if (warp < problem.early_warps) {
+      if constexpr (Shape::kIsDecode) rows.PrefetchToken(index);
+      rows.PrefetchState(GuessState(batch, index));
+    }
     WaitForPreviousKernel();
-    const Sequence sequence = batch.Resolve(index);
+    const Sequence sequence =
+        Shape::kIsDecode ? batch.ResolveSingleToken(index) : batch.Resolve(index);
+    if (Shape::kIsDecode && sequence.length > 0) {
+      rows.TakeSingleToken(sequence);
+      continue;
+    }
     problem.guard.Report(sequence.bad);
     rows.ClearPadding(sequence);
-    if (sequence.length > 0 && sequence.length < problem.length_limit) rows.Walk(sequence);
+    if (!Shape::kIsDecode && sequence.length > 0 && sequence.length < problem.length_limit) {
+      rows.Walk(sequence);
+    }
   }
 }
 
 template <typename T, typename State>
 void LaunchTyped(const Context& context, const GatedDeltaRule::Args& args, int64_t length_limit) {
   const recurrent::DeltaRule<T> rule(args);
-  const int lanes = ThreadsToHold(rule.key_dim, kColumns);
+  const int lanes = ThreadsToHold(rule.key_dim, kColumns), groups = kWarpSize / lanes;
+  const int64_t heads = rule.batch.count() * rule.heads;
+  const int64_t multiprocessors = FactsOf(context).multiprocessors;
+  const auto launch = [&](auto shape) {
+    using Shape = decltype(shape);
+    const int warps_per_head = CeilDiv(rule.value_dim, groups * Shape::kRows);
+    const int64_t warps = heads * warps_per_head;
+    const Problem<T, State> problem{rule,
+                                    RankedView<State, 4>(args.state),
+                                    IndexGuard(context),
+                                    Divisor(lanes),
+                                    Divisor(warps_per_head),
+                                    Divisor(rule.heads),
+                                    Divisor(rule.group),
+                                    warps,
+                                    kEarlyWarpsPerMultiprocessor * multiprocessors,
+                                    length_limit};
+    Launch(context, TokenStepsKernel<T, State, Shape>,
+           {GridFor(CeilDiv<int64_t>(warps, kWarps)), kThreads}, problem);
+  };
+
   const bool has_vectors = rule.key_dim % kVectorColumns == 0 &&
                            HasAlignedRows(args.q, kVectorColumns * sizeof(T)) &&
                            HasAlignedRows(args.k, kVectorColumns * sizeof(T)) &&
                            HasAlignedRows(args.state, kVectorColumns * sizeof(State));
-  const int64_t heads = rule.batch.count() * rule.heads;
-  const int64_t multiprocessors = FactsOf(context).multiprocessors;
-  const auto warps_for = [&](int rows) {
-    return CeilDiv(rule.value_dim, kWarpSize / lanes * rows);
-  };
-  const bool has_few_warps =
-      has_vectors && heads * warps_for(kUsualRows) <= kFewWarpsPerMultiprocessor * multiprocessors;
-  const int warps_per_head = warps_for(has_few_warps ? kFewRows : kUsualRows);
-  const int64_t warps = heads * warps_per_head;
-  const Problem<T, State> problem{rule,
-                                  RankedView<State, 4>(args.state),
-                                  IndexGuard(context),
-                                  Divisor(lanes),
-                                  Divisor(warps_per_head),
-                                  Divisor(rule.heads),
-                                  Divisor(rule.group),
-                                  warps,
-                                  kEarlyWarpsPerMultiprocessor * multiprocessors,
-                                  length_limit};
-  const auto kernel = has_few_warps ? TokenStepsKernel<T, State, kVectorColumns, kFewRows>
-                      : has_vectors ? TokenStepsKernel<T, State, kVectorColumns, kUsualRows>
-                                    : TokenStepsKernel<T, State, 1, kUsualRows>;
-  Launch(context, kernel, {GridFor(CeilDiv<int64_t>(warps, kWarps)), kThreads}, problem);
+  if (!has_vectors) return launch(AnyShape<1, kUsualRows>{});
+  if (rule.batch.has_single_tokens() && rule.key_dim == kDecodeKeyDim &&
+      args.state.stride(2) == kDecodeKeyDim &&
+      rule.value_dim % (groups * DecodeShape::kRows) == 0) {
+    return launch(DecodeShape{});
+  }
+  if (heads * CeilDiv(rule.value_dim, groups * kUsualRows) <=
+      kFewWarpsPerMultiprocessor * multiprocessors) {
+    return launch(AnyShape<kVectorColumns, kFewRows>{});
+  }
+  launch(AnyShape<kVectorColumns, kUsualRows>{});
 }
 
 bool DeltaRuleByToken(const Context& context, const GatedDeltaRule::Args& args) {

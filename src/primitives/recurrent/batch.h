@@ -53,6 +53,9 @@ struct Batch {
 
   INFINI_OPS_HOST_DEVICE bool is_speculating() const { return static_cast<bool>(accepted); }
 
+  // Whether each token is known to be a sequence of its own, as in a plain decode step.
+  bool has_single_tokens() const { return !offsets && !is_speculating() && tokens > 0; }
+
   // Unchecked.
   INFINI_OPS_HOST_DEVICE int64_t Start(int64_t index) const {
     return offsets ? offsets.At(index) : index;
@@ -68,8 +71,7 @@ struct Batch {
     // The loads come before the checks, so that a GPU waits for all of them at once.
     const uint64_t first_bits = offsets ? offsets.Fetch(index, 0) : 0;
     const uint64_t end_bits = offsets ? offsets.Fetch(index + 1, 0) : 0;
-    const uint8_t has_initial =
-        has_initial_state != nullptr ? has_initial_state[index * has_initial_state_stride] : 1;
+    const uint8_t has_initial = HasInitialState(index);
     int64_t state = state_indices && !has_state_per_token ? state_indices.At(index) : index;
     const int64_t first = offsets ? offsets.Widen(first_bits) : index;
     const int64_t end = offsets ? offsets.Widen(end_bits) : index + 1;
@@ -100,6 +102,21 @@ struct Batch {
     return sequence;
   }
 
+  // The same, in far fewer instructions, if the batch `has_single_tokens`.
+  INFINI_OPS_HOST_DEVICE Sequence ResolveSingleToken(int64_t index) const {
+    Sequence sequence;
+    sequence.index = sequence.first = index;
+    sequence.rows = 1;
+    const uint8_t has_initial = HasInitialState(index);
+    const int64_t state = state_indices ? state_indices.At(index) : index;
+    sequence.bad = CheckState(state);
+    if (sequence.bad || state == kNoState) return sequence;
+    sequence.length = 1;
+    sequence.state = state;
+    sequence.has_initial_state = has_initial != 0;
+    return sequence;
+  }
+
   INFINI_OPS_HOST_DEVICE BadIndex CheckState(int64_t state) const {
     if (state >= kNoState && state < num_states) return {};
     return {state_indices.name, state, num_states};
@@ -117,6 +134,10 @@ struct Batch {
     if (!tensor) return {};
     const int64_t column_stride = tensor->ndim() == 2 ? tensor->stride(1) : 0;
     return {tensor->data(), name, tensor->stride(0), column_stride, tensor->dtype()};
+  }
+
+  INFINI_OPS_HOST_DEVICE uint8_t HasInitialState(int64_t index) const {
+    return has_initial_state != nullptr ? has_initial_state[index * has_initial_state_stride] : 1;
   }
 
   INFINI_OPS_HOST_DEVICE static Sequence Failed(Sequence sequence, const BadIndex& bad) {

@@ -34,6 +34,11 @@ class GateValues {
     return static_cast<const uint16_t*>(data_)[offset];
   }
 
+  INFINI_OPS_HOST_DEVICE const void* AddressOf(int64_t token, int64_t head) const {
+    const int64_t bytes = dtype_ == DataType::kFloat32 ? 4 : 2;
+    return static_cast<const char*>(data_) + (token * token_stride_ + head * head_stride_) * bytes;
+  }
+
   INFINI_OPS_HOST_DEVICE float Widen(uint32_t bits) const {
     if (dtype_ == DataType::kFloat16) return ToFloat(Half{static_cast<uint16_t>(bits)});
     return BitCast<float>(dtype_ == DataType::kFloat32 ? bits : bits << 16);
@@ -67,6 +72,16 @@ class Gates {
   INFINI_OPS_HOST_DEVICE Bits Fetch(int64_t token, int64_t head) const {
     return {g_.Fetch(token, head), beta_.Fetch(token, head), are_raw_ ? a_log_.Fetch(0, head) : 0,
             are_raw_ ? dt_bias_.Fetch(0, head) : 0};
+  }
+
+  // Calls `visit` with each address that `Fetch` reads.
+  template <typename Visit>
+  INFINI_OPS_HOST_DEVICE void ForEachAddress(int64_t token, int64_t head, Visit visit) const {
+    visit(g_.AddressOf(token, head));
+    visit(beta_.AddressOf(token, head));
+    if (!are_raw_) return;
+    visit(a_log_.AddressOf(0, head));
+    visit(dt_bias_.AddressOf(0, head));
   }
 
   INFINI_OPS_HOST_DEVICE TokenGates Decode(const Bits& bits) const {

@@ -16,7 +16,7 @@ def check(target, call, placed=None):
     return run_and_verify(target, "causal_conv1d", call, placed)
 
 
-# A GPU thread loads 4 to 16 tokens at a time, from a segment of 32. A CPU's strip has 256 channels.
+# A GPU thread loads 4 or 8 tokens at a time, from a segment of 32. A CPU's strip has 256 channels.
 @cases("dtype", FLOATS)
 @cases(
     "lengths, channels",
@@ -24,7 +24,7 @@ def check(target, call, placed=None):
         smoke((5, 1, 40), 64),
         ((1, 1, 1), 260),
         ((1, 2, 3, 4, 0, 7, 8, 9), 255),
-        ((15, 16, 17, 31, 32, 33, 34, 35), 24),
+        ((7, 8, 9, 31, 32, 33, 34, 35), 24),
         ((130,), 257),
         ((2, 1), 272),
         ((), 8),
@@ -65,6 +65,26 @@ def test_each_token_is_a_sequence_by_default(target):
     check(target, call | dict.fromkeys(["cu_seqlens", "state_indices", "has_initial_state"]))
 
 
+def single_tokens(target, dtype, states):
+    call = conv_call((1,) * len(states), 260, dtype)
+    call |= {"cu_seqlens": None, "state_indices": ints(*states)}
+    return call, place(target, call, swaps_state=True)
+
+
+@cases("dtype", FLOATS)
+@cases("is_in_place", [False, True])
+def test_a_decode_step(target, is_in_place, dtype):
+    call, placed = single_tokens(target, dtype, (4, 0, -1, 2))
+    if is_in_place:
+        placed["x"] = placed["out"] = target.inout(call["x"])
+    check(target, call, placed)
+
+
+def test_a_bad_state_in_a_decode_step(target):
+    _, placed = single_tokens(target, BF16, (0, 3))
+    target.reports_bad_index("state_indices holds 3", ops.causal_conv1d, **placed)
+
+
 def test_by_hand(target):
     state, out = target.inout([[[1.0, 2.0]]]), target.output((2, 1), FP32)
     x, weight = target.input([[3.0], [4.0]]), target.input([[100.0, 10.0, 1.0]])
@@ -95,7 +115,8 @@ def test_speculation(target, width):
 
 
 def run_alone(target, x, weight, state, **options):
-    out, offsets = target.output(x.shape, x.dtype), target.input([0, len(x)])
+    out = target.output(x.shape, x.dtype)
+    offsets = target.input([0, len(x)]) if len(x) > 1 or options else None
     arguments = {"x": target.input(x), "weight": weight, "cu_seqlens": offsets, **options}
     target.run(ops.causal_conv1d, **arguments, conv_state=state, out=out)
     return out.cpu()
@@ -103,7 +124,8 @@ def run_alone(target, x, weight, state, **options):
 
 def test_any_division_gives_the_same_bits(target):
     x, weight = torch.randn(80, 16).bfloat16(), target.input(torch.randn(16, 4).bfloat16())
-    whole, divided = (target.inout(torch.ones(1, 16, 3, dtype=BF16)) for _ in range(2))
+    whole = target.inout(torch.ones(1, 16, 3, dtype=BF16))
+    divided = target.inout(torch.ones(1, 3, 16, dtype=BF16)).mT
     parts = [run_alone(target, part, weight, divided) for part in x.split([1, 2, 40, 1, 36])]
     assert_same_bits(torch.cat(parts), run_alone(target, x, weight, whole))
     assert_same_bits(divided, whole)

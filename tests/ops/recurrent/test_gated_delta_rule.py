@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from infini import ops
-from tests.support import FLOATS, LAYOUTS, assert_close, cases, smoke
+from tests.support import FLOATS, LAYOUTS, assert_close, assert_same_bits, cases, smoke
 from tests.support.recurrent import delta_call, ints, place, run_and_verify
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -67,6 +67,38 @@ def test_a_scale_and_no_norm(target):
 def test_each_token_is_a_sequence_by_default(target):
     call = delta_call((1, 1, 1), (1, 1), (16, 8), FP32)
     check(target, call | dict.fromkeys(["cu_seqlens", "state_indices", "has_initial_state"]))
+
+
+def single_tokens(states, value_dim=32, dtype=BF16, state_dtype=FP32):
+    """A GPU has a leaner kernel for keys of 128, if the values fill its warps."""
+    call = delta_call((1,) * len(states), (1, 2), (128, value_dim), dtype, state_dtype)
+    return call | {"cu_seqlens": None, "state_indices": ints(*states)}
+
+
+@cases(
+    "value_dim, dtype, state_dtype",
+    [(32, FP32, FP32), (64, BF16, FP32), (32, FP16, FP16), (33, BF16, FP32)],
+)
+def test_a_decode_step(target, value_dim, dtype, state_dtype):
+    call = single_tokens((4, 0, -1, 2), value_dim, dtype, state_dtype)
+    check(target, call | {"A_log": torch.tensor([-4.0, 1]), "dt_bias": torch.randn(2).to(dtype)})
+
+
+def test_a_bad_state_in_a_decode_step(target):
+    placed = place(target, single_tokens((0, 3)))
+    target.reports_bad_index("state_indices holds 3", ops.gated_delta_rule, **placed)
+
+
+def test_decode_steps_give_the_bits_of_one_call(target):
+    call = delta_call((3,), (1, 2), (128, 32), FP32)
+    whole, stepped = place(target, call), place(target, call)
+    target.run(ops.gated_delta_rule, **whole)
+    for token in range(3):
+        names = "q", "k", "v", "g", "beta", "out"
+        step = {name: stepped[name][token : token + 1] for name in names}
+        target.run(ops.gated_delta_rule, **stepped | step | {"cu_seqlens": None, "max_seqlen": 1})
+    for name in ("out", "state"):
+        assert_same_bits(stepped[name], whole[name])
 
 
 @cases("dtype", FLOATS)
