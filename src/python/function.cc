@@ -25,7 +25,6 @@ struct Function {
   std::string doc;
   std::string deprecation;
   detail::Mode mode;
-  PyMethodDef method{};
   nb::object warned_under{};  // The list of warning filters at the last warning.
 };
 
@@ -88,16 +87,19 @@ PyObject* Call(PyObject* self, PyObject* const* objects, Py_ssize_t positional,
 
 nb::object MakeFunction(const std::string& name, const std::string& doc,
                         const std::string& deprecation, bool check_only) {
-  // Never freed: Python may use a method's definition until it has exited.
   auto* function = new Function{detail::FindOperator(name), doc, deprecation,
                                 check_only ? detail::Mode::kCheckOnly : detail::Mode::kRun};
-  function->method = {function->entry.name.c_str(),
-                      reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(Call)),
-                      METH_FASTCALL | METH_KEYWORDS, function->doc.c_str()};
-  const nb::object self = nb::steal(PyCapsule_New(function, nullptr, nullptr));
-  PyObject* const callable = self.is_valid() ? PyCFunction_NewEx(&function->method, self.ptr(),
-                                                                 nb::str("infini.ops").ptr())
-                                             : nullptr;
+  return MakeBuiltIn(function->entry.name.c_str(), function->doc.c_str(), Call, function);
+}
+
+nb::object MakeBuiltIn(const char* name, const char* doc, FastCall call, void* data) {
+  // Never freed: Python may use a method's definition until it has exited.
+  auto* method = new PyMethodDef{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)),
+                                 METH_FASTCALL | METH_KEYWORDS, doc};
+  const nb::object self = nb::steal(PyCapsule_New(data, nullptr, nullptr));
+  PyObject* const callable =
+      self.is_valid() ? PyCFunction_NewEx(method, self.ptr(), nb::str("infini.ops").ptr())
+                      : nullptr;
   if (callable == nullptr) throw nb::python_error();
   return nb::steal(callable);
 }

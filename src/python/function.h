@@ -13,6 +13,13 @@ namespace infini::ops::python {
 nanobind::object MakeFunction(const std::string& name, const std::string& doc,
                               const std::string& deprecation, bool check_only);
 
+using FastCall = PyObject* (*)(PyObject* self, PyObject* const* objects, Py_ssize_t positional,
+                               PyObject* keyword_names);
+
+// A built-in function whose `self` is a capsule of `data`. What the pointers point to must never be
+// freed.
+nanobind::object MakeBuiltIn(const char* name, const char* doc, FastCall call, void* data);
+
 // Sets the exception from `infini.ops.errors` that matches the error's kind.
 void RaiseInPython(const Error& error);
 

@@ -17,6 +17,7 @@
 #include "python/function.h"
 #include "python/gil.h"
 #include "python/in_flight.h"
+#include "python/torch_shortcut.h"
 
 namespace nb = nanobind;
 
@@ -147,6 +148,7 @@ void BindOperators(nb::module_& module) {
     });
   });
   module.def("make_function", MakeFunction);
+  module.def("make_torch_shortcut", MakeTorchShortcut);
   module.def("load_torch_backend", LoadTorchPlugin);
   module.def("clear_caches", ClearCaches);
   module.def("active_slots", [](std::string_view op, std::string_view platform) {

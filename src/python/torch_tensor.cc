@@ -31,15 +31,25 @@ struct TorchFunctions {
       reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(cdata.ptr()), Py_tp_descr_get));
 
   void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  bool has_exports = true;
   bool (*is_neg)(AtenTensor) = Find<bool(AtenTensor)>("_ZN2at6native6is_negERKNS_6TensorE");
   bool (*is_conj)(AtenTensor) = Find<bool(AtenTensor)>("_ZN2at6native7is_conjERKNS_6TensorE");
   int (*get_storage_offset)(AtenTensor, std::int64_t*) =
       Find<int(AtenTensor, std::int64_t*)>("aoti_torch_get_storage_offset");
-  bool has_exports = is_neg != nullptr && is_conj != nullptr && get_storage_offset != nullptr;
+  int (*get_device_type)(AtenTensor, std::int32_t*) =
+      Find<int(AtenTensor, std::int32_t*)>("aoti_torch_get_device_type");
+  std::int32_t (*meta_device_type)() = Find<std::int32_t()>("aoti_torch_device_type_meta");
+  bool (*requires_grad)(void* impl) = Find<bool(void*)>("_ZNK3c1010TensorImpl13requires_gradEv");
+  bool (*is_inference)(AtenTensor) =
+      Find<bool(AtenTensor)>("_ZN2at6native12is_inferenceERKNS_6TensorE");
+  void (*bump_version)(AtenTensor) =
+      Find<void(AtenTensor)>("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE");
 
   template <typename Function>
-  Function* Find(const char* symbol) const {
-    return reinterpret_cast<Function*>(dlsym(library, symbol));
+  Function* Find(const char* symbol) {
+    void* const address = dlsym(library, symbol);
+    has_exports &= address != nullptr;
+    return reinterpret_cast<Function*>(address);
   }
 };
 
@@ -92,6 +102,17 @@ bool TorchTensor::LacksMemory(const DLTensor& exchanged) const {
     offset = nb::cast<std::int64_t>(Ask(Torch().storage_offset, object_));
   }
   return address == static_cast<std::uintptr_t>(offset) * (exchanged.dtype.bits / 8);
+}
+
+bool TorchTensor::IsMeta() const {
+  std::int32_t type = 0;
+  return Torch().get_device_type(&impl_, &type) != 0 || type == Torch().meta_device_type();
+}
+
+bool TorchTensor::RequiresGrad() const { return Torch().requires_grad(impl_); }
+
+void TorchTensor::IncrementVersion() const {
+  if (!Torch().is_inference(&impl_)) Torch().bump_version(&impl_);
 }
 
 }  // namespace infini::ops::python

@@ -1,6 +1,7 @@
 #pragma once
 
-// What DLPack does not say about a PyTorch tensor, asked of PyTorch.
+// What DLPack does not say about a PyTorch tensor, asked of PyTorch, and what autograd must
+// be told of it.
 
 #include <dlpack/dlpack.h>
 #include <nanobind/nanobind.h>
@@ -17,6 +18,16 @@ class TorchTensor {
   // A tensor without memory (a fake one, a DTensor, one whose storage was freed) gives its offset
   // from a null pointer as its address.
   bool LacksMemory(const DLTensor& exchanged) const;
+
+  // Whether the questions below can be asked. Not if a `__torch_function__` would get its calls,
+  // or if libtorch does not export the answers.
+  bool IsOpen() const { return impl_ != nullptr; }
+
+  bool IsMeta() const;
+  bool RequiresGrad() const;
+
+  // Tells autograd that it was written. A tensor from inference mode has no version.
+  void IncrementVersion() const;
 
  private:
   nanobind::handle object_;

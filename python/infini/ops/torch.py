@@ -1,7 +1,8 @@
 """Importing this module registers every native operator as `torch.ops.infini.<name>`.
 
 The definitions derive from the operators' schemas. Every operator returns nothing and declares the
-arguments it changes, so `torch.compile` needs no shape rules for them.
+arguments it changes, so `torch.compile` needs no shape rules for them. An ordinary call from
+Python takes a shortcut past the dispatcher: see `src/python/torch_shortcut.h`.
 """
 
 import string
@@ -12,7 +13,7 @@ import torch
 from torch.autograd import forward_ad
 
 from infini import ops
-from infini.ops import _declarations
+from infini.ops import _core, _declarations
 from infini.ops._declarations import Parameter, Schema
 
 __all__: list[str] = []
@@ -154,17 +155,43 @@ def _autograd_kernel(
     return run
 
 
-def _register(name: str, overload: str, parameters: Sequence[Parameter]) -> None:
+def _register(name: str, overload: str, parameters: Sequence[Parameter]) -> str:
+    """Returns the schema as PyTorch has it."""
     full_name = f"{name}.{overload}" if overload else name
-    _LIBRARY.define(
-        f"{full_name}({_torch_parameters(parameters)}) -> ()",
-        tags=(torch.Tag.pt2_compliant_tag,),
-    )
+    schema = f"{full_name}({_torch_parameters(parameters)}) -> ()"
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(full_name, _kernel(name, parameters), "CompositeExplicitAutograd")
     _LIBRARY.impl(full_name, lambda *arguments: None, "Meta")
     _LIBRARY.impl(
         full_name, _autograd_kernel(name, overload, parameters), "Autograd", with_keyset=True
     )
+    return schema
+
+
+# The dispatch keys at which another library's kernel would get the calls of plain tensors.
+_FREE_KEYS = ["ADInplaceOrView", "BackendSelect"] + [
+    layer + device
+    for layer in ("", "Autograd", "Autocast")
+    for device in ("CPU", "CUDA", "PrivateUse1")
+]
+
+
+def _add_shortcut(target: Any, name: str, schemas: list[str]) -> None:
+    """`target` is an operator or one of its overloads. Either hands its calls to its `_op`."""
+    full_names = [schema.partition("(")[0] for schema in schemas]
+    rivals = {f"infini/{full_name}/{key}" for full_name in full_names for key in _FREE_KEYS}
+    shortcut = _core.make_torch_shortcut(name, schemas, target._op, torch.library._impls, rivals)
+    shortcut.__module__ = target._op.__module__
+    target._op = shortcut
+
+
+def _add_shortcuts(name: str, schemas: dict[str, str]) -> None:
+    packet = getattr(torch.ops.infini, name)
+    for overload, schema in schemas.items():
+        _add_shortcut(getattr(packet, overload), name, [schema])
+    _add_shortcut(packet, name, [schemas[overload] for overload in packet.overloads()])
+    # TorchScript knows an operator by the identity of that function.
+    torch.jit._builtins._register_builtin(packet._op, f"infini::{name}")
 
 
 def _register_all() -> None:
@@ -173,8 +200,11 @@ def _register_all() -> None:
         # PyTorch tries overloads in this order and prints the argument that did not fit. Printing a
         # tensor waits for its GPU, so of two overloads the one that wants a tensor comes first.
         overloads.sort(key=lambda each: ["Tensor" not in parameter.type for parameter in each[1]])
-        for overload, parameters in overloads:
-            _register(declaration.name, overload, parameters)
+        schemas = {
+            overload or "default": _register(declaration.name, overload, parameters)
+            for overload, parameters in overloads
+        }
+        _add_shortcuts(declaration.name, schemas)
 
 
 _register_all()

@@ -42,7 +42,7 @@ class _Torch(Framework):
         return array.device.type
 
     def run(self, operator: str, *arguments: object) -> None:
-        # The dispatcher costs several times the call itself, so it is used only where it must see.
+        # A direct call costs less and raises only our errors, so PyTorch sees only what it must.
         if is_watched() or wants_gradient(arguments):
             getattr(torch.ops.infini, operator)(*arguments)
         else:
