@@ -2,8 +2,10 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstdlib>
 #include <list>
 #include <mutex>
+#include <string_view>
 
 #include "core/platform.h"
 #include "gpu/base/event_pool.h"
@@ -14,6 +16,9 @@ namespace {
 
 // How much idle memory a pool keeps, so that steady calls never reach the driver's allocator.
 constexpr std::uint64_t kPoolKeepsBytes = std::uint64_t{256} << 20;
+
+// In place of the id of a capture, for an arena that graphs share.
+constexpr unsigned long long kEveryCapture = ~0ULL;
 
 // Memory that a captured graph owns.
 struct ArenaBlock {
@@ -68,6 +73,13 @@ void GiveToGraph(ArenaBlock& block, cudaGraph_t graph) {
   CheckCuda(status, "giving a graph its arena");
 }
 
+// The caller's promise that no two of its graphs run at once. Those that were captured on one
+// stream then share their arenas, which last as long as the process.
+bool GraphsAreSerial() {
+  const char* const setting = std::getenv("INFINI_OPS_SERIAL_GRAPHS");
+  return setting != nullptr && std::string_view(setting) == "1";
+}
+
 void ReleaseIdleMemory() {
   if (!has_memory) return;
   Memory& memory = TheMemory();
@@ -116,6 +128,8 @@ void* CaptureArena(const Context& context, ArenaUse use, std::size_t bytes) {
     Fail(Error::Kind::kBackend, "the stream's capture has been invalidated");
   }
 
+  const bool is_shared = GraphsAreSerial();
+  if (is_shared) capture = kEveryCapture;
   const std::size_t size = BlockSize(bytes);
   Memory& memory = TheMemory();
   const std::lock_guard<std::mutex> lock(memory.mutex);
@@ -136,7 +150,11 @@ void* CaptureArena(const Context& context, ArenaUse use, std::size_t bytes) {
   }
   free_block->capture = capture;
   free_block->stream = stream;
-  GiveToGraph(*free_block, graph);
+  if (is_shared) {
+    free_block->is_orphan = false;
+  } else {
+    GiveToGraph(*free_block, graph);
+  }
   return free_block->data;
 }
 

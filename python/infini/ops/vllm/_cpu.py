@@ -1,0 +1,34 @@
+"""The platform on the CPU, which needs none of vLLM's compiled kernels."""
+
+from typing import TYPE_CHECKING
+
+from vllm.platforms.cpu import CpuPlatform
+
+from infini.ops.vllm._platform import PlatformMixin
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class _Cpu(CpuPlatform):
+    @classmethod
+    def import_kernels(cls) -> None:
+        from infini.ops.vllm import _cpu_kernels
+
+        _cpu_kernels.define()
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode
+
+        compilation = vllm_config.compilation_config
+        mode, keeps_norms_whole = compilation.mode, compilation.ir_enable_torch_wrap
+        super().check_and_update_config(vllm_config)
+        # That has left the GPU's mode for one that runs no graph pass, and so fuses nothing.
+        if mode == CompilationMode.VLLM_COMPILE and compilation.mode != CompilationMode.NONE:
+            compilation.mode, compilation.ir_enable_torch_wrap = mode, keeps_norms_whole
+            compilation.compile_sizes = compilation.compile_sizes or []
+
+
+class InfiniPlatform(PlatformMixin, _Cpu):
+    pass

@@ -1,0 +1,18 @@
+"""The parts that register themselves. A platform chooses attention, norms and the graph pass."""
+
+import functools
+
+from infini.ops.vllm import _activations, _dense, _norms, _rotary
+
+_PARTS = (
+    _activations,
+    _dense,
+    _norms,
+    _rotary,
+)
+
+
+@functools.cache  # vLLM may call a plug-in more than once.
+def register_all() -> None:
+    for part in _PARTS:
+        part.register()

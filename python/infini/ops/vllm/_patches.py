@@ -1,0 +1,26 @@
+"""How our classes and functions take the place of vLLM's."""
+
+from collections.abc import Iterable
+from typing import Any
+
+# Each attribute that was replaced, for want of an extension point. `docs/vllm.md` lists them.
+PATCHED: list[str] = []
+
+
+def extend(stock_classes: Iterable[Any], mixin: type) -> None:
+    """Makes vLLM build each of these layers with `mixin` in front, through `register_oot`.
+
+    The subclass keeps the stock name, by which quantized checkpoints choose their layers.
+    """
+    for stock in stock_classes:
+        ours: Any = type(stock.__name__, (mixin, stock), {"__module__": mixin.__module__})
+        stock.register_oot(ours)
+        # That call renamed it, but users turn vLLM's operators on and off by the stock name.
+        ours.name = stock.name
+
+
+def patch(owner: Any, name: str, replacement: object) -> None:
+    """Replaces an attribute of one of vLLM's modules or classes."""
+    getattr(owner, name)  # A name that vLLM has dropped must not go unnoticed.
+    setattr(owner, name, replacement)
+    PATCHED.append(f"{owner.__name__}.{name}")

@@ -1,0 +1,5 @@
+"""These tests run in vLLM's own environment: `make test-vllm`."""
+
+from importlib.util import find_spec
+
+collect_ignore_glob = [] if find_spec("vllm") else ["test_*.py"]
