@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include "python/torch_tensor.h"
+
 namespace nb = nanobind;
 
 namespace infini::ops::python {
@@ -18,12 +20,13 @@ std::uint64_t BitOfKey(const char* name) {
 
 TorchState::TorchState()
     : library_(dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD)),
+      has_function_mode_(reinterpret_cast<Question>(
+          dlsym(library_, "_ZN2at4impl27torch_function_mode_enabledEv"))),
       has_profiler_callbacks_(
-          reinterpret_cast<bool (*)()>(dlsym(library_, "_ZN2at12hasCallbacksEv"))),
+          reinterpret_cast<Question>(dlsym(library_, "_ZN2at12hasCallbacksEv"))),
       harmless_keys_(BitOfKey("BackendSelect") | BitOfKey("ADInplaceOrView")),
       autograd_key_(BitOfKey("AutogradFunctionality")),
       tensor_(nb::module_::import_("torch").attr("Tensor")),
-      parameter_(nb::module_::import_("torch.nn").attr("Parameter")),
       dtype_(nb::module_::import_("torch").attr("dtype")),
       forward_mode_globals_(nb::module_::import_("torch.autograd.forward_ad").attr("__dict__")),
       no_torch_dispatch_(FromTorchC("_disabled_torch_dispatch_impl")),
@@ -38,8 +41,9 @@ const TorchState* TorchState::Find() {
     if (!error.matches(PyExc_AttributeError)) throw;
     return nullptr;
   }
-  const bool has_exports =
-      state->has_profiler_callbacks_ != nullptr && state->ChangedKeysOfThread() != nullptr;
+  const bool has_exports = state->has_function_mode_ != nullptr &&
+                           state->has_profiler_callbacks_ != nullptr &&
+                           state->ChangedKeysOfThread() != nullptr;
   return has_exports ? state : nullptr;
 }
 
@@ -53,10 +57,12 @@ const TorchState::ChangedKeys* TorchState::ChangedKeysOfThread() const {
 
 bool TorchState::IsWatched() const {
   static PyObject* const kLevelName = PyUnicode_InternFromString("_current_level");
-  // Each mode and transform includes a key of its own, so those of later versions count too.
+  // Each dispatch mode and transform includes a key of its own, so those of later versions count
+  // too.
   if ((ChangedKeysOfThread()->included & ~harmless_keys_) != 0) return true;
   PyObject* const level = PyDict_GetItem(forward_mode_globals_.ptr(), kLevelName);
-  return level == nullptr || PyLong_AsLong(level) >= 0 || has_profiler_callbacks_();
+  return level == nullptr || PyLong_AsLong(level) >= 0 || has_function_mode_() ||
+         has_profiler_callbacks_();
 }
 
 bool TorchState::ReachesAutograd() const {
@@ -64,11 +70,10 @@ bool TorchState::ReachesAutograd() const {
 }
 
 bool TorchState::IsTensor(nb::handle object) const {
-  const nb::handle type = object.type();
-  if (type.is(tensor_) || type.is(parameter_)) return true;
+  if (TorchTensor::IsOrdinary(object)) return true;
   return PyType_IsSubtype(Py_TYPE(object.ptr()), reinterpret_cast<PyTypeObject*>(tensor_.ptr())) !=
              0 &&
-         type.attr("__torch_dispatch__").is(no_torch_dispatch_);
+         object.type().attr("__torch_dispatch__").is(no_torch_dispatch_);
 }
 
 }  // namespace infini::ops::python

@@ -13,7 +13,7 @@ class TorchState {
   // Null if this version of PyTorch lacks something that is asked here.
   static const TorchState* Find();
 
-  // Whether a dispatch mode, a tracer, a transform, forward mode or a profiler is on.
+  // Whether a function or dispatch mode, a tracer, a transform, forward mode or a profiler is on.
   bool IsWatched() const;
 
   // False in inference mode, and below another operator's autograd kernel.
@@ -33,14 +33,17 @@ class TorchState {
     std::uint64_t excluded;
   };
 
+  using Question = bool (*)();
+
   TorchState();
   const ChangedKeys* ChangedKeysOfThread() const;
 
   void* library_;
-  bool (*has_profiler_callbacks_)();
+  Question has_function_mode_;
+  Question has_profiler_callbacks_;
   std::uint64_t harmless_keys_;
   std::uint64_t autograd_key_;
-  nanobind::object tensor_, parameter_, dtype_;
+  nanobind::object tensor_, dtype_;
   nanobind::object forward_mode_globals_;
   nanobind::object no_torch_dispatch_, is_grad_enabled_;
 };

@@ -17,12 +17,20 @@ constexpr std::uintptr_t kLargestOffsetBytes = std::uintptr_t{1} << 44;
 // An `at::Tensor` is one pointer, which Python shows as `_cdata`.
 using AtenTensor = void* const*;
 
+// The start of a `torch.Tensor`, which is trusted only once `_cdata` has agreed with it.
+struct TensorObject {
+  PyObject head;
+  void* impl;
+};
+
 // Through Python these questions would add half to the cost of a call, and `is_neg()` releases the
 // GIL, which aborts the process if a daemon thread does it during the exit. So where it can, this
-// calls the functions that libtorch exports. The Python ones serve a subclass or a mode, such as
-// `torch.set_default_device`, which would intercept `_cdata`.
+// calls the functions that libtorch exports. The Python ones serve where a `__torch_function__`
+// would intercept `_cdata`.
 struct TorchFunctions {
   nb::object module = nb::module_::import_("torch._C");
+  nb::object tensor = nb::module_::import_("torch").attr("Tensor");
+  nb::object parameter = nb::module_::import_("torch.nn").attr("Parameter");
   nb::object has_torch_function = module.attr("_has_torch_function_unary");
   nb::object get_tensor_metadata = module.attr("_get_tensor_metadata");
   nb::object storage_offset = module.attr("TensorBase").attr("storage_offset");
@@ -73,10 +81,21 @@ nb::object Ask(nb::handle function, nb::handle tensor) {
 }  // namespace
 
 TorchTensor::TorchTensor(nb::handle object) : object_(object) {
+  static bool knows_layout = false;
+  void* const in_object = reinterpret_cast<const TensorObject*>(object.ptr())->impl;
+  if (knows_layout && IsOrdinary(object)) {
+    impl_ = in_object;
+    return;
+  }
   const TorchFunctions& torch = Torch();
   if (!torch.has_exports || Ask(torch.has_torch_function, object).is(Py_True)) return;
   impl_ =
       PyLong_AsVoidPtr(Checked(torch.get_property(torch.cdata.ptr(), object.ptr(), nullptr)).ptr());
+  knows_layout = impl_ == in_object;
+}
+
+bool TorchTensor::IsOrdinary(nb::handle object) {
+  return object.type().is(Torch().tensor) || object.type().is(Torch().parameter);
 }
 
 void TorchTensor::RequireNoLazyFlags(bool is_complex) const {

@@ -12,6 +12,9 @@ class TorchTensor {
  public:
   explicit TorchTensor(nanobind::handle object);
 
+  // Whether its class is exactly `Tensor` or `Parameter`.
+  static bool IsOrdinary(nanobind::handle object);
+
   // Refuses a tensor that is lazily negated or conjugated: its memory does not hold its values.
   void RequireNoLazyFlags(bool is_complex) const;
 
@@ -19,8 +22,8 @@ class TorchTensor {
   // from a null pointer as its address.
   bool LacksMemory(const DLTensor& exchanged) const;
 
-  // Whether the questions below can be asked. Not if a `__torch_function__` would get its calls,
-  // or if libtorch does not export the answers.
+  // Whether the questions below can be asked. Not if its class has a `__torch_function__`, or
+  // if libtorch does not export the answers.
   bool IsOpen() const { return impl_ != nullptr; }
 
   bool IsMeta() const;
