@@ -121,25 +121,28 @@ def _report(worker):
     return _report.line()
 
 
-def answer(model, **options):
-    """Starts an engine and gives it `ROUNDS`. For `submit`."""
+def answer(model, rounds=ROUNDS, **options):
+    """Starts an engine and gives it each list of prompts in turn. For `submit`."""
     os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # To send `_report` to our own ranks.
     llm = start(model, **options)
-    answers = [each for prompts in ROUNDS for each in generate(llm, prompts)]
+    answers = [each for prompts in rounds for each in generate(llm, prompts)]
     return Run(answers, llm.collective_rpc(_report)[0])
 
 
 def save(folder, family, **config):
     """Saves a tiny random model of a `model_type` in bf16, and returns it in fp32."""
     settings = transformers.AutoConfig.for_model(family, **TINY | config)
-    model = transformers.AutoModelForCausalLM.from_config(settings).eval()
+    return save_model(folder, transformers.AutoModelForCausalLM.from_config(settings))
+
+
+def save_model(folder, model):
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # Norms and biases begin as constants, which hide mistakes.
                 parameter += 0.2 * torch.randn_like(parameter)
             parameter.copy_(parameter.bfloat16())
     model.save_pretrained(folder)
-    return model
+    return model.eval()
 
 
 def _error(logits, expected):

@@ -19,7 +19,7 @@ from vllm.v1.attention.backends.utils import get_kv_cache_layout
 from infini import ops
 from infini.ops._limits import MAX_HEAD_DIM
 
-_FP8_DTYPES = {
+FP8_DTYPES = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
@@ -103,7 +103,7 @@ class Impl(AttentionImpl):
         )
 
     def _keys_and_values(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        if fp8 := _FP8_DTYPES.get(self.kv_cache_dtype):
+        if fp8 := FP8_DTYPES.get(self.kv_cache_dtype):
             kv_cache = kv_cache.view(fp8)
         return kv_cache.transpose(1, 2).chunk(2, dim=-1)
 
@@ -111,7 +111,7 @@ class Impl(AttentionImpl):
         self, layer: Any, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
     ) -> tuple[Any, ...]:
         """From `slot_mapping` to `value_cache`, as our cache writes take them."""
-        stored = self.kv_cache_dtype if self.kv_cache_dtype in _FP8_DTYPES else "auto"
+        stored = self.kv_cache_dtype if self.kv_cache_dtype in FP8_DTYPES else "auto"
         scales = (layer._k_scale, layer._v_scale)
         return (slot_mapping, *scales, stored, *self._keys_and_values(kv_cache))
 
@@ -185,7 +185,7 @@ class Impl(AttentionImpl):
 
 class Backend(AttentionBackend):
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *_FP8_DTYPES]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *FP8_DTYPES]
     forward_includes_kv_cache_update = False
 
     @staticmethod

@@ -23,8 +23,12 @@ class _Cpu(CpuPlatform):
 
         compilation = vllm_config.compilation_config
         mode, keeps_norms_whole = compilation.mode, compilation.ir_enable_torch_wrap
+        scheduler = vllm_config.scheduler_config
+        chunks = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens
         super().check_and_update_config(vllm_config)
-        # That has left the GPU's mode for one that runs no graph pass, and so fuses nothing.
+        # That has turned chunked prefill off for latent attention.
+        scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens = chunks
+        # It has also left the GPU's mode for one that runs no graph pass, and so fuses nothing.
         if mode == CompilationMode.VLLM_COMPILE and compilation.mode != CompilationMode.NONE:
             compilation.mode, compilation.ir_enable_torch_wrap = mode, keeps_norms_whole
             compilation.compile_sizes = compilation.compile_sizes or []

@@ -92,19 +92,21 @@ class PlatformMixin(Platform):
         num_heads: int | None = None,
     ) -> str:
         from infini.ops.errors import UnsupportedError
-        from infini.ops.vllm import _attention, _report
+        from infini.ops.vllm import _attention, _latent, _report
 
-        backend = _attention.Backend
+        is_latent = attn_selector_config.use_mla
+        backend: Any = _latent.Backend if is_latent else _attention.Backend
+        part = "latent attention" if is_latent else "attention"
         reasons = backend.validate_configuration(
             device_capability=cls.get_device_capability(), **attn_selector_config._asdict()
         )
         if selected_backend is not None:
             reasons = [f"{selected_backend.name} was asked for"]
         if not reasons:
-            _report.ours("attention", "cache writes")
+            _report.ours(part, "cache writes")
             return ".".join(backend.full_cls_name())
         if cls.device_type == "cpu":
-            raise UnsupportedError(f"infiniops has no such attention: {', '.join(reasons)}")
-        _report.theirs("attention", ", ".join(reasons))
+            raise UnsupportedError(f"infiniops has no such {part}: {', '.join(reasons)}")
+        _report.theirs(part, ", ".join(reasons))
         path: str = super().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)
         return path
