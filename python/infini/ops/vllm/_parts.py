@@ -2,12 +2,13 @@
 
 import functools
 
-from infini.ops.vllm import _activations, _delta_rule, _dense, _latent, _norms, _rotary
+from infini.ops.vllm import _activations, _delta_rule, _dense, _experts, _latent, _norms, _rotary
 
 _PARTS = (
     _activations,
     _delta_rule,
     _dense,
+    _experts,
     _latent,
     _norms,
     _rotary,
