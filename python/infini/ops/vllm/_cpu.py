@@ -21,6 +21,9 @@ class _Cpu(CpuPlatform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode
 
+        from infini.ops.vllm import _speculation
+
+        _speculation.require_runs_on_cpu(vllm_config)
         compilation = vllm_config.compilation_config
         mode, keeps_norms_whole = compilation.mode, compilation.ir_enable_torch_wrap
         scheduler = vllm_config.scheduler_config

@@ -1,6 +1,7 @@
 """What vLLM's CPU code looks for in `torch.ops._C`, where PyPI's build has nothing."""
 
 import functools
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -48,6 +49,12 @@ def _rotary_embedding(
     functional.rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox)
 
 
+def supply(name: str, kernel: Callable[..., object], changed: Iterable[str]) -> None:
+    """Defines `torch.ops._C.<name>`. `changed` names the parameters that `kernel` writes."""
+    _LIBRARY.define(torch.library.infer_schema(kernel, mutates_args=changed, op_name=name))
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+
+
 @functools.cache
 def define() -> None:
     for name in _ACTIVATIONS:
@@ -57,5 +64,4 @@ def define() -> None:
         ("compute_slot_mapping_kernel_impl", _compute_slot_mapping, ("slot_mapping",)),
         ("rotary_embedding", _rotary_embedding, ("query", "key")),
     ):
-        _LIBRARY.define(torch.library.infer_schema(kernel, mutates_args=changed, op_name=name))
-        _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+        supply(name, kernel, changed)

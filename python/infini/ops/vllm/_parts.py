@@ -2,7 +2,17 @@
 
 import functools
 
-from infini.ops.vllm import _activations, _delta_rule, _dense, _experts, _latent, _norms, _rotary
+from infini.ops.vllm import (
+    _activations,
+    _delta_rule,
+    _dense,
+    _experts,
+    _latent,
+    _norms,
+    _rotary,
+    _sampling,
+    _speculation,
+)
 
 _PARTS = (
     _activations,
@@ -12,6 +22,8 @@ _PARTS = (
     _latent,
     _norms,
     _rotary,
+    _sampling,
+    _speculation,
 )
 
 

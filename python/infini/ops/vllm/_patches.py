@@ -1,6 +1,6 @@
 """How our classes and functions take the place of vLLM's."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 # Each attribute that was replaced, for want of an extension point. `docs/vllm.md` lists them.
@@ -24,3 +24,16 @@ def patch(owner: Any, name: str, replacement: object) -> None:
     getattr(owner, name)  # A name that vLLM has dropped must not go unnoticed.
     setattr(owner, name, replacement)
     PATCHED.append(f"{owner.__name__}.{name}")
+
+
+def substitute(ours: type, is_wanted: Callable[..., bool]) -> None:
+    """Makes the base class of `ours` build `ours`, if `is_wanted` agrees to the call's keywords.
+
+    Unlike a patch of the class's name, this reaches the modules that have already imported it.
+    """
+    (stock,) = ours.__bases__
+
+    def new(cls: type, *_: Any, **keywords: Any) -> object:
+        return object.__new__(ours if cls is stock and is_wanted(**keywords) else cls)
+
+    patch(stock, "__new__", staticmethod(new))
