@@ -167,12 +167,13 @@ def assert_like_stock(run, stock, tolerance=0.05):
     assert compared > 2 * len(run.answers)
 
 
-def compare(folder, model=None, **options):
+def compare(folder, model=None, tolerance=None, **options):
     """Our run, once it has matched `model` if there is one, and on a GPU stock vLLM."""
+    bound = {} if tolerance is None else {"tolerance": tolerance}
     stock = submit(answer, folder, ours=False, **options) if ON_GPU else None
     run = submit(answer, folder, **options).result()
     if model is not None:
-        assert_like_transformers(run, model)
+        assert_like_transformers(run, model, **bound)
     if stock is not None:
-        assert_like_stock(run, stock.result())
+        assert_like_stock(run, stock.result(), **bound)
     return run

@@ -135,10 +135,12 @@ def run(table):
 
     # isort: split
     import vllm.plugins
+    from vllm.v1.worker.workspace import init_workspace_manager
 
     from infini.ops.vllm import _report
 
     vllm.plugins.load_general_plugins()
+    init_workspace_manager(torch.device(_DEVICE))  # For vLLM's own kernels.
     results = {}
     for name, case in table().items():
         with mock.patch.multiple(_report, _ours=set(), _theirs=set()), torch.inference_mode():

@@ -23,6 +23,7 @@ FP8_BLOCKS = {
     "activation_scheme": "dynamic",
     "weight_block_size": [128, 128],
 }
+MXFP4 = {"quant_method": "mxfp4"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True}
 SCALES = "bf16" if ON_GPU else "f16"
@@ -181,6 +182,18 @@ def lacking():
     }
 
 
+def vllms_own():
+    return {"triton": Case(backend="triton")}
+
+
+@pytest.mark.skipif(not ON_GPU, reason="vLLM has no kernels for the CPU")
+def test_what_we_lack_stays_vllms():
+    error, report = engine.submit(expert_layers.run, vllms_own).result()["triton"]
+    assert "vLLM runs: experts (moe_backend=triton was asked for)" in report
+    assert not isinstance(error, str), error
+    assert error < 0.02
+
+
 @pytest.mark.skipif(ON_GPU, reason="there they stay vLLM's")
 def test_the_cpu_says_what_it_lacks():
     for reason, (outcome, _) in engine.submit(expert_layers.run, lacking).result().items():
@@ -225,7 +238,8 @@ def save(folder, family, config, quantization=None, encode=None):
         if name.endswith(("mlp.gate.weight", "router.weight")):
             weight *= 2
         elif name.endswith("e_score_correction_bias"):
-            weight.normal_(0, 0.2)
+            # Sigmoids weigh the last choice like the first, so on a GPU the bias alone chooses.
+            weight.copy_(2 * torch.arange(len(weight)) if ON_GPU else torch.randn_like(weight) / 5)
         elif name.endswith("_proj_bias"):
             weight.copy_(torch.randn_like(weight).bfloat16() * (4 if "gate" in name else 0.25))
         is_quantized = encode and ".experts." in name and not name.endswith("bias")
@@ -255,11 +269,65 @@ def mxfp4(name, stack):
     return {f"{name}_blocks": blocks, f"{name}_scales": scales}
 
 
-def assert_ours(run, form):
-    ours = run.report.partition("vLLM runs")[0]
-    assert f"experts ({form})" in ours
-    assert "routing" in ours
+def compare(folder, model, form, **options):
+    ours = engine.compare(folder, model, **options).report.partition("vLLM runs")[0]
+    assert all(part in ours for part in ("attention", f"experts ({form})", "routing"))
+
+
+# What compilation does to a layer is the same for any weights, and on the CPU it takes long.
+QUICK = {"enforce_eager": not ON_GPU}
+# vLLM loads some methods in no wider dtype.
+IN_BF16 = {"dtype": "bfloat16", "tolerance": 0.05}
+two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")
 
 
 def test_qwen3(tmp_path):
-    assert_ours(engine.compare(tmp_path, save(tmp_path, "qwen3_moe", QWEN3)), "unquantized")
+    compare(tmp_path, save(tmp_path, "qwen3_moe", QWEN3), "unquantized")
+
+
+def test_qwen3_in_int4(tmp_path):
+    config = compressed_integers(4, 128) | {"ignore": ["lm_head", "re:.*(self_attn.*|gate)$"]}
+
+    def encoder(n, k):
+        stored, value = integers("plain", 4, 128)(n, k)
+        return {key: each for key, each in stored.items() if "g_idx" not in key}, value
+
+    model = save(tmp_path, "qwen3_moe", QWEN3, config, modules_of(encoder))
+    compare(tmp_path, model, f"int4_g128_{SCALES}", **QUICK)
+
+
+def test_qwen3_in_fp8(tmp_path):
+    modules = ["mlp.gate", *(f"self_attn.{name}_proj" for name in "qkvo")]
+    skipped = [f"model.layers.{layer}.{module}" for layer in range(2) for module in modules]
+    encode = modules_of(q.fp8("weight_scale_inv", (128, 128)))
+    model = save(tmp_path, "qwen3_moe", QWEN3, FP8_BLOCKS | {"ignored_layers": skipped}, encode)
+    if ON_GPU and torch.cuda.get_device_capability() == (9, 0):
+        # Rounding the activations alone moves these logits by 0.13, on the CPU too.
+        compare(tmp_path, model, "fp8 with fp8 activations", tolerance=0.25)
+    else:
+        compare(tmp_path, model, "fp8_g128", **IN_BF16, **QUICK)
+
+
+def test_gpt_oss(tmp_path):
+    compare(tmp_path, save(tmp_path, "gpt_oss", GPT_OSS), "unquantized", **QUICK)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=two_ranks)])
+def test_gpt_oss_in_mxfp4(tmp_path, ranks):
+    model = save(tmp_path, "gpt_oss", GPT_OSS, MXFP4, mxfp4)
+    compare(tmp_path, model, "mxfp4", tensor_parallel_size=ranks, **IN_BF16, **QUICK)
+
+
+def test_a_shared_expert_and_groups(tmp_path):
+    compare(tmp_path, save(tmp_path, "glm4_moe", GLM4), "unquantized")
+
+
+def test_a_shared_expert_with_a_gate(tmp_path):
+    model = save(tmp_path, "qwen2_moe", QWEN3 | {"shared_expert_intermediate_size": 192})
+    compare(tmp_path, model, "unquantized", **QUICK)
+
+
+@two_ranks
+def test_parallel_experts(tmp_path):
+    options = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+    compare(tmp_path, save(tmp_path, "glm4_moe", GLM4), "unquantized", **options, **QUICK)
