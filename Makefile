@@ -25,14 +25,15 @@ export CCACHE_NOHASHDIR ?= 1
 PIP := $(PY) -m pip --disable-pip-version-check install --quiet --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=$(BUILD)
 PYTEST := $(PY) -m pytest --numprocesses logical --dist worksteal
+VLLM_PYTEST := "$(abspath $(VENV))/vllm/bin/python" -m pytest tests/plugin
 PORTABILITY := $(CMAKE) -S . -B build/portability -G Ninja --log-level=WARNING \
   -DWITH_CPU=OFF -DWITH_NVIDIA=OFF -DWITH_PORTABILITY_TESTS=ON
 
 CXX_FILES = $(shell find include src tests examples -regex '.*\.\(h\|cc\|cu\|cuh\)')
 
 # The parts of `make check-all`, each of which also runs alone. `.ci/run` is the first line.
-CHECKS := compile-cuda test test-emulator test-registries lint
-CHECKS += test-slow compile-hip docs check-packages check-oldest-tools check-ascend check-arm check-sanitizers
+CHECKS := compile-cuda test test-emulator test-registries test-vllm lint
+CHECKS += test-slow test-vllm-slow compile-hip docs check-packages check-oldest-tools check-ascend check-arm check-sanitizers
 
 .PHONY: $(CHECKS) run test-gpu bench format platform-table emulator check-all install install-dev clean
 
@@ -79,6 +80,13 @@ test-emulator: install-dev emulator
 
 test-registries: install-dev compile-cuda emulator
 	$(PY) -m pytest tests/builds/test_registries.py -m ""
+
+# The vLLM plug-in, on the GPU if there is one.
+test-vllm: install-dev $(VENV)/vllm-tools
+	$(VLLM_PYTEST) $(ARGS)
+
+test-vllm-slow: install-dev $(VENV)/vllm-tools
+	$(VLLM_PYTEST) --numprocesses logical --dist loadfile -m slow
 
 platform-table: install-dev compile-cuda emulator
 	$(PY) scripts/platform_table.py
@@ -134,6 +142,10 @@ $(VENV)/tools:
 $(VENV)/dev-tools: $(VENV)/tools pyproject.toml constraints.txt
 	$(PY) -c 'import tomllib; extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; print(*extras["test"], *extras["lint"], sep="\n")' > $@.txt
 	$(PIP) --requirement $@.txt
+	touch $@
+
+$(VENV)/vllm-tools: $(VENV)/dev-tools scripts/vllm_environment.sh
+	PYTHON=$(PY) scripts/vllm_environment.sh $(VENV)/vllm
 	touch $@
 
 clean:

@@ -205,6 +205,27 @@ def test_graphs_from_one_capture_stream_replay_together():
         assert_same_bits(out, expected)
 
 
+def test_serial_graphs_outlive_the_first_of_them(monkeypatch):
+    monkeypatch.setenv("INFINI_OPS_SERIAL_GRAPHS", "1")
+    step, out = decode_step(8192)
+    step()
+    expected = out.clone()
+    graphs = [torch.cuda.CUDAGraph() for _ in range(3)]
+    for graph in graphs:
+        with torch.cuda.graph(graph):
+            step()
+    # What the first one took must outlive it.
+    del graphs[0]
+    gc.collect()
+    ops.Add.clear_cache()
+    bystanders = [torch.full((1 << 16,), 7.0, device="cuda") for _ in range(64)]
+    for graph in graphs * 2:
+        out.zero_()
+        graph.replay()
+        assert_same_bits(out, expected)
+    assert all(bool((tensor == 7).all()) for tensor in bystanders)
+
+
 def test_dead_graphs_leave_nothing_that_breaks_later_ones():
     step, out = decode_step(8192)
     step()

@@ -71,7 +71,11 @@ def _with_switch(value, function, arguments, keywords):
 
 def submit(function, *arguments, ours=True, **keywords):
     """Begins `function(...)` in a new process, and returns its future."""
-    os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+    os.environ.update(
+        VLLM_ENABLE_V1_MULTIPROCESSING="0",
+        VLLM_USE_FLASHINFER_SAMPLER="0",
+        VLLM_CPU_OMP_THREADS_BIND="nobind",  # Binding wants a NUMA node for each rank.
+    )
     if ON_GPU:
         context = multiprocessing.get_context("spawn")
     else:
