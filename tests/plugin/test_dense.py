@@ -44,6 +44,8 @@ def test_logits(tmp_path, family, config, is_eager):
 
 def test_alibi(tmp_path):
     model = engine.save(tmp_path, "bloom")
+    for block in model.transformer.h:
+        block.mlp.gelu_impl = torch.nn.GELU()  # As in vLLM's BLOOM.
     run = engine.submit(engine.answer, tmp_path, enforce_eager=True).result()
     engine.assert_like_transformers(run, model)
 
@@ -91,17 +93,20 @@ def test_a_lora_adapter(tmp_path):
     engine.assert_like_transformers(engine.submit(answer_with_adapter, tmp_path).result(), model)
 
 
-def embed(folder):
-    llm = engine.start(folder, runner="pooling", max_num_batched_tokens=512, enforce_eager=True)
-    prompts = [{"prompt_token_ids": prompt} for prompt in engine.ROUNDS[0]]
-    return [each.outputs.embedding for each in llm.embed(prompts, use_tqdm=False)]
+def embed(name, texts):
+    llm = engine.start(
+        name, skip_tokenizer_init=False, max_model_len=96, max_logprobs=0, enforce_eager=True
+    )
+    return [each.outputs.embedding for each in llm.embed(texts, use_tqdm=False)]
 
 
-def test_an_encoder(tmp_path):
-    model = transformers.BertModel(transformers.BertConfig(**engine.TINY)).eval()
-    model.save_pretrained(tmp_path)
-    embeddings = engine.submit(embed, tmp_path).result()
-    for prompt, embedding in zip(engine.ROUNDS[0], embeddings, strict=True):
-        first = model(torch.tensor([prompt])).last_hidden_state[0, 0]
-        error = (torch.tensor(embedding) - first / first.norm()).norm()
+@pytest.mark.network
+def test_an_encoder():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    texts = ["A miller had three sons.", "Hello", "The youngest got nothing but the cat. " * 8]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModel.from_pretrained(name)
+    for text, embedding in zip(texts, engine.submit(embed, name, texts).result(), strict=True):
+        mean = model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0)
+        error = (torch.tensor(embedding) - mean / mean.norm()).norm()
         assert error < (0.05 if engine.ON_GPU else 1e-4)
