@@ -7,7 +7,7 @@ from tests.plugin import engine
 MOST = 3
 # A prompt alone that is as long as a full draft is given to the graph for drafts.
 ROUNDS = [*engine.ROUNDS, [engine.ROUNDS[0][2][: MOST + 1]]]
-_NEW_TOKENS = 24
+_NEW_TOKENS = 36
 
 
 class Proposer:
@@ -18,6 +18,9 @@ class Proposer:
 
     def __init__(self, config):
         self._steps = itertools.count()
+
+    def load_model(self, target):
+        """The CPU's model runner expects this."""
 
     def propose(self, sampled, lengths, tokens, slot_mappings):
         step, drafts = next(self._steps), []

@@ -1,6 +1,7 @@
 """The gated delta rule, in models where it alternates with attention."""
 
 import pytest
+import torch
 import transformers
 
 from tests.plugin import drafts, engine
@@ -64,8 +65,30 @@ def test_a_prompt_of_one_token_does_not_inherit_a_state(tmp_path):
 
 def test_speculation(tmp_path):
     model = save_qwen3_5(tmp_path)
-    run = drafts.run(tmp_path, enforce_eager=not engine.ON_GPU, **TEXT_ONLY)
-    engine.assert_like_transformers(run, model)
+    options = {"enforce_eager": not engine.ON_GPU, "enable_prefix_caching": engine.ON_GPU}
+    engine.assert_like_transformers(drafts.run(tmp_path, **TEXT_ONLY, **options), model)
+
+
+@pytest.mark.skipif(engine.ON_GPU, reason="a GPU has both")
+def test_speculation_with_prefix_caching_is_refused(tmp_path):
+    save_qwen3_5(tmp_path)
+    with pytest.raises(RuntimeError, match="speculative decoding with prefix caching needs a GPU"):
+        drafts.run(tmp_path, enable_prefix_caching=True, **TEXT_ONLY)
+
+
+def test_qwen3_next(tmp_path):
+    """It interleaves the projections. Every token goes to both experts, so no tie can matter."""
+    experts = {"num_experts": 2, "num_experts_per_tok": 2, "mlp_only_layers": [0, 1]}
+    sizes = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    config = transformers.Qwen3NextConfig(**engine.TINY | HYBRID | experts | sizes)
+    model = _with_long_memory(transformers.Qwen3NextForCausalLM(config))
+    engine.compare(tmp_path, engine.save_model(tmp_path, model), enforce_eager=True, **OPTIONS)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+def test_two_ranks(tmp_path):
+    options = TEXT_ONLY | {"tensor_parallel_size": 2, "enforce_eager": True}
+    engine.compare(tmp_path, save_qwen3_5(tmp_path), **options)
 
 
 def test_a_state_that_we_lack(tmp_path):

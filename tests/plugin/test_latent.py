@@ -54,7 +54,7 @@ def test_chunked_prompts_and_queries_projected_in_one_step(tmp_path):
     engine.assert_like_transformers(run, model)
 
 
-@pytest.mark.parametrize("cache, tolerance", [("fp8", 0.15), ("fp8_e5m2", 0.3)])
+@pytest.mark.parametrize("cache, tolerance", [("fp8", 0.1), ("fp8_e5m2", 0.2)])
 def test_fp8_cache(tmp_path, cache, tolerance):
     """The formats round to 1 part in 16 and in 8."""
     model = save(tmp_path)

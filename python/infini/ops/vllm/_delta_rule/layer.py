@@ -33,9 +33,19 @@ def _why_not(layer: Any) -> str | None:
     return None
 
 
+def _refuse_what_needs_a_gpu(layer: Any) -> None:
+    copies_drafts_states = layer.num_spec and layer.cache_config.mamba_cache_mode == "align"
+    if copies_drafts_states and current_platform.is_cpu():  # vLLM does that in Triton.
+        raise UnsupportedError(
+            "speculative decoding with prefix caching needs a GPU for a hybrid model: "
+            "turn one of them off"
+        )
+
+
 class Layer(QwenGatedDeltaNetAttention):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
+        _refuse_what_needs_a_gpu(self)
         reason = _why_not(self)
         self._is_ours = reason is None
         if reason is None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import (
@@ -15,7 +16,7 @@ from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import (
 from vllm.utils.torch_utils import direct_register_custom_op
 
 from infini import ops
-from infini.ops.vllm import _report
+from infini.ops.vllm import _dense, _report
 
 # Classes that inherit one of these differ only in their table of cosines and sines.
 _PLAIN_ROTATIONS = (RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbedding.forward_native)
@@ -46,6 +47,11 @@ direct_register_custom_op(
 class Layer(MultiHeadLatentAttentionWrapper):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
+        # DeepSeek has a class of its own for this projection, which `_dense.py` does not reach.
+        projection = self.fused_qkv_a_proj
+        if type(getattr(projection, "quant_method", None)) is UnquantizedLinearMethod:
+            projection.quant_method = _dense.LinearMethod()
+
         rotary = self.rotary_emb
         self._rotates_in_place = (
             not self.is_sparse
