@@ -149,8 +149,8 @@ class Builder(AttentionMetadataBuilder):
             yield CachedChunk(span, slots[start:end])
 
     def _slots(self, keys: Counts, block_table: torch.Tensor) -> torch.Tensor:
-        page_size = self.kv_cache_spec.block_size
-        offsets = async_tensor_h2d(keys, self.device)
+        page_size: int = self.kv_cache_spec.block_size
+        offsets: torch.Tensor = async_tensor_h2d(keys, self.device)
         tokens = torch.arange(int(keys[-1]), device=self.device)
         prompt = torch.searchsorted(offsets, tokens, right=True) - 1
         position = tokens - offsets[prompt]
