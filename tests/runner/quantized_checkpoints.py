@@ -97,6 +97,7 @@ def integers(layout, bits=4, group=128, *, symmetric=False, act_order=None, dtyp
             return {"qweight": qweight, "qzeros": qzeros, "scales": scales}, value
         if layout == "plain":
             stored = {"weight_packed": words(codes.T, bits), "weight_scale": scales.T}
+            stored |= {} if symmetric else {"weight_zero_point": words(zeros, bits).T}
             return stored | {
                 "weight_g_idx": g_idx.int(),
                 "weight_shape": torch.tensor([n, k]),

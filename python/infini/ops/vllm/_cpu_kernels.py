@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from infini import ops
 from infini.ops import functional
 
 _LIBRARY = torch.library.Library("_C", "FRAGMENT")
@@ -49,6 +50,18 @@ def _rotary_embedding(
     functional.rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox)
 
 
+def _static_fp8_quant(
+    out: torch.Tensor, input: torch.Tensor, scale: torch.Tensor, group_shape: list[int] | None
+) -> None:
+    ops.scaled_quant(input, scale, None, out, None)
+
+
+def _dynamic_fp8_quant(
+    out: torch.Tensor, input: torch.Tensor, scale: torch.Tensor, bound: torch.Tensor | None = None
+) -> None:
+    ops.scaled_quant(input, None, bound, out, scale)
+
+
 def supply(name: str, kernel: Callable[..., object], changed: Iterable[str]) -> None:
     """Defines `torch.ops._C.<name>`. `changed` names the parameters that `kernel` writes."""
     _LIBRARY.define(torch.library.infer_schema(kernel, mutates_args=changed, op_name=name))
@@ -63,5 +76,9 @@ def define() -> None:
         ("init_cpu_memory_env", _init_cpu_memory_env, ()),
         ("compute_slot_mapping_kernel_impl", _compute_slot_mapping, ("slot_mapping",)),
         ("rotary_embedding", _rotary_embedding, ("query", "key")),
+        # These round weights to fp8 as a model loads.
+        ("static_scaled_fp8_quant", _static_fp8_quant, ("out",)),
+        ("dynamic_scaled_fp8_quant", _dynamic_fp8_quant, ("out", "scale")),
+        ("dynamic_per_token_scaled_fp8_quant", _dynamic_fp8_quant, ("out", "scale")),
     ):
         supply(name, kernel, changed)

@@ -1,31 +1,19 @@
 """The graph pass that joins neighbouring operators of ours into one launch."""
 
-from typing import Any
-
-import torch
 from torch.fx import Graph
 from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.config import VllmConfig
 
-from infini.ops.vllm._graph import (
-    call_that_wrote,
-    is_call,
-    retarget,
+from infini.ops.vllm._product_fusion import (
+    gate_the_product,
+    quantize_in_the_gate,
+    quantize_in_the_norm,
 )
 from infini.ops.vllm._rotary_fusion import rotate_into_the_cache
 
-
-def _gate_the_product(gate: Any) -> None:
-    """`linear` and `silu_and_mul`."""
-    if not is_call(gate, "silu_and_mul"):
-        return
-    if product := call_that_wrote(gate.kwargs["input"], "linear"):
-        arguments = {**product.kwargs, "out": gate.kwargs["out"]}
-        retarget(gate, torch.ops.infini.linear_silu_and_mul.default, arguments)
-
-
-_RULES = (_gate_the_product, rotate_into_the_cache)
+# The last one leaves calls that change their arguments, which the others do not expect.
+_RULES = (gate_the_product, rotate_into_the_cache, quantize_in_the_gate, quantize_in_the_norm)
 
 
 class _Fusion(InductorPass):

@@ -47,7 +47,7 @@ def int8_words(weight: torch.Tensor) -> torch.Tensor:
 
 
 def scales_by_row(scales: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
-    """`[..., N, 1]`, from `[..., S]`: one scale, one for each merged projection, or for each row."""
+    """`[..., N, 1]`, from `[..., S]`: one scale, or one for each merged projection or row."""
     n = sum(widths)
     if scales.shape[-1] == len(widths):
         repeats = torch.tensor(widths, device=scales.device)
@@ -56,7 +56,7 @@ def scales_by_row(scales: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
 
 
 def block_scales_by_row(scales: torch.Tensor, block: Sequence[int], n: int, k: int) -> torch.Tensor:
-    """`[..., N, ceil(K / 128)]` for `fp8_g128`, from a scale for each `block` of rows and columns."""
+    """`[..., N, ceil(K / 128)]` for `fp8_g128`, from a scale for each `block` of weights."""
     rows, columns = block
     if columns % FP8_BLOCK:
         raise ValueError(f"an fp8 block must be a multiple of {FP8_BLOCK} wide, got {list(block)}")
