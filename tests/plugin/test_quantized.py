@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.plugin import engine
+from tests.plugin import engine, test_latent
 from tests.plugin import quantized_checkpoints as formats
 from tests.plugin import quantized_layers as layers
 from tests.plugin.quantized_checkpoints import CHECKPOINTS
+from tests.runner.quantized_checkpoints import all_but, rewrite
 
 pytestmark = pytest.mark.slow
 cpu_only = pytest.mark.skipif(engine.ON_GPU, reason="for the CPU")
@@ -200,6 +201,13 @@ def test_gemma_s_norms_and_gate_quantize_too(tmp_path):
     run, pieces = compiled(tmp_path, quantization="fp8")
     assert any(piece.replace(" add ", " ") == SCALED_LAYER for piece in pieces), "\n".join(pieces)
     assert_like_eager(run, tmp_path, quantization="fp8")
+
+
+def test_latent_attention_reads_a_packed_projection(tmp_path):
+    config, encode, *_ = CHECKPOINTS["w4a16"]
+    model = rewrite(tmp_path, test_latent.save(tmp_path), config, all_but(encode))
+    run = engine.submit(engine.answer, tmp_path, enforce_eager=True, **test_latent.OPTIONS).result()
+    engine.assert_like_transformers(run, model, 0.1 if engine.ON_GPU else 1e-4)
 
 
 @cpu_only

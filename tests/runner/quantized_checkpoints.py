@@ -22,9 +22,12 @@ AWQ_COLUMN_OF_FIELD = [0, 2, 4, 6, 1, 3, 5, 7]
 
 
 def write(folder, config, encoder_of, **shape):
-    """`encoder_of(name)` is `None`, or turns `n, k` into a module's tensors and their value."""
     model = tiny_model("llama-biased", **SHAPE | shape)
-    save(model, folder)
+    return rewrite(save(model, folder), model, config, encoder_of)
+
+
+def rewrite(folder, model, config, encoder_of):
+    """`encoder_of(name)` is `None`, or turns `n, k` into a module's tensors and their value."""
     tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     torch.manual_seed(0)
     for name, module in model.named_modules():

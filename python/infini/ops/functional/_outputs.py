@@ -122,7 +122,8 @@ def compute_quantized(
     framework = framework_of(operator, like)
     out = framework.empty(like, shape, dtype)
     if granularity == "group" and column_major_scales and groups:
-        scale_out = framework.empty_column_major(like, shapes[granularity], "float32")
+        # A traced graph would show `like` as read by this call, which keeps it from being fused.
+        scale_out = framework.empty_column_major(out, shapes[granularity], "float32")
     else:
         scale_out = framework.empty(like, shapes[granularity], "float32")
     framework.run(operator, *arguments, out, scale_out)
