@@ -171,4 +171,6 @@ def write_mixed(folder, names):
     def encoder_of(name):
         return checkpoints[0 if name == "lm_head" else int(name.split(".")[2])].encode
 
-    return q.write(folder, config, encoder_of, **SHAPE, num_hidden_layers=len(names))
+    # With 4 heads of keys, each of two ranks has a whole block of fp8.
+    shape = SHAPE | {"num_hidden_layers": len(names), "num_key_value_heads": 4}
+    return q.write(folder, config, encoder_of, **shape)

@@ -86,7 +86,7 @@ def _load(folder, options):
 
 def run(jobs, environment):
     """For each folder and its options, a `Model` or the text of an error."""
-    import benchmarks.engines.loopback  # noqa: F401  # isort: skip
+    import benchmarks.engines  # noqa: F401  # isort: skip
     from vllm.model_executor.models import registry
 
     registry._run_in_subprocess = lambda inspect: inspect()

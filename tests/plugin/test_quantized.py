@@ -92,10 +92,10 @@ def test_each_format(tmp_path, names):
         assert not isinstance(results[name], str), results[name]
         assert all(np.isfinite(each.outputs).all() for each in results[name].layers.values()), name
     if engine.ON_GPU:
-        assert_like_stock(results, stock.result())
+        assert_layers_like_stock(results, stock.result())
 
 
-def assert_like_stock(results, stock):
+def assert_layers_like_stock(results, stock):
     found = [f"{name}: {result}" for name, result in stock.items() if isinstance(result, str)]
     for name, result in stock.items():
         for part, layer in ({} if isinstance(result, str) else result.layers).items():
@@ -187,12 +187,15 @@ def test_a_compiled_layer_runs_only_our_kernels(tmp_path, name):
     stock = engine.submit(engine.answer, tmp_path, ours=False) if engine.ON_GPU else None
     run, pieces = compiled(tmp_path)
     assert (SCALED_LAYER if name in W8A8 else PACKED_LAYER) in pieces, "\n".join(pieces)
-    tolerance = ROUNDED_LOGITS if name in W8A8 else 0.05
-    engine.assert_like_transformers(run, model, tolerance)
-    if stock is not None:
-        engine.assert_like_stock(run, stock.result(), tolerance)
-    elif name in W8A8:
-        assert_like_eager(run, tmp_path)
+    engine.assert_like_transformers(run, model, ROUNDED_LOGITS if name in W8A8 else 0.05)
+    if stock is None:
+        if name in W8A8:
+            assert_like_eager(run, tmp_path)
+    elif name in W8A8:  # The engines round differently, and soon choose different tokens.
+        for ours, theirs in zip(run.answers, stock.result().answers, strict=True):
+            assert error(ours.logits[0], theirs.logits[0]) < ROUNDED_LOGITS
+    else:
+        engine.assert_like_stock(run, stock.result())
 
 
 @cpu_only

@@ -105,7 +105,7 @@ def quantize_in_the_norm(quant: Any) -> None:
     if any(reader < quant for item in norm.sums for reader in item.users):
         return
     named = quant.kwargs
-    residual = norm.residual and insert(quant, torch.ops.aten.clone.default, norm.residual)
+    residual: Any = norm.residual and insert(quant, torch.ops.aten.clone.default, norm.residual)
     insert(
         quant,
         torch.ops.infini.rms_norm_quant.with_use_ue8m0,

@@ -13,7 +13,7 @@ from infini.ops.vllm import _patches
 from infini.ops.vllm._quantized import integers, packed, scaled
 
 # For each of vLLM's tables, our kernels in the order in which to try them.
-_KERNELS = {
+_KERNELS: dict[str, list[type]] = {
     "_POSSIBLE_KERNELS": [integers.InfiniIntegerKernel],
     "_POSSIBLE_INT8_KERNELS": [scaled.InfiniScaledInt8Kernel, packed.InfiniPackedInt8Kernel],
     "_POSSIBLE_FP8_KERNELS": [packed.InfiniPackedFp8W8A8Kernel, scaled.InfiniScaledFp8Kernel],

@@ -1,5 +1,7 @@
 """What the kernels of quantized linear layers share."""
 
+from typing import Any
+
 import torch
 from vllm.config import get_current_vllm_config_or_none
 from vllm.platforms import current_platform
@@ -50,7 +52,7 @@ class PackedKernel:
         return runs_here(cls.capabilities)
 
     def pack(
-        self, layer: torch.nn.Module, *tensors: torch.Tensor | None, k: int, freed: tuple[str, ...]
+        self, layer: Any, *tensors: torch.Tensor | None, k: int, freed: tuple[str, ...]
     ) -> None:
         """`tensors` are those of `pack_weight`, with `N` first."""
         arguments = [None if tensor is None else tensor.data for tensor in tensors]
@@ -60,14 +62,15 @@ class PackedKernel:
         _report.ours(f"{self.format.partition('_')[0]} products")
 
     def apply_weights(
-        self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
+        self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
         packed = getattr(layer, self.weight_name)
         out: torch.Tensor = functional.quantized_linear(x, packed, bias, format=self.format)
         return out
 
 
-def weight_scales(layer: torch.nn.Module) -> torch.Tensor:
+def weight_scales(layer: Any) -> torch.Tensor:
     """Those of an 8-bit weight, which multiply under either name."""
-    scales: torch.Tensor | None = getattr(layer, "weight_scale_inv", None)
-    return layer.weight_scale if scales is None else scales
+    has_blocks = getattr(layer, "weight_scale_inv", None) is not None
+    scales: torch.Tensor = layer.weight_scale_inv if has_blocks else layer.weight_scale
+    return scales

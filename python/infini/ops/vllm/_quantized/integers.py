@@ -1,5 +1,7 @@
 """Integer weights with float activations: GPTQ, AWQ, and compressed-tensors' W4A16 and W8A16."""
 
+from typing import Any
+
 import torch
 from vllm.model_executor.kernels.linear import MPLinearKernel, MPLinearLayerConfig
 from vllm.platforms import current_platform
@@ -93,7 +95,7 @@ class InfiniIntegerKernel(PackedKernel, MPLinearKernel):
             act_order=_has_act_order(c),
         )
 
-    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+    def process_weights_after_loading(self, layer: Any) -> None:
         config = self.config
         codes, scales, zeros, g_idx = self._get_weight_params(layer)
         codes = _outputs_first(codes)
@@ -116,7 +118,7 @@ class InfiniIntegerKernel(PackedKernel, MPLinearKernel):
         self.pack(layer, codes, scales, zeros, g_idx, k=k, freed=freed)
 
     def apply_weights(
-        self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
+        self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
         if self.padding:
             x = torch.nn.functional.pad(x, (0, self.padding))

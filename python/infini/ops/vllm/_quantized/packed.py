@@ -1,5 +1,7 @@
 """Weights of fp8, int8 or fp4, with float activations whatever the checkpoint says of those."""
 
+from typing import Any
+
 import torch
 from vllm.model_executor.kernels.linear import (
     FP8ScaledMMLinearLayerConfig,
@@ -40,7 +42,7 @@ class InfiniPackedFp8Kernel(PackedKernel, MarlinFP8ScaledMMLinearKernel):
         self.has_blocks = c.weight_quant_key.scale.group_shape.col > 1
         self.format = "fp8_g128" if self.has_blocks else "fp8"
 
-    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+    def process_weights_after_loading(self, layer: Any) -> None:
         n, k = self.config.weight_shape
         weight, scales = layer.weight, weight_scales(layer).data
         if self.has_blocks:
@@ -72,7 +74,7 @@ class InfiniPackedInt8Kernel(PackedKernel, Int8ScaledMMLinearKernel):
         super().__init__(c, layer_param_names)
         self.format = _packing.integer_format(8, -1, torch.float32)
 
-    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+    def process_weights_after_loading(self, layer: Any) -> None:
         scales = _packing.scales_by_row(layer.weight_scale.data.flatten(), layer.logical_widths)
         scales = scales.to(_packing.scale_dtype(torch.float32))
         codes, k = _packing.int8_words(layer.weight.data), layer.weight.shape[1]
@@ -88,7 +90,7 @@ class _Fp4Kernel(PackedKernel):
 class InfiniMxFp4Kernel(_Fp4Kernel, MxFp4LinearKernel):
     format = "mxfp4"
 
-    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+    def process_weights_after_loading(self, layer: Any) -> None:
         if self.has_dummy_weights:
             layer.weight_scale.data.fill_(_DUMMY_EXPONENT)
         k = layer.input_size_per_partition
@@ -98,7 +100,7 @@ class InfiniMxFp4Kernel(_Fp4Kernel, MxFp4LinearKernel):
 class InfiniNvFp4Kernel(_Fp4Kernel, NvFp4LinearKernel):
     format = "nvfp4"
 
-    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+    def process_weights_after_loading(self, layer: Any) -> None:
         tensors = layer.weight, layer.weight_scale, None, None, layer.weight_global_scale
         k = layer.input_size_per_partition
         self.pack(layer, *tensors, k=k, freed=(*_SCALES, "weight_global_scale"))

@@ -3,6 +3,8 @@
 The weight and its scales stay as vLLM's own kernels keep them, since some models read them.
 """
 
+from typing import Any
+
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels.linear import (
@@ -38,12 +40,12 @@ class _ScaledKernel:
     def is_supported(cls, compute_capability: int | None = None) -> Verdict:
         return runs_here(HOPPER)
 
-    def right_factor(self, layer: torch.nn.Module) -> tuple[torch.Tensor, torch.Tensor, str]:
+    def right_factor(self, layer: Any) -> tuple[torch.Tensor, torch.Tensor, str]:
         """The `[K, N]` weight, its scales, and which activations share a scale."""
         return layer.weight, layer.weight_scale.view(1, -1), "token"
 
     def apply_weights(
-        self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
+        self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
         b, scale_b, granularity = self.right_factor(layer)
         static, bound = getattr(layer, "input_scale", None), getattr(layer, "input_scale_ub", None)
@@ -97,5 +99,5 @@ class InfiniScaledBlockFp8Kernel(InfiniScaledFp8Kernel):
             return takes_layer("this model reads its weights in DeepGEMM's layout")
         return super().can_implement(c)
 
-    def right_factor(self, layer: torch.nn.Module) -> tuple[torch.Tensor, torch.Tensor, str]:
+    def right_factor(self, layer: Any) -> tuple[torch.Tensor, torch.Tensor, str]:
         return layer.weight.T, weight_scales(layer).T, "group"
