@@ -285,15 +285,25 @@ def test_qwen3(tmp_path):
     compare(tmp_path, save(tmp_path, "qwen3_moe", QWEN3), "unquantized")
 
 
-def test_qwen3_in_int4(tmp_path):
+def save_in_int4(folder):
     config = compressed_integers(4, 128) | {"ignore": ["lm_head", "re:.*(self_attn.*|gate)$"]}
+    return save(folder, "qwen3_moe", QWEN3, config, modules_of(integers("plain", 4, 128)))
 
-    def encoder(n, k):
-        stored, value = integers("plain", 4, 128)(n, k)
-        return {key: each for key, each in stored.items() if "g_idx" not in key}, value
 
-    model = save(tmp_path, "qwen3_moe", QWEN3, config, modules_of(encoder))
-    compare(tmp_path, model, f"int4_g128_{SCALES}", **QUICK)
+def test_qwen3_in_int4(tmp_path):
+    compare(tmp_path, save_in_int4(tmp_path), f"int4_g128_{SCALES}", **QUICK)
+
+
+def answer_after_a_reload(folder):
+    llm = engine.start(folder, load_format="dummy", **QUICK)
+    llm.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
+    llm.collective_rpc("reload_weights")
+    return engine.Run(engine.generate(llm, engine.ROUNDS[0]), report="")
+
+
+def test_weights_loaded_over_dummy_ones(tmp_path):
+    model = save_in_int4(tmp_path)
+    engine.assert_like_transformers(engine.submit(answer_after_a_reload, tmp_path).result(), model)
 
 
 def test_qwen3_in_fp8(tmp_path):

@@ -22,12 +22,13 @@ def multiplies_fp8() -> bool:
     return bool(current_platform.is_device_capability(90))
 
 
-def _fp8(granularity: str, block: list[int] | None, quantizes_input: bool, **names: str) -> Found:
+def _fp8(granularity: str, block: list[int] | None, inputs: str | None, **names: str) -> Found:
+    """`inputs` are quantized with `"static"` or `"dynamic"` scales, or not at all."""
     if granularity not in ("tensor", "channel", "block"):
         return f"fp8 has a scale for each {granularity}"
     if granularity == "block" and list(block or ()) != [FP8_BLOCK, FP8_BLOCK]:
         return f"an fp8 block must be [{FP8_BLOCK}, {FP8_BLOCK}], got {block}"
-    return Fp8(granularity, quantizes_input and multiplies_fp8(), **names)
+    return Fp8(granularity, inputs is not None and multiplies_fp8(), inputs == "static", **names)
 
 
 def _of_fp8(config: Any, layer: RoutedExperts) -> Found:
@@ -38,8 +39,8 @@ def _of_fp8(config: Any, layer: RoutedExperts) -> Found:
     if not config.is_checkpoint_fp8_serialized:
         return "they are quantized while they load"
     if config.weight_block_size is None:
-        return _fp8("tensor", None, True)
-    return _fp8("block", config.weight_block_size, True, scale_name="weight_scale_inv")
+        return _fp8("tensor", None, config.activation_scheme)
+    return _fp8("block", config.weight_block_size, "dynamic", scale_name="weight_scale_inv")
 
 
 def _of_gptq(config: Any, layer: RoutedExperts) -> Found:
@@ -69,12 +70,13 @@ def _of_compressed_tensors(config: Any, layer: RoutedExperts) -> Found:
         return "gate, up and down are quantized differently"
     if group is None or group.get("weights") is None:
         return Scheme()
-    weights, quantizes_input = group["weights"], group.get("input_activations") is not None
+    weights, inputs = group["weights"], group.get("input_activations")
     strategy = getattr(weights.strategy, "value", weights.strategy)
     if weights.type == "float" and weights.num_bits == 8:
-        return _fp8(strategy, weights.block_structure, quantizes_input)
-    if group["format"] != "pack-quantized" or weights.type != "int" or quantizes_input:
-        return f"they are {group['format']}" + " with quantized activations" * quantizes_input
+        scales = None if inputs is None else "dynamic" if inputs.dynamic else "static"
+        return _fp8(strategy, weights.block_structure, scales)
+    if group["format"] != "pack-quantized" or weights.type != "int" or inputs is not None:
+        return f"they are {group['format']}" + " with quantized activations" * (inputs is not None)
     if strategy not in ("group", "channel"):
         return f"integers have a scale for each {strategy}"
     group_size = weights.group_size if strategy == "group" else -1

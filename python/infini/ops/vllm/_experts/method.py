@@ -15,9 +15,10 @@ from infini.ops._limits import MAX_EXPERTS
 from infini.ops.vllm import _report
 from infini.ops.vllm._experts.checkpoints import Found, scheme_of
 from infini.ops.vllm._experts.weights import Scheme, Stack
+from infini.ops.vllm._quantized.base import AMPERE_TO_HOPPER
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "silu_clamp", "swigluoai")
-_TUNED_CAPABILITIES = range(80, 100)  # Ampere to Hopper.
+_SAME_FOR_GATE_AND_UP = ("g_idx", "weight_shape", "input_scale")
 # Our own pool keeps twice this much between steps.
 _SMALL_SCRATCH_BYTES = 128 << 20
 # `fused_experts` cuts a call into chunks of this much, and its sort takes a little more.
@@ -64,7 +65,7 @@ def _why_not(layer: RoutedExperts) -> str | None:
     }
     if capability is not None:
         reasons["ours are not tuned for fp32"] = moe.in_dtype == torch.float32
-        reasons["ours are not tuned for this GPU"] = capability.to_int() not in _TUNED_CAPABILITIES
+        reasons["ours are not tuned for this GPU"] = capability.to_int() not in AMPERE_TO_HOPPER
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
@@ -162,3 +163,22 @@ class InfiniRoutedExperts(RoutedExperts):
             return super()._get_quant_method(prefix, quant_config, moe_config)
         _report.ours(f"experts ({found.describe(moe_config.in_dtype)})")
         return ExpertsMethod(moe_config, found)
+
+    def weight_loader(
+        self,
+        param: Tensor,
+        loaded_weight: Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+        return_success: bool = False,
+    ) -> Any:
+        """What gate and up have in common is loaded once: a reload counts the elements that have
+        come, and would pack the layer too early."""
+        is_repeated = shard_id == "w3" and weight_name.endswith(_SAME_FOR_GATE_AND_UP)
+        if is_repeated and isinstance(self.quant_method, ExpertsMethod):
+            return True if return_success else None
+        arguments = param, loaded_weight, weight_name, shard_id, expert_id, return_success
+        return super().weight_loader(*arguments)
+
+    weight_loader.supports_moe_loading = True  # type: ignore[attr-defined]

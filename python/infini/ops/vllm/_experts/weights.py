@@ -96,6 +96,7 @@ class Fp8(Scheme):
 
     granularity: str
     quantizes_input: bool  # If not, the weights are packed.
+    has_input_scale: bool  # It is loaded and dropped: ours are dynamic.
     scale_name: str = "weight_scale"
 
     def describe(self, dtype: torch.dtype) -> str:
@@ -120,10 +121,10 @@ class Fp8(Scheme):
             "channel": (stack.n, 1),
             "block": (cdiv(stack.n, FP8_BLOCK), cdiv(stack.k, FP8_BLOCK)),
         }
-        return {
+        unused = {"input_scale": stack.zeros(dtype=torch.float32)} if self.has_input_scale else {}
+        return unused | {
             "weight": stack.zeros(stack.n, stack.k, dtype=torch.float8_e4m3fn),
             self.scale_name: stack.zeros(*scales[self.granularity], dtype=torch.float32),
-            "input_scale": stack.zeros(dtype=torch.float32),  # Ours are dynamic.
         }
 
     def prepare(self, layer: torch.nn.Module, stack: Stack) -> None:
@@ -179,12 +180,12 @@ class Integers(Scheme):
     def parameters(self, stack: Stack) -> dict[str, Tensor]:
         n, k, per_word = stack.n, stack.k, 32 // self.bits
         group_size = k if self.group_size == -1 else self.group_size
-        codes = (n // per_word, k) if self.source == "awq" else (n, k // per_word)
-        order = slice(None, None, 1 if self.source == "plain" else -1)
+        codes = [n // per_word, k] if self.source == "awq" else [n, k // per_word]
+        order = 1 if self.source == "plain" else -1  # The others have `n` last.
         tensors = (
-            stack.zeros(*codes[order], dtype=torch.int32),
-            stack.zeros(*(n, k // group_size)[order], dtype=_packing.scale_dtype(stack.dtype)),
-            stack.zeros(*(n // per_word, k // group_size)[order], dtype=torch.int32),
+            stack.zeros(*codes[::order], dtype=torch.int32),
+            stack.zeros(*[n, k // group_size][::order], dtype=_packing.scale_dtype(stack.dtype)),
+            stack.zeros(*[n // per_word, k // group_size][::order], dtype=torch.int32),
             # Dummy weights leave it as it is.
             stack.zeros(k, dtype=torch.int32).add_(torch.arange(k) // group_size),
         )
