@@ -12,6 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
+from benchmarks.engines import loopback
 from infini.ops.runner.checkpoint.presets import PRESETS
 
 _DEVIATION = 0.02
@@ -62,4 +63,9 @@ class RandomLoader(DummyModelLoader):
                 weight.normal_(std=1 if "embed" in name else _DEVIATION)
 
 
-register_model_loader("random")(RandomLoader)
+class Executor(loopback.OneProcess):
+    """It runs in the engine's own process, which is where the loader must be known."""
+
+    def _init_executor(self) -> None:
+        register_model_loader("random")(RandomLoader)
+        super()._init_executor()

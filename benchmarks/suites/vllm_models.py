@@ -51,17 +51,16 @@ class Engine(NamedTuple):
 def serve(engine: Engine, parent: Connection) -> None:
     """In a process of its own: starts when told, and then measures when told."""
     os.environ["INFINI_OPS_VLLM"] = str(int(engine.contender == OURS))
-    from benchmarks.engines import loopback  # isort: skip
+    from benchmarks.engines import random_weights, workloads  # isort: skip
     from vllm import LLM, envs
-
-    from benchmarks.engines import random_weights, workloads
 
     # The path is part of the key of vLLM's compile cache.
     folder = Path(envs.VLLM_CACHE_ROOT, "infiniops", "-".join((*engine[:2], engine.contender)))
     random_weights.write_config(engine.preset, engine.weights, folder)
     options = {"linear_backend": "marlin"} if engine.contender == "vLLM Marlin" else {}
     parent.recv()
-    llm = LLM(str(folder), distributed_executor_backend=loopback.OneProcess, **_OPTIONS | options)
+    executor = random_weights.Executor
+    llm = LLM(str(folder), distributed_executor_backend=executor, **_OPTIONS | options)
     workloads.warm_up(llm)
     parent.send(None)
     parent.recv()
