@@ -28,18 +28,14 @@ def _generate(llm: LLM, requests: int, prompt_tokens: int, new_tokens: int) -> f
     return time.perf_counter() - start
 
 
-def warm_up(llm: LLM) -> None:
-    _generate(llm, 1, 128, 16)
-    _generate(llm, REQUESTS, PROMPT_TOKENS, 4)
-
-
 def one_request(llm: LLM) -> dict[str, float]:
     steps = [_generate(llm, 1, 128, 16 + NEW_TOKENS) - _generate(llm, 1, 128, 16) for _ in range(3)]
     return {"a token at batch 1": statistics.median(steps) / NEW_TOKENS}
 
 
 def many_requests(llm: LLM) -> dict[str, float]:
-    return {f"{REQUESTS} requests": _generate(llm, REQUESTS, PROMPT_TOKENS, NEW_TOKENS)}
+    runs = [_generate(llm, REQUESTS, PROMPT_TOKENS, NEW_TOKENS) for _ in range(2)]
+    return {f"{REQUESTS} requests": min(runs)}
 
 
 def arriving_requests(llm: LLM) -> dict[str, float]:
@@ -71,6 +67,14 @@ def arriving_requests(llm: LLM) -> dict[str, float]:
         for name, values in waits.items()
         for rank, percent in (("median", 50), ("p99", 99))
     }
+
+
+def warm_up(llm: LLM) -> None:
+    """Some kernels are compiled or loaded only when a batch of their size first comes."""
+    for prompt_tokens in range(100, 2000, 150):
+        _generate(llm, 1, prompt_tokens, 2)
+    _generate(llm, REQUESTS, PROMPT_TOKENS, 4)
+    arriving_requests(llm)
 
 
 def measure(llm: LLM) -> dict[str, float]:

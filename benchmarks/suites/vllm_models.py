@@ -99,8 +99,8 @@ def measure(engines: list[Engine]) -> Iterator[tuple[Engine, dict[str, float]]]:
             for engine in group:
                 processes[engine].join()
     finally:
-        for process in processes.values():
-            process.terminate()
+        for pipe in pipes.values():
+            pipe.close()  # Any that still waits then ends, and takes its engine along.
 
 
 def run(bench: Bench) -> None:

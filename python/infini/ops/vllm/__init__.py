@@ -54,8 +54,8 @@ def platform() -> str | None:
 
 def register() -> None:
     """For `vllm.general_plugins`."""
-    if _is_on():
-        _device()
+    # On a GPU only the workers register the parts: see `_cuda.py`.
+    if _is_on() and _device() == "cpu":
         from infini.ops.vllm import _parts
 
         _parts.register_all()
