@@ -71,6 +71,6 @@ class PackedKernel:
 
 def weight_scales(layer: Any) -> torch.Tensor:
     """Those of an 8-bit weight, which multiply under either name."""
-    has_blocks = getattr(layer, "weight_scale_inv", None) is not None
-    scales: torch.Tensor = layer.weight_scale_inv if has_blocks else layer.weight_scale
+    is_renamed = getattr(layer, "weight_scale_inv", None) is not None
+    scales: torch.Tensor = layer.weight_scale_inv if is_renamed else layer.weight_scale
     return scales

@@ -48,10 +48,8 @@ class InfiniPackedFp8Kernel(PackedKernel, MarlinFP8ScaledMMLinearKernel):
         if self.has_blocks:
             scales = _packing.block_scales_by_row(scales, layer.weight_block_size, n, k)
         else:
-            weight, scales = (
-                weight.T,
-                _packing.scales_by_row(scales.flatten(), layer.logical_widths),
-            )
+            weight = weight.T  # Without blocks, vLLM has made it `[K, N]`.
+            scales = _packing.scales_by_row(scales.flatten(), layer.logical_widths)
         self.pack(layer, weight, scales, k=k, freed=_SCALES)
 
 
@@ -64,7 +62,7 @@ class InfiniPackedFp8W8A8Kernel(InfiniPackedFp8Kernel):
 class InfiniPackedInt8Kernel(PackedKernel, Int8ScaledMMLinearKernel):
     """For what the CPU's int8 product lacks: an fp32 result, and activations with zero points."""
 
-    capabilities = range(0)
+    capabilities = range(0)  # On a GPU, vLLM has those kernels.
 
     @classmethod
     def can_implement(cls, c: Int8ScaledMMLinearLayerConfig) -> Verdict:
