@@ -20,6 +20,7 @@ from tests.support.sampling import assert_fits
 
 pytestmark = pytest.mark.slow
 
+RUNNERS = ["first", pytest.param("second", marks=pytest.mark.cuda)]
 MODES = ["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 PROMPT = spell("dfa")
 GREEDY = {"temperature": 0}
@@ -177,24 +178,6 @@ def check_changes_of_logits(llm, table):
             assert is_right, (request, tokens, i)
 
 
-def check_structured_output(llm, table):
-    from vllm.sampling_params import StructuredOutputsParams as Grammar
-
-    schema = {"type": "object", "properties": {"a": {"enum": [1, 22]}}, "required": ["a"]}
-    requests = [
-        DRAWS[3] | {"structured_outputs": Grammar(regex="[x-z]{3}-[0-9]{2}")},
-        GREEDY | {"max_tokens": 3},
-        GREEDY | {"structured_outputs": Grammar(choice=["yes", "no"])},
-        DRAWS[0] | {"structured_outputs": Grammar(json=schema | {"additionalProperties": False})},
-    ]
-    outputs = generate(llm, requests, max_tokens=60, ignore_eos=False, detokenize=True)
-    texts = [output.outputs[0].text for output in outputs]
-    assert re.fullmatch("[x-z]{3}-[0-9]{2}", texts[0]), texts
-    assert texts[1] == "bcd", texts
-    assert texts[2] in ("yes", "no"), texts
-    assert json.loads(texts[3]) in ({"a": 1}, {"a": 22}), texts
-
-
 class Operations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -219,36 +202,55 @@ def check_greedy_step_is_our_kernel_alone(llm, table):
     assert steps[-1] <= ONLY_ALLOCATE, steps[-1]
 
 
-def start(folder, **options):
-    tokenizer = {"skip_tokenizer_init": False, "logprobs_mode": "raw_logprobs"}
-    grammar = {"backend": "xgrammar", "disable_any_whitespace": True}
-    return engine.start(
-        folder,
-        **tokenizer | options,
-        enforce_eager=True,
-        max_num_seqs=32,
-        structured_outputs_config=grammar,
-    )
+def start(folder, runner="first", **options):
+    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(runner == "second"))
+    options |= {"skip_tokenizer_init": False, "logprobs_mode": "raw_logprobs"}
+    return engine.start(folder, enforce_eager=True, max_num_seqs=32, **options)
 
 
 def failures_in(runner, folder, table):
-    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(runner == "second"))
-    llm = start(folder)
+    llm = start(folder, runner)
     assert type(sampler_of(llm)).__module__.endswith(f"{runner}_runner")
     failures = []
     for check in (value for name, value in globals().copy().items() if name.startswith("check_")):
         try:
             check(llm, torch.from_numpy(table))
-        except AssertionError:
+        except Exception:
             failures.append(traceback.format_exc())
     return failures
 
 
-@pytest.mark.parametrize("runner", ["first", pytest.param("second", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("runner", RUNNERS)
 def test_engine(tmp_path, runner):
     table = bigram.save(tmp_path).numpy()
     failures = engine.submit(failures_in, runner, tmp_path, table).result()
     assert not failures, "\n".join(failures)
+
+
+def texts_with_grammars(runner, folder):
+    from vllm.sampling_params import StructuredOutputsParams as Grammar
+
+    backend = {"backend": "xgrammar", "disable_any_whitespace": True}
+    llm = start(folder, runner, structured_outputs_config=backend)
+    schema = {"type": "object", "properties": {"a": {"enum": [1, 22]}}, "required": ["a"]}
+    requests = [
+        DRAWS[3] | {"structured_outputs": Grammar(regex="[x-z]{3}-[0-9]{2}")},
+        GREEDY | {"max_tokens": 3},
+        GREEDY | {"structured_outputs": Grammar(choice=["yes", "no"])},
+        DRAWS[0] | {"structured_outputs": Grammar(json=schema | {"additionalProperties": False})},
+    ]
+    outputs = generate(llm, requests, max_tokens=60, ignore_eos=False, detokenize=True)
+    return [output.outputs[0].text for output in outputs]
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_structured_output(tmp_path, runner):
+    bigram.save(tmp_path)
+    matched, free, chosen, document = engine.submit(texts_with_grammars, runner, tmp_path).result()
+    assert re.fullmatch("[x-z]{3}-[0-9]{2}", matched)
+    assert free == "bcd"
+    assert chosen in ("yes", "no")
+    assert json.loads(document) in ({"a": 1}, {"a": 22})
 
 
 def steps_with_a_users_processor(folder, request):
