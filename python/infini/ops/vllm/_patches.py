@@ -3,9 +3,6 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-# Each attribute that was replaced, for want of an extension point. `docs/vllm.md` lists them.
-PATCHED: list[str] = []
-
 
 def extend(stock_classes: Iterable[Any], mixin: type) -> None:
     """Makes vLLM build each of these layers with `mixin` in front, through `register_oot`.
@@ -20,10 +17,9 @@ def extend(stock_classes: Iterable[Any], mixin: type) -> None:
 
 
 def patch(owner: Any, name: str, replacement: object) -> None:
-    """Replaces an attribute of one of vLLM's modules or classes."""
+    """Replaces an attribute of vLLM's, for want of an extension point. The manual lists each."""
     getattr(owner, name)  # A name that vLLM has dropped must not go unnoticed.
     setattr(owner, name, replacement)
-    PATCHED.append(f"{owner.__name__}.{name}")
 
 
 def substitute(ours: type, is_wanted: Callable[..., bool]) -> None:
