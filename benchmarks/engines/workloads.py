@@ -59,7 +59,7 @@ def arriving_requests(llm: LLM) -> dict[str, float]:
             for output in outputs:
                 times[int(output.request_id)].append(now)
     waits = {
-        "first token": [each[1] - each[0] for each in times],
+        "first token": np.array([each[1] - each[0] for each in times]),
         "between tokens": np.concatenate([np.diff(each[1:]) for each in times]),
     }
     return {

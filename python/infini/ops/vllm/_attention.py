@@ -153,14 +153,17 @@ class Impl(AttentionImpl):
             "v_scale": layer._v_scale,
             "sinks": self.sinks,
         }
+        keys, values = (
+            self._keys_and_values(kv_cache) if self.has_cache else (key[:tokens], value[:tokens])
+        )
         if not self.has_cache:
-            keys, values = key[:tokens], value[:tokens]
             options |= {"cu_seqlens_k": batch.query_start_loc}
         elif batch.is_decode:
             # Unlike the packed call, this needs no launch for the rows that pad a graph.
             ops.flash_attn_with_kvcache(
                 query[:tokens, None],
-                *self._keys_and_values(kv_cache),
+                keys,
+                values,
                 cache_seqlens=batch.seq_lens,
                 block_table=batch.block_table,
                 out=output[:tokens, None],
@@ -168,7 +171,6 @@ class Impl(AttentionImpl):
             )
             return output
         else:
-            keys, values = self._keys_and_values(kv_cache)
             options |= {"seqused_k": batch.seq_lens, "block_table": batch.block_table}
         ops.flash_attn_varlen_func(
             query[:tokens],

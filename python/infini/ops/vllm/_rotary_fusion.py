@@ -67,14 +67,14 @@ def rotate_into_the_cache(write: Any) -> None:
     if write.target is not torch.ops.vllm.unified_kv_cache_update.default:
         return
     key, value, layer_name = write.args
-    rotated_key = key.args[0] if is_reshape(key) else key
+    rotated_key: Any = key.args[0] if is_reshape(key) else key
     rotation = rotated_key.args[0] if rotated_key.target is operator.getitem else None
     if rotation is None or rotation.target is not torch.ops.vllm.infini_rotated.default:
         return
     results = {item.args[1]: item for item in rotation.users}
-    if len(rotation.users) != 2 or results.get(1) is not rotated_key:
+    if len(rotation.users) != 2 or len(results) != 2 or results[1] is not rotated_key:
         return
-    query = only_user(results[0]) if is_reshape(only_user(results[0])) else results[0]
+    query: Any = only_user(results[0]) if is_reshape(only_user(results[0])) else results[0]
     # Their strides change, so nothing but attention, which follows this graph, may read them.
     readers = {*query.users, *key.users} - {write}
     heads = _heads_to_rotate(rotation)
