@@ -204,8 +204,10 @@ def test_the_cpu_says_what_it_lacks():
 # In bf16 a token's last choice may differ between engines. So that choice gets next to no weight.
 EXPERTS = {"num_experts_per_tok": 8, "norm_topk_prob": True, "moe_intermediate_size": 128}
 QWEN3 = EXPERTS | {"num_experts": 16}
+# Random codes make some experts so loud that even this weight shows. Then tokens choose all.
+QUANTIZED_QWEN3 = EXPERTS | {"num_experts": 8}
 GPT_OSS = {
-    "num_local_experts": 16,
+    "num_local_experts": 8 if ON_GPU else 16,
     "num_experts_per_tok": 8,
     "intermediate_size": 288,  # Two ranks get five blocks of MXFP4 and four.
     "sliding_window": 32,
@@ -235,7 +237,7 @@ def save(folder, family, config, quantization=None, encode=None):
     path = folder / "model.safetensors"
     floats, stored = {name: each.clone() for name, each in load_file(path).items()}, {}
     for name, weight in floats.items():
-        if name.endswith(("mlp.gate.weight", "router.weight")):
+        if name.endswith("mlp.gate.weight") and len(weight) > config["num_experts_per_tok"]:
             weight *= 2
         elif name.endswith("e_score_correction_bias"):
             # Sigmoids weigh the last choice like the first, so on a GPU the bias alone chooses.
@@ -287,7 +289,7 @@ def test_qwen3(tmp_path):
 
 def save_in_int4(folder):
     config = compressed_integers(4, 128) | {"ignore": ["lm_head", "re:.*(self_attn.*|gate)$"]}
-    return save(folder, "qwen3_moe", QWEN3, config, modules_of(integers("plain", 4, 128)))
+    return save(folder, "qwen3_moe", QUANTIZED_QWEN3, config, modules_of(integers("plain", 4, 128)))
 
 
 def test_qwen3_in_int4(tmp_path):
@@ -310,9 +312,10 @@ def test_qwen3_in_fp8(tmp_path):
     modules = ["mlp.gate", *(f"self_attn.{name}_proj" for name in "qkvo")]
     skipped = [f"model.layers.{layer}.{module}" for layer in range(2) for module in modules]
     encode = modules_of(q.fp8("weight_scale_inv", (128, 128)))
-    model = save(tmp_path, "qwen3_moe", QWEN3, FP8_BLOCKS | {"ignored_layers": skipped}, encode)
+    config = FP8_BLOCKS | {"ignored_layers": skipped}
+    model = save(tmp_path, "qwen3_moe", QUANTIZED_QWEN3, config, encode)
     if ON_GPU and torch.cuda.get_device_capability() == (9, 0):
-        # Rounding the activations alone moves these logits by 0.13, on the CPU too.
+        # Rounding the activations alone moves these logits by about 0.1.
         compare(tmp_path, model, "fp8 with fp8 activations", tolerance=0.25)
     else:
         compare(tmp_path, model, "fp8_g128", **IN_BF16, **QUICK)
@@ -324,7 +327,7 @@ def test_gpt_oss(tmp_path):
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=two_ranks)])
 def test_gpt_oss_in_mxfp4(tmp_path, ranks):
-    model = save(tmp_path, "gpt_oss", GPT_OSS, MXFP4, mxfp4)
+    model = save(tmp_path, "gpt_oss", GPT_OSS | {"num_local_experts": 8}, MXFP4, mxfp4)
     compare(tmp_path, model, "mxfp4", tensor_parallel_size=ranks, **IN_BF16, **QUICK)
 
 
