@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+import tests.support.tiny_models  # noqa: F401  (It keeps `transformers` from using FLA.)
 from tests.plugin import drafts, engine
 
 pytestmark = pytest.mark.slow
@@ -39,7 +40,7 @@ def save_qwen3_5(folder):
     rope = {"mrope_section": [11, 11, 10], "mrope_interleaved": True, "rope_type": "default"}
     config = transformers.Qwen3_5Config(
         text_config=engine.TINY | HYBRID | {"rope_parameters": rope, "mamba_ssm_dtype": "float32"},
-        vision_config={"depth": 1, "hidden_size": 64, "num_heads": 1, "intermediate_size": 64}
+        vision_config={"depth": 1, "hidden_size": 64, "num_heads": 2, "intermediate_size": 64}
         | {"out_hidden_size": engine.TINY["hidden_size"], "num_position_embeddings": 16},
     )
     model = transformers.Qwen3_5ForConditionalGeneration(config)
