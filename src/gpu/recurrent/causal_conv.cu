@@ -20,10 +20,10 @@ namespace {
 
 using recurrent::Sequence;
 
-constexpr int kSegmentTokens = 32;
+// On an H200 with 8192 channels, 32 takes 1.1 times as long for 8192 tokens, and 0.6 times for 512.
+constexpr int kSegmentTokens = 64;
 // About as many as start while the previous kernel runs. Only they gain from a prefetch.
 constexpr unsigned kEarlyBlocks = 512;
-constexpr int kResidentBlocks = 3;
 using ConvSegments = Segments<kSegmentTokens, 1>;
 
 // The channels of a thread, the most taps that it holds, and how many tokens it loads at once.
@@ -154,6 +154,9 @@ class Window {
     };
 #pragma unroll 1
     for (; count >= Shape::kTokensInFlight; count -= Shape::kTokensInFlight) {
+      // Neighbouring threads share lines, so each asks for one row of the next batch.
+      const int ahead = Shape::kTokensInFlight + threadIdx.x % Shape::kTokensInFlight;
+      if (ahead < count) Prefetch(x + ahead * conv_.x.strides[0]);
       take(Shape::kTokensInFlight);
     }
     if (count > 0) take(static_cast<int>(count));
@@ -268,8 +271,7 @@ __device__ __forceinline__ void ReportBadIndices(const Problem<T>& problem, int6
 }
 
 template <typename T, typename Shape>
-__global__ void __launch_bounds__(kItemThreads, kResidentBlocks)
-    CausalConvKernel(const Problem<T> problem) {
+__global__ void __launch_bounds__(kItemThreads, 2) CausalConvKernel(const Problem<T> problem) {
   ForEachPlannedItem(problem.slots * problem.threads_per_slot.value(), [&](int64_t slot) {
     const int64_t channel = problem.threads_per_slot.Split(slot) * Shape::kChannels;
     if (!problem.is_split && blockIdx.x < kEarlyBlocks) PrefetchStep(problem.conv, slot, channel);

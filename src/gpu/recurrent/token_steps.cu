@@ -17,7 +17,6 @@ namespace {
 
 using recurrent::Sequence;
 
-constexpr int kThreads = 128, kWarps = kThreads / kWarpSize;
 constexpr int kColumns = 8;
 // The rows of a lane. On an H200, two are 1.1 times as fast with 4 warps for each multiprocessor
 // (one sequence of 32 heads), and four from 8 such sequences on.
@@ -31,14 +30,17 @@ static_assert(kColumns * kWarpSize >= recurrent::kMaxHeadDim);
 template <int kRunSize, int kLaneRows>
 struct AnyShape {
   static constexpr int kSize = kRunSize, kRows = kLaneRows;
+  static constexpr int kThreads = 128, kResidentBlocks = 1;
   static constexpr bool kIsDecode = false;
 };
 
 // Single tokens, on dense states whose rows have `kDecodeKeyDim` columns and fill whole warps. The
-// other shapes spend more instructions on sizes and strides than on arithmetic.
+// other shapes spend more instructions on sizes and strides than on arithmetic. On an H200, four
+// rows a lane take 1.2 times as long for one sequence, and as long for many.
 constexpr int kDecodeKeyDim = 128;
 struct DecodeShape {
-  static constexpr int kSize = kVectorColumns, kRows = 4;
+  static constexpr int kSize = kVectorColumns, kRows = 2;
+  static constexpr int kThreads = 256, kResidentBlocks = 4;
   static constexpr bool kIsDecode = true;
 };
 
@@ -78,7 +80,7 @@ class LaneRows {
   __device__ __forceinline__ void PrefetchToken(int64_t index) const {
     Prefetch(rule_.q.At(index, key_head_) + lane_ * kColumns);
     Prefetch(rule_.k.At(index, key_head_) + lane_ * kColumns);
-    Prefetch(rule_.v.At(index, head_, row_));
+    Prefetch(rule_.v.At(index, head_, min(lane_ * kColumns, rule_.value_dim - 1)));
     rule_.gates.ForEachAddress(index, head_, [](const void* address) { Prefetch(address); });
   }
 
@@ -268,7 +270,9 @@ class LaneRows {
 };
 
 template <typename T, typename State, typename Shape>
-__global__ void __launch_bounds__(kThreads) TokenStepsKernel(const Problem<T, State> problem) {
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
+    TokenStepsKernel(const Problem<T, State> problem) {
+  constexpr int kWarps = Shape::kThreads / kWarpSize;
   AllowNextKernel();
   const recurrent::Batch& batch = problem.rule.batch;
   const int64_t first = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
@@ -279,7 +283,8 @@ __global__ void __launch_bounds__(kThreads) TokenStepsKernel(const Problem<T, St
     const int64_t head = problem.heads.Split(index);
     LaneRows<T, State, Shape> rows(problem, head, warp_in_head);
     if (warp < problem.early_warps) {
-      if constexpr (Shape::kIsDecode) rows.PrefetchToken(index);
+      // If all of a head's warps did, they would queue at the same lines.
+      if (Shape::kIsDecode && warp_in_head == 0) rows.PrefetchToken(index);
       rows.PrefetchState(GuessState(batch, index));
     }
     WaitForPreviousKernel();
@@ -318,7 +323,8 @@ void LaunchTyped(const Context& context, const GatedDeltaRule::Args& args, int64
                                     kEarlyWarpsPerMultiprocessor * multiprocessors,
                                     length_limit};
     Launch(context, TokenStepsKernel<T, State, Shape>,
-           {GridFor(CeilDiv<int64_t>(warps, kWarps)), kThreads}, problem);
+           {GridFor(CeilDiv<int64_t>(warps, Shape::kThreads / kWarpSize)), Shape::kThreads},
+           problem);
   };
 
   const bool has_vectors = rule.key_dim % kVectorColumns == 0 &&
