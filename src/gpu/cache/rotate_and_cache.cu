@@ -94,7 +94,7 @@ void LaunchFused(const Context& context, const RotateHeads::Args& turn,
   const std::int64_t vectors = Dim(write.value.source, 3) / kVectorSize<T>;
   const std::int64_t kv_heads = Dim(turn.key, 2);
   const std::int64_t value_splits =
-      CeilDiv<std::int64_t>(kv_heads, HeadsPerThread(turn.query.numel() / (2 * kVectorSize<T>)));
+      CeilDiv<std::int64_t>(kv_heads, HeadsPerThread(turn, 2 * kVectorSize<T>));
   const std::int64_t tokens = Dim(turn.query, 1), turning_items = rotation.items_per_token();
   const std::int64_t turning_threads = rotation.Padded(tokens * turning_items);
   const Problem<T, kVariation> problem{rotation,

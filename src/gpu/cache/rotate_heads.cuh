@@ -1,7 +1,7 @@
 #pragma once
 
 // A thread turns one group, `kSize` pairs held in two vectors, of a few heads of one token. It
-// prefetches them all and loads its angles once.
+// prefetches them two heads ahead, and loads its angles once.
 //
 // Those vectors are half of the turning width apart in both styles, so that a warp's accesses are
 // contiguous. In the NeoX style they are the two sides of the pairs; interleaved, each holds whole
@@ -61,9 +61,12 @@ inline const Tensor& WalkedQuery(const RotateHeads::Args& args) {
 // has a thread for each group.
 //
 // On an H100, 8192 tokens of 40 heads take 64, 59 and 62 µs with 1, 2 and 4 heads a part; a call
-// that does not fill the device is fastest with 1.
-inline int HeadsPerThread(std::int64_t all_groups) {
+// that does not fill the device is fastest with 1. With norms or axes a thread has more to set up,
+// and on an H200, 4 are 1.1 to 1.25 times as fast as 2.
+inline int HeadsPerThread(const RotateHeads::Args& args, int group_size) {
   constexpr std::int64_t kFillsDevice = 1 << 17;
+  const std::int64_t all_groups = WalkedQuery(args).numel() / group_size;
+  if ((args.norms || args.axes) && all_groups >= 4 * kFillsDevice) return 4;
   return all_groups < kFillsDevice ? 1 : 2;
 }
 
@@ -81,6 +84,7 @@ void DispatchVariation(const RotateHeads::Args& args, Launcher launch) {
 template <typename T, int kSize, Variation kVariation>
 class Rotation {
   static constexpr bool kMayNormalize = kVariation != Variation::kNone && kSize > 1;
+  static constexpr int kPrefetchedHeads = 2;
   static constexpr int kAxes = RotateHeads::Axes::kCount;
 
  public:
@@ -102,7 +106,7 @@ class Rotation {
   Rotation(const Context& context, const RotateHeads::Args& args)
       : guard_(context, args.positions_name),
         positions_(args.positions),
-        heads_per_thread_(HeadsPerThread(WalkedQuery(args).numel() / (2 * kSize))),
+        heads_per_thread_(HeadsPerThread(args, 2 * kSize)),
         sides_{SideOf(args.query, args.query_out), SideOf(args.key, args.key_out)},
         cos_(args.cos),
         sin_(args.sin),
@@ -164,12 +168,9 @@ class Rotation {
       Prefetch(side.weight + share.columns[0]);
       Prefetch(side.weight + share.columns[1]);
     }
-    const T* source = share.source;
-#pragma unroll 1
-    for (std::int64_t head = share.head; head < side.heads; head += side.splits) {
-      Prefetch(source);
-      Prefetch(source + Step(side.source, share.columns[1] - share.columns[0]));
-      source += side.source_step;
+#pragma unroll
+    for (int ahead = 0; ahead < kPrefetchedHeads; ++ahead) {
+      PrefetchHead(side, share.source, share.columns[1] - share.columns[0], share.head, ahead);
     }
     return share;
   }
@@ -203,6 +204,8 @@ class Rotation {
     bool has_head = !(kMayNormalize && share.is_padding);
 #pragma unroll 1
     for (int round = 1;; ++round) {
+      if constexpr (kVariation != Variation::kNone)
+        PrefetchHead(side, source, gap, head, kPrefetchedHeads);
       if (kMayNormalize && has_norms_) Normalize(group, weights, normalizes);
       if (has_head) {
         if (turns && (kSize == 1 || is_neox_)) {
@@ -239,6 +242,15 @@ class Rotation {
     const std::int64_t splits = CeilDiv<std::int64_t>(Dim(source, 2), heads_per_thread_);
     return {RankedView<const T, 4>(source), RankedView<T, 4>(target), Dim(source, 2), splits,
             splits * source.stride(2),      splits * target.stride(2)};
+  }
+
+  // The thread's group, in the head that it takes `ahead` rounds after `head`.
+  __device__ __forceinline__ static void PrefetchHead(const Side& side, const T* source,
+                                                      std::int64_t gap, std::int64_t head,
+                                                      int ahead) {
+    if (head + ahead * side.splits >= side.heads) return;
+    Prefetch(source + ahead * side.source_step);
+    Prefetch(source + ahead * side.source_step + Step(side.source, gap));
   }
 
   __device__ __forceinline__ bool IsTail(const Share& share) const {

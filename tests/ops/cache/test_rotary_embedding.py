@@ -133,6 +133,24 @@ def test_norms(target, options, dtype, is_neox):
             assert_close(tensor, expected, scale=float(heads.abs().max()), terms=head_size)
 
 
+@pytest.mark.cuda
+@cases("has_norms, sections", [(True, []), (False, [24, 20, 20]), (True, [24, 20, 20])])
+def test_many_tokens_of_which_a_gpu_thread_takes_four_heads(target, has_norms, sections):
+    tokens, table = 2120, target.input(angle_table(128, torch.bfloat16))
+    positions = target.input(torch.randint(MAX_POSITION, (3, tokens) if sections else (tokens,)))
+    values = [torch.randn(tokens, count, 128).bfloat16() for count in (31, 3)]
+    weight = target.input(torch.randn(128).bfloat16()) if has_norms else None
+    options = {"q_weight": weight, "k_weight": weight, "mrope_section": sections}
+    whole, divided = ([target.inout(x) for x in values] for _ in range(2))
+    target.run(ops.rotary_embedding, positions, *whole, 128, table, True, **options)
+    for first in range(0, tokens, 500):
+        part = slice(first, first + 500)
+        heads = (x[part] for x in divided)
+        target.run(ops.rotary_embedding, positions[..., part], *heads, 128, table, True, **options)
+    for actual, expected in zip(whole, divided, strict=True):
+        assert_same_bits(actual, expected)
+
+
 @pytest.mark.slots(1)
 def test_a_normalized_head_is_rounded_before_it_turns(target):
     # The first side becomes 1 + 2^-9, which is 1 in bf16, and the second side 1.
