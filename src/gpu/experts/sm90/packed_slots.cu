@@ -248,8 +248,9 @@ bool Suits(const experts::Projection& args, const BlockShape& block) {
 
 void LaunchProduct(const Context& context, void (*kernel)(SlotProduct), SlotProduct product,
                    const BlockShape& block, dim3 grid) {
-  // What all warps together may have prefetched and not yet read. It must stay in L2.
-  constexpr std::int64_t kPrefetchedBytes = 16 << 20;
+  // What all warps together may have prefetched and not yet read. It must stay in L2, and on an
+  // H200 four times as much is up to 6% slower.
+  constexpr std::int64_t kPrefetchedBytes = 4 << 20;
   const PackedFormat& format = product.args.b.format;
   product.has_row_scales =
       VisitTile(format.layout, [](auto tile) { return kHasRowScales<TypeOf<decltype(tile)>>; });

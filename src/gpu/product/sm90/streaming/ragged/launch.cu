@@ -96,10 +96,13 @@ bool Encode(Problem& problem) {
 // and others none, which costs 10 to 20% on an H100.
 template <typename Input>
 void PlanRing(Problem& problem) {
-  constexpr int kRingBytes = 150 << 10;
-  // Stages of one k-tile cost up to a tenth.
-  problem.stage_bytes = 2 * KTileLayout<Input>(kTileStrips, problem.widest).bytes;
-  problem.stages = std::clamp(kRingBytes / problem.stage_bytes, 3, kMaxStages);
+  constexpr int kRingBytes = 150 << 10, kMostRingBytes = 200 << 10, kLeastStages = 3;
+  // Stages of one k-tile cost up to a tenth. On an H200, three read 2% faster than two, except in
+  // the short products of unsorted slots.
+  const int k_tile_bytes = KTileLayout<Input>(kTileStrips, problem.widest).bytes;
+  const bool takes_three = !problem.has_slots && kLeastStages * 3 * k_tile_bytes <= kMostRingBytes;
+  problem.stage_bytes = (takes_three ? 3 : 2) * k_tile_bytes;
+  problem.stages = std::clamp(kRingBytes / problem.stage_bytes, kLeastStages, kMaxStages);
   for (int width = 0; width <= problem.widest; ++width) {
     for (int strips = 1; strips <= kTileStrips; ++strips) {
       problem.stage_k_tiles[width][strips - 1] =
