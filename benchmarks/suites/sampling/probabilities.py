@@ -67,11 +67,13 @@ def compare_probs(
         ours_sorted, expected = (x[0].sort().values for x in (out, peer(logits, out)))
         assert (ours_sorted - expected).abs().sum() < 1e-3
 
+    # Inductor 2.11 fails on the running sum of several whole rows.
+    compiled = {} if peer is torch_top_p and batch > 1 else bench.compiled(peer)
     bench.compare(
         "sampling_probs",
         f"{batch}x{vocabulary} {' '.join(f'{n}={x}' for n, x in filters.items()) or 'unfiltered'}",
         lambda: tuple(fp32_logits(bench, 2, batch, vocabulary)),
-        {OURS: ours, "eager": peer, **bench.compiled(peer)},
+        {OURS: ours, "eager": peer, **compiled},
         check,
         cost_of("sampling_probs", "logits", "out"),
     )
