@@ -4,7 +4,7 @@ namespace infini::ops::gpu {
 namespace {
 
 template <typename T, int kSize, Variation kVariation>
-__global__ void __launch_bounds__(kItemThreads)
+__global__ void __launch_bounds__(kItemThreads, kVariation == Variation::kNone ? 4 : 3)
     RotateKernel(const Rotation<T, kSize, kVariation> rotation, const Divisor token_items,
                  const Divisor steps, const std::int64_t items) {
   ForEachPlannedItem(rotation.Padded(items), [&](std::int64_t thread) {

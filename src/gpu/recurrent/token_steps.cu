@@ -30,7 +30,7 @@ static_assert(kColumns * kWarpSize >= recurrent::kMaxHeadDim);
 template <int kRunSize, int kLaneRows>
 struct AnyShape {
   static constexpr int kSize = kRunSize, kRows = kLaneRows;
-  static constexpr int kThreads = 128, kResidentBlocks = 1;
+  static constexpr int kThreads = 128, kResidentBlocks = kRunSize > 1 ? 4 : 3;
   static constexpr bool kIsDecode = false;
 };
 
