@@ -23,7 +23,7 @@ MODELS = (
     ("qwen3-30b-a3b", "bf16", 61.1),
 )
 _CACHE_GB = 6.6  # Enough for 64 requests of 768 tokens.
-_OTHER_GB = 3.5  # Activations, graphs and CUDA's own.
+_OTHER_GB = 4.5  # Activations, graphs and CUDA's own.
 _OPTIONS = {
     "load_format": "random",
     "skip_tokenizer_init": True,
