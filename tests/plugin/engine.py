@@ -61,8 +61,18 @@ class Run(NamedTuple):
     report: str
 
 
+def _skip_triton_tuning():
+    """Each kernel takes its first configuration. Stock's delta rule would try about 100."""
+    from triton.runtime.autotuner import Autotuner
+
+    prune = Autotuner.prune_configs
+    Autotuner.prune_configs = lambda self, keywords: prune(self, keywords)[:1]
+
+
 def _with_switch(value, function, arguments, keywords):
     os.environ["INFINI_OPS_VLLM"] = value
+    if ON_GPU and value == "0":
+        _skip_triton_tuning()
     try:
         return function(*arguments, **keywords)
     except Exception:  # Inductor's errors cannot be pickled.
