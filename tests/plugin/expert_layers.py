@@ -134,12 +134,11 @@ def run(table):
     import benchmarks.engines.loopback  # noqa: F401
 
     # isort: split
-    import vllm.plugins
     from vllm.v1.worker.workspace import init_workspace_manager
 
-    from infini.ops.vllm import _report
+    from infini.ops.vllm import _parts, _report
 
-    vllm.plugins.load_general_plugins()
+    _parts.register_all()  # On a GPU a worker would, and there is none here.
     init_workspace_manager(torch.device(_DEVICE))  # For vLLM's own kernels.
     results = {}
     for name, case in table().items():
