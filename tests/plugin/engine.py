@@ -84,6 +84,7 @@ def submit(function, *arguments, ours=True, **keywords):
     os.environ.update(
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
         VLLM_USE_FLASHINFER_SAMPLER="0",
+        TORCHINDUCTOR_VEC_ISA_OK="1",  # Or each engine would import PyTorch again to find out.
         VLLM_CPU_OMP_THREADS_BIND="nobind",  # Binding wants a NUMA node for each rank.
     )
     if ON_GPU:

@@ -68,11 +68,12 @@ def _load(folder, options):
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader import get_model
 
-    from infini.ops.vllm import _report
+    from infini.ops.vllm import _parts, _report
 
     options = engine.OPTIONS | {"dtype": "bfloat16", "enforce_eager": True} | options
     config = EngineArgs(str(folder), **options).create_engine_config()
-    is_ours = os.environ["INFINI_OPS_VLLM"] == "1"
+    if is_ours := os.environ["INFINI_OPS_VLLM"] == "1":
+        _parts.register_all()  # On a GPU a worker would, and there is none here.
     with set_current_vllm_config(config), mock.patch.object(_report, "_ours", set()):
         if not distributed.model_parallel_is_initialized():
             store = f"file://{tempfile.mkdtemp(dir=folder)}/store"

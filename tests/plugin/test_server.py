@@ -53,8 +53,11 @@ def serving(log, executor, *flags):
     command += ["--max-num-batched-tokens=64", "--max-num-seqs=8"]
     command += [f"--kv-cache-memory-bytes={1 << 27}"]
     command += [f"--distributed-executor-backend={engines.__name__}.loopback.{executor}"]
-    settings = {"INFINI_OPS_VLLM": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    environment = os.environ | settings | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    environment = os.environ | {
+        "INFINI_OPS_VLLM": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "1",  # The default, which `engine.py` turns off.
+    }
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
     with log.open("w") as file:
         server = psutil.Popen(command, env=environment, stdout=file, stderr=subprocess.STDOUT)
