@@ -20,8 +20,8 @@ namespace {
 
 using recurrent::Sequence;
 
-// On an H200 with 8192 channels, 32 takes 1.1 times as long for 8192 tokens, and 0.6 times for 512.
-constexpr int kSegmentTokens = 64;
+// On an H200 with 8192 channels, 64 saves 4% for 8192 tokens, but takes 1.8 times as long for 512.
+constexpr int kSegmentTokens = 32;
 // About as many as start while the previous kernel runs. Only they gain from a prefetch.
 constexpr unsigned kEarlyBlocks = 512;
 using ConvSegments = Segments<kSegmentTokens, 1>;

@@ -16,15 +16,15 @@ def check(target, call, placed=None):
     return run_and_verify(target, "causal_conv1d", call, placed)
 
 
-# A GPU thread loads 4 or 8 tokens at a time, from a segment of 64. A CPU's strip has 256 channels.
+# A GPU thread loads 4 or 8 tokens at a time, from a segment of 32. A CPU's strip has 256 channels.
 @cases("dtype", FLOATS)
 @cases(
     "lengths, channels",
     [
-        smoke((5, 1, 70), 64),
+        smoke((5, 1, 40), 64),
         ((1, 1, 1), 260),
         ((1, 2, 3, 4, 0, 7, 8, 9), 255),
-        ((7, 8, 9, 63, 64, 65, 66, 67), 24),
+        ((7, 8, 9, 31, 32, 33, 34, 35), 24),
         ((130,), 257),
         ((2, 1), 272),
         ((), 8),
@@ -44,12 +44,12 @@ def test_widths(target, width):
 
 @cases("layout", LAYOUTS)
 def test_layouts(target, layout):
-    call = conv_call((2, 69), 24, torch.float16)
+    call = conv_call((2, 37), 24, torch.float16)
     check(target, call, place(target, call, layout))
 
 
 @cases("width", [4, 7])
-@cases("lengths", [(1, 1), (65, 2, 150, 128)])
+@cases("lengths", [(1, 1), (33, 2, 100, 64)])
 @cases("workspace_bytes", [None, 2**20])
 def test_in_place(target, lengths, width, workspace_bytes):
     call = conv_call(lengths, 40, BF16, width, spare_rows=40)

@@ -84,6 +84,11 @@ def test_a_decode_step(target, value_dim, dtype, state_dtype):
     check(target, call | {"A_log": torch.tensor([-4.0, 1]), "dt_bias": torch.randn(2).to(dtype)})
 
 
+@pytest.mark.one_width
+def test_a_decode_step_of_so_many_sequences_that_warps_share_a_block(target):
+    check(target, single_tokens(range(36), 128))
+
+
 def test_a_bad_state_in_a_decode_step(target):
     placed = place(target, single_tokens((0, 3)))
     target.reports_bad_index("state_indices holds 3", ops.gated_delta_rule, **placed)
