@@ -56,6 +56,11 @@ def test_each_layout(target, shape, layout, activation):
     check(target, rows_for(shape, torch.bfloat16), (activation, []), layout)
 
 
+@pytest.mark.one_width
+def test_so_many_gelus_that_a_gpu_thread_takes_a_vector(target):
+    check(target, rows_for((20, 14336), torch.bfloat16), ("gelu", []))
+
+
 @cases("dtype", FLOATS)
 def test_clamps_by_hand(target, dtype):
     pairs = [100, 100, 100, -100, math.nan, 1, 1, math.nan] * 2
