@@ -1,6 +1,7 @@
 """Writes GGUF files of random weights, and times llama.cpp on them. Its tools must be on the path.
 
 Use a build for this processor: conda-forge's has only SSE kernels, and is several times slower.
+For AMX, avoid GCC 11 and 12, which drop the stores of ggml's tile configuration: it dies of SIGILL.
 """
 
 import itertools
