@@ -272,12 +272,12 @@ class LaneRows {
 template <typename T, typename State, typename Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
     TokenStepsKernel(const Problem<T, State> problem) {
+  constexpr int kWarps = Shape::kThreads / kWarpSize;
   AllowNextKernel();
   const recurrent::Batch& batch = problem.rule.batch;
-  const int64_t block_warps = blockDim.x / kWarpSize;
-  const int64_t first = blockIdx.x * block_warps + threadIdx.x / kWarpSize;
+  const int64_t first = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
 #pragma unroll 1
-  for (int64_t warp = first; warp < problem.warps; warp += gridDim.x * block_warps) {
+  for (int64_t warp = first; warp < problem.warps; warp += int64_t{gridDim.x} * kWarps) {
     int64_t index = warp;
     const int warp_in_head = static_cast<int>(problem.warps_per_head.Split(index));
     const int64_t head = problem.heads.Split(index);
@@ -322,11 +322,9 @@ void LaunchTyped(const Context& context, const GatedDeltaRule::Args& args, int64
                                     warps,
                                     kEarlyWarpsPerMultiprocessor * multiprocessors,
                                     length_limit};
-    // On an H200, blocks of one warp are 1.1 times as fast for one sequence, and 0.8 for many.
-    const bool spreads = Shape::kIsDecode && warps <= problem.early_warps;
-    const unsigned threads = spreads ? kWarpSize : Shape::kThreads;
     Launch(context, TokenStepsKernel<T, State, Shape>,
-           {GridFor(CeilDiv<int64_t>(warps, threads / kWarpSize)), threads}, problem);
+           {GridFor(CeilDiv<int64_t>(warps, Shape::kThreads / kWarpSize)), Shape::kThreads},
+           problem);
   };
 
   const bool has_vectors = rule.key_dim % kVectorColumns == 0 &&
