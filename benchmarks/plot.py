@@ -16,6 +16,8 @@ _LOWEST, _HIGHEST = 0.25, 32
 
 
 def _duration(microseconds: float) -> str:
+    if microseconds >= 999.5e3:
+        return f"{microseconds / 1e6:.3g} s"
     return f"{microseconds / 1e3:.3g} ms" if microseconds >= 999.5 else f"{microseconds:.3g} µs"
 
 
