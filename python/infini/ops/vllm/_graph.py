@@ -5,12 +5,15 @@ name, and items 1, 2 and so on of that node are the tensors that it writes.
 """
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.fx import Node, map_arg
+from vllm.compilation.passes.ir.utils import get_ir_op
+
+from infini.ops.vllm._norms import PROVIDER
 
 _SPLIT = torch.ops.aten.split_with_sizes.default
 _RESHAPES = (torch.ops.aten.reshape.default, torch.ops.aten.view.default)
@@ -40,6 +43,44 @@ def call_that_wrote(node: Any, name: str) -> Any:
 
 def is_call(node: Any, name: str) -> bool:
     return node.target is auto_functionalized and node.args[0]._schema.name == f"infini::{name}"
+
+
+class Norm(NamedTuple):
+    input: Node
+    weight: Node | None
+    eps: float
+    weight_bias: float = 0.0
+    residual: Node | None = None
+    sums: tuple[Node, ...] = ()  # What reads as `input + residual`.
+
+
+def _will_be_ours(node: Any, target: Any) -> bool:
+    """Whether `node` calls that operator of vLLM's IR, and would be lowered to our kernel."""
+    if node.target is not target:
+        return False
+    values = map_arg(node.args, lambda each: each.meta["val"])
+    return bool(get_ir_op(node).dispatch(*values).provider == PROVIDER)
+
+
+def norm_that_wrote(normed: Any) -> Norm | None:
+    """The norm of ours that wrote `normed`, if only one node reads that."""
+    if not only_user(normed):
+        return None
+    if call := call_that_wrote(normed, "rms_norm"):
+        named = call.kwargs
+        return Norm(named["input"], named["weight"], named["eps"], named.get("weight_bias", 0.0))
+    if _will_be_ours(normed, torch.ops.vllm_ir.rms_norm.default):
+        return Norm(*normed.args[:3])
+    if normed.target is not operator.getitem or normed.args[1] != 0:
+        return None
+    call = normed.args[0]
+    if not _will_be_ours(call, torch.ops.vllm_ir.fused_add_rms_norm.default):
+        return None
+    input, residual, weight, eps = call.args[:4]
+    sums = tuple(item for item in call.users if item is not normed)
+    if any(item.args[1] != 1 for item in sums):
+        return None
+    return Norm(input, weight, eps, residual=residual, sums=sums)
 
 
 def retarget(call: Node, overload: Any, arguments: dict[str, Any]) -> None:

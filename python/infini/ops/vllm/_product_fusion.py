@@ -1,14 +1,18 @@
 """The rules of `_fusion.py` for what comes just before and just after a product."""
 
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.fx import Node, map_arg
-from vllm.compilation.passes.ir.utils import get_ir_op
 
-from infini.ops.vllm._graph import call_that_wrote, insert, is_call, only_user, retarget
-from infini.ops.vllm._norms import PROVIDER
+from infini.ops.vllm._graph import (
+    call_that_wrote,
+    insert,
+    is_call,
+    norm_that_wrote,
+    only_user,
+    retarget,
+)
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
@@ -57,50 +61,13 @@ def quantize_in_the_gate(quant: Any) -> None:
         retarget(quant, torch.ops.infini.act_and_mul_quant.with_use_ue8m0, arguments)
 
 
-class _Norm(NamedTuple):
-    input: Node
-    weight: Node | None
-    eps: float
-    weight_bias: float = 0.0
-    residual: Node | None = None
-    sums: tuple[Node, ...] = ()  # What reads as `input + residual`.
-
-
-def _will_be_ours(node: Any, target: Any) -> bool:
-    """Whether `node` calls that operator of vLLM's IR, and would be lowered to our kernel."""
-    if node.target is not target:
-        return False
-    values = map_arg(node.args, lambda each: each.meta["val"])
-    return bool(get_ir_op(node).dispatch(*values).provider == PROVIDER)
-
-
-def _norm_that_wrote(normed: Any) -> _Norm | None:
-    if not only_user(normed):
-        return None
-    if call := call_that_wrote(normed, "rms_norm"):
-        named = call.kwargs
-        return _Norm(named["input"], named["weight"], named["eps"], named.get("weight_bias", 0.0))
-    if _will_be_ours(normed, torch.ops.vllm_ir.rms_norm.default):
-        return _Norm(*normed.args[:3])
-    if normed.target is not operator.getitem or normed.args[1] != 0:
-        return None
-    call = normed.args[0]
-    if not _will_be_ours(call, torch.ops.vllm_ir.fused_add_rms_norm.default):
-        return None
-    input, residual, weight, eps = call.args[:4]
-    sums = tuple(item for item in call.users if item is not normed)
-    if any(item.args[1] != 1 for item in sums):
-        return None
-    return _Norm(input, weight, eps, residual=residual, sums=sums)
-
-
 def quantize_in_the_norm(quant: Any) -> None:
     """A norm, with or without a residual, and `scaled_quant`.
 
     The new call is not wrapped, and adds to a clone of the residual. vLLM lowers its own norms to
     that form, and then removes each clone whose source nothing else needs.
     """
-    if not _quantizes_by_rows(quant) or not (norm := _norm_that_wrote(quant.kwargs["input"])):
+    if not _quantizes_by_rows(quant) or not (norm := norm_that_wrote(quant.kwargs["input"])):
         return
     if any(reader < quant for item in norm.sums for reader in item.users):
         return

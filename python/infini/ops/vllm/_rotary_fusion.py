@@ -1,60 +1,48 @@
 """The rule of `_fusion.py` that makes one kernel of what lies between a product and attention."""
 
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from infini.ops.vllm._graph import (
+    Norm,
     before_reshapes,
-    call_that_wrote,
     insert,
     is_disposable,
     is_reshape,
+    norm_that_wrote,
     only_user,
 )
 
 
-class _Heads(NamedTuple):
-    """Queries or keys, and the norm that they still need."""
-
-    tensor: Node
-    weight: Node | None = None
-    eps: float = 0.0
-    weight_bias: float = 0.0
-
-
-def _before_norm(normed: Any, head_size: int) -> _Heads | None:
-    if normed.meta["val"].shape[-1] != head_size:
+def _before_norm(normed: Any, head_size: int) -> Norm | None:
+    norm = norm_that_wrote(normed)
+    if norm is None or norm.weight is None or norm.residual is not None:
         return None
-    if normed.target is torch.ops.vllm_ir.rms_norm.default and not any(normed.args[3:]):
-        heads = _Heads(*normed.args[:3])
-    elif call := call_that_wrote(normed, "rms_norm"):
-        heads = _Heads(
-            *(call.kwargs.get(n, 0.0) for n in ("input", "weight", "eps", "weight_bias"))
-        )
-    else:
+    if normed.meta["val"].shape[-1] != head_size or norm.weight.meta["val"].ndim != 1:
         return None
-    if heads.weight is None or heads.weight.meta["val"].ndim != 1 or not only_user(normed):
-        return None
-    return heads._replace(tensor=before_reshapes(heads.tensor))
+    return norm._replace(input=before_reshapes(norm.input))
 
 
-def _can_rotate_in_place(heads: _Heads | None, positions: Node, head_size: int) -> bool:
-    if heads is None or not is_disposable(heads.tensor):
+def _can_rotate_in_place(heads: Norm | None, positions: Node, head_size: int) -> bool:
+    if heads is None or not is_disposable(heads.input):
         return False
-    shape = heads.tensor.meta["val"].shape
+    shape = heads.input.meta["val"].shape
     has_heads = len(shape) == 2 or (len(shape) == 3 and shape[2] == head_size)
     return has_heads and statically_known_true(shape[0] == positions.meta["val"].shape[-1])
 
 
-def _heads_to_rotate(rotation: Any) -> tuple[_Heads, _Heads] | None:
-    """The queries and keys to change in place: from before their norms, if that can be."""
+def _heads_to_rotate(rotation: Any) -> tuple[Norm, Norm] | None:
+    """The queries and keys to change in place: from before their norms, if that can be.
+
+    One without a weight has no norm left to do.
+    """
     positions, query, key, head_size = rotation.args[:4]
-    plain = [_Heads(before_reshapes(node)) for node in (query, key)]
-    unnormed = [_before_norm(heads.tensor, head_size) for heads in plain]
+    plain = [Norm(before_reshapes(node), weight=None, eps=0.0) for node in (query, key)]
+    unnormed = [_before_norm(heads.input, head_size) for heads in plain]
     for q, k in (unnormed, plain):
         if q and k and (q.eps, q.weight_bias) == (k.eps, k.weight_bias):  # noqa: SIM102
             if all(_can_rotate_in_place(heads, positions, head_size) for heads in (q, k)):
@@ -88,10 +76,10 @@ def rotate_into_the_cache(write: Any) -> None:
     fused = insert(
         write,
         torch.ops.vllm.infini_rotate_and_cache.default,
-        *(positions, q.tensor, k.tensor, *angles, value, layer_name),
+        *(positions, q.input, k.input, *angles, value, layer_name),
         *(q.weight, k.weight, q.eps, q.weight_bias),
     )
-    for old, new in ((query, q.tensor), (key, k.tensor)):
+    for old, new in ((query, q.input), (key, k.input)):
         shape = [-1, *old.meta["val"].shape[1:]]
         old.replace_all_uses_with(insert(write, torch.ops.aten.reshape.default, new, shape))
     write.replace_all_uses_with(fused)
