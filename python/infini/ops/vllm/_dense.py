@@ -32,14 +32,17 @@ class EmbeddingMethod(_Product, UnquantizedEmbeddingMethod):
 _METHODS = {UnquantizedLinearMethod: LinearMethod, UnquantizedEmbeddingMethod: EmbeddingMethod}
 
 
-class _Layer:
-    quant_method: object
+def take_over(layer: Any) -> None:
+    """Gives `layer` our product, if its weight is unquantized."""
+    if method := _METHODS.get(type(layer.quant_method)):
+        layer.quant_method = method()
+        _report.ours("dense products")
 
+
+class _Layer:
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        if method := _METHODS.get(type(self.quant_method)):
-            self.quant_method = method()
-            _report.ours("dense products")
+        take_over(self)
 
 
 def register() -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import (
@@ -48,9 +47,8 @@ class Layer(MultiHeadLatentAttentionWrapper):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         # DeepSeek has a class of its own for this projection, which `_dense.py` does not reach.
-        projection = self.fused_qkv_a_proj
-        if type(getattr(projection, "quant_method", None)) is UnquantizedLinearMethod:
-            projection.quant_method = _dense.LinearMethod()
+        if hasattr(self.fused_qkv_a_proj, "quant_method"):
+            _dense.take_over(self.fused_qkv_a_proj)
 
         rotary = self.rotary_emb
         self._rotates_in_place = (
