@@ -8,10 +8,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from infini.ops import _core, _devices
+from infini.ops._limits import FP8_BLOCK
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FP8 = torch.float8_e4m3fn
-_FP8_BLOCK = 128
 # Plain tensors, and a tracer's stand-ins for them. Any other subclass has its own arithmetic.
 # `torch.compile` takes `nn.Buffer` for the type of a buffer.
 TYPES = (nn.Parameter, Tensor, FakeTensor, FunctionalTensor, nn.Buffer)
@@ -48,6 +48,6 @@ def is_block_fp8(module: Any, weight: Tensor, scales: Tensor) -> bool:
         type(weight) in TYPES
         and type(scales) in TYPES
         and (weight.dtype, scales.dtype) == (FP8, torch.float32)
-        and tuple(module.block_size or ()) == (_FP8_BLOCK, _FP8_BLOCK)
-        and list(scales.shape[-2:]) == [-(-size // _FP8_BLOCK) for size in weight.shape[-2:]]
+        and tuple(module.block_size or ()) == (FP8_BLOCK, FP8_BLOCK)
+        and list(scales.shape[-2:]) == [-(-size // FP8_BLOCK) for size in weight.shape[-2:]]
     )

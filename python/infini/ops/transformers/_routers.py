@@ -8,11 +8,10 @@ from torch import Tensor
 
 from infini.ops import functional
 from infini.ops._frameworks.torch import TORCH
-from infini.ops._limits import MAX_EXPERTS
+from infini.ops._limits import MAX_EXPERTS, SIGMOID_SCORES
 from infini.ops.transformers._operands import DTYPES, TYPES, are_supported
 
 Routing = tuple[Tensor, Tensor, Tensor]
-_SIGMOID = 1  # As `grouped_topk` numbers its scoring functions.
 
 
 def _logits(router: Any, tokens: Tensor, bias: Any, dtype: torch.dtype) -> Tensor | None:
@@ -66,6 +65,6 @@ def grouped(self: Any, input: Tensor) -> Routing | None:
         bool(self.norm_topk_prob),
         float(self.routed_scaling_factor),
         bias,
-        _SIGMOID,
+        SIGMOID_SCORES,
     )
     return logits, weights, ids.long()

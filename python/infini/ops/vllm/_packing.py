@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import torch
 
+from infini.ops._limits import FP8_BLOCK
+
 INTEGER_BLOCK = 32  # The widths and groups of integer formats are multiples of it.
-FP8_BLOCK = 128
 
 
 def scale_dtype(model_dtype: torch.dtype) -> torch.dtype:

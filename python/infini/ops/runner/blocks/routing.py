@@ -5,12 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from infini import ops
-from infini.ops._limits import MAX_EXPERTS
+from infini.ops._limits import MAX_EXPERTS, SIGMOID_SCORES
 from infini.ops.runner.blocks.step import Buffers
 from infini.ops.runner.checkpoint import Settings
 from infini.ops.runner.devices.arrays import Array
-
-_SIGMOID = 1  # As `grouped_topk` numbers its scoring functions.
 
 
 class Groups(NamedTuple):
@@ -83,7 +81,7 @@ class Choices:
                 topk=top_k,
                 renormalize=renormalize,
                 routed_scaling_factor=groups.scale,
-                scoring_func=_SIGMOID,
+                scoring_func=SIGMOID_SCORES,
                 topk_values=weights,
                 topk_indices=ids,
             )

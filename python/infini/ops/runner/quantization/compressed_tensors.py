@@ -2,9 +2,10 @@
 
 from collections.abc import Collection
 
+from infini.ops._limits import FP8_BLOCK
 from infini.ops.runner.checkpoint import Settings
 from infini.ops.runner.errors import RunnerError
-from infini.ops.runner.quantization.floats import FP8_BLOCK, Fp4Codes, Fp8Codes, block_span
+from infini.ops.runner.quantization.floats import Fp4Codes, Fp8Codes, block_span
 from infini.ops.runner.quantization.integers import BLOCK, PlainIntegers
 from infini.ops.runner.quantization.patterns import Patterns
 from infini.ops.runner.quantization.scheme import Role, Scheme

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from infini.ops._limits import FP8_BLOCK
 from infini.ops.runner.checkpoint import FLOATS, Expectations, Expected, Settings, Tensors
 from infini.ops.runner.quantization.scheme import Region
 from infini.ops.runner.quantization.stored import (
@@ -17,7 +18,6 @@ from infini.ops.runner.quantization.stored import (
     require_columns,
 )
 
-FP8_BLOCK = 128
 _FP8, _BYTES = ("F8_E4M3",), ("U8",)
 
 

@@ -2,8 +2,9 @@
 
 import re
 
+from infini.ops._limits import FP8_BLOCK
 from infini.ops.runner.checkpoint import Settings
-from infini.ops.runner.quantization.floats import FP8_BLOCK, Fp8Codes, block_span
+from infini.ops.runner.quantization.floats import Fp8Codes, block_span
 from infini.ops.runner.quantization.patterns import Patterns
 from infini.ops.runner.quantization.scheme import Role, Scheme
 from infini.ops.runner.quantization.stored import PER_TENSOR, Span

@@ -10,8 +10,8 @@ from vllm.model_executor.layers.quantization.utils.gptq_utils import get_dynamic
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 from vllm.platforms import current_platform
 
+from infini.ops._limits import FP8_BLOCK
 from infini.ops.vllm._experts.weights import Fp8, Integers, Mxfp4, Scheme
-from infini.ops.vllm._packing import FP8_BLOCK
 
 # Or else why `fused_experts` cannot take them.
 Found: TypeAlias = Scheme | str

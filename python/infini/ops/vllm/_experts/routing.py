@@ -15,9 +15,8 @@ from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedT
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 
 from infini.ops import functional
+from infini.ops._limits import SCORES_AS_GIVEN, SIGMOID_SCORES
 from infini.ops.vllm._dense import LinearMethod
-
-_AS_GIVEN, _SIGMOID = 0, 1  # As `grouped_topk` numbers its scoring functions.
 
 
 class InfiniGateLinear(GateLinear):
@@ -87,7 +86,7 @@ class Router(BaseRouter):
                 *choice,
                 self._scale,
                 bias,
-                _SIGMOID if is_sigmoid else _AS_GIVEN,
+                SIGMOID_SCORES if is_sigmoid else SCORES_AS_GIVEN,
             )
         if is_sigmoid:
             return functional.topk_sigmoid(router_logits, *choice, bias, self._scale)[:2]

@@ -17,8 +17,8 @@ from vllm.model_executor.utils import replace_parameter
 from vllm.utils.math_utils import cdiv, round_up
 
 from infini.ops import functional
+from infini.ops._limits import FP8_BLOCK
 from infini.ops.vllm import _packing
-from infini.ops.vllm._packing import FP8_BLOCK
 
 _MXFP4_BLOCK = 32
 

@@ -12,8 +12,8 @@ from vllm.model_executor.kernels.linear import (
     NvFp4LinearKernel,
 )
 
+from infini.ops._limits import FP8_BLOCK
 from infini.ops.vllm import _packing
-from infini.ops.vllm._packing import FP8_BLOCK
 from infini.ops.vllm._quantized.base import (
     BEFORE_FP8,
     PackedKernel,

@@ -16,8 +16,8 @@ from vllm.model_executor.kernels.linear import (
 from vllm.platforms import current_platform
 
 from infini.ops import functional
+from infini.ops._limits import FP8_BLOCK
 from infini.ops.vllm import _report
-from infini.ops.vllm._packing import FP8_BLOCK
 from infini.ops.vllm._quantized.base import HOPPER, Verdict, runs_here, takes_layer, weight_scales
 
 _ROW_ALIGNMENT = 16  # A GPU's fast kernels need it. vLLM's pad what lacks it.
