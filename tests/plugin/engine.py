@@ -10,11 +10,13 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
 ON_GPU = torch.cuda.is_available()
 DTYPE = "bfloat16" if ON_GPU else "float32"
+two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 
 VOCABULARY = 512
 TINY = {
@@ -100,13 +102,21 @@ def submit(function, *arguments, ours=True, **keywords):
     return future
 
 
-def start(model, **options):
-    """A `vllm.LLM`, for a function that was given to `submit`."""
-    from benchmarks.engines import loopback  # isort: skip
-    from vllm import LLM
+def prepare_vllm():
+    """Keeps it to this machine, and has it inspect a model without importing itself once more."""
+    import benchmarks.engines  # noqa: F401  # isort: skip
     from vllm.model_executor.models import registry
 
-    registry._run_in_subprocess = lambda inspect: inspect()  # That would import vLLM once more.
+    registry._run_in_subprocess = lambda inspect: inspect()
+
+
+def start(model, **options):
+    """A `vllm.LLM`, for a function that was given to `submit`."""
+    prepare_vllm()
+    from vllm import LLM
+
+    from benchmarks.engines import loopback
+
     ranks = options.get("tensor_parallel_size", 1)
     executor = loopback.Processes if ranks > 1 else loopback.OneProcess
     return LLM(str(model), distributed_executor_backend=executor, **OPTIONS | options)

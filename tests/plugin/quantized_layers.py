@@ -87,10 +87,7 @@ def _load(folder, options):
 
 def run(jobs, environment):
     """For each folder and its options, a `Model` or the text of an error."""
-    import benchmarks.engines  # noqa: F401  # isort: skip
-    from vllm.model_executor.models import registry
-
-    registry._run_in_subprocess = lambda inspect: inspect()
+    engine.prepare_vllm()
     os.environ |= environment
     # New tensors then hold NaN or the largest integer, as dummy weights may.
     torch.use_deterministic_algorithms(True, warn_only=True)

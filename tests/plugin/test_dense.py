@@ -8,19 +8,12 @@ import transformers
 from safetensors.torch import save_file
 
 from tests.plugin import engine
+from tests.support.tiny_models import LLAMA3_ROPE
 
 pytestmark = pytest.mark.slow
 
 PARTS = ("attention", "cache writes", "norms", "rotary embedding", "activations", "dense products")
-LLAMA_3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 5e5,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-LLAMA = {"rope_parameters": LLAMA_3_ROPE}
+LLAMA = {"rope_parameters": LLAMA3_ROPE}
 GEMMA = {"sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"]}
 
 
@@ -59,9 +52,8 @@ def test_an_fp8_cache(tmp_path):
         engine.assert_like_transformers(run, model, tolerance=1e-2)
 
 
+@engine.two_ranks
 def test_two_ranks(tmp_path):
-    if torch.cuda.device_count() == 1:
-        pytest.skip("needs two GPUs, or none")
     model = engine.save(tmp_path, "qwen3")
     engine.compare(tmp_path, model, tensor_parallel_size=2, enforce_eager=True)
 

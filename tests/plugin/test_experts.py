@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.plugin import engine, expert_layers
-from tests.plugin.engine import ON_GPU
+from tests.plugin.engine import ON_GPU, two_ranks
 from tests.plugin.expert_layers import Case
 from tests.runner import quantized_checkpoints as q
 from tests.runner.support import edit
@@ -280,7 +280,6 @@ def compare(folder, model, form, **options):
 QUICK = {"enforce_eager": not ON_GPU}
 # vLLM loads some methods in no wider dtype.
 IN_BF16 = {"dtype": "bfloat16", "tolerance": 0.05}
-two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")
 
 
 def test_qwen3(tmp_path):

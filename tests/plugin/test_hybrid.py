@@ -1,7 +1,6 @@
 """The gated delta rule, in models where it alternates with attention."""
 
 import pytest
-import torch
 import transformers
 
 import tests.support.tiny_models  # noqa: F401  (It keeps `transformers` from using FLA.)
@@ -86,7 +85,7 @@ def test_qwen3_next(tmp_path):
     engine.compare(tmp_path, engine.save_model(tmp_path, model), enforce_eager=True, **OPTIONS)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+@engine.two_ranks
 def test_two_ranks(tmp_path):
     options = TEXT_ONLY | {"tensor_parallel_size": 2, "enforce_eager": True}
     engine.compare(tmp_path, save_qwen3_5(tmp_path), **options)
