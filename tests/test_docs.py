@@ -132,5 +132,5 @@ def test_every_deprecated_operator_has_a_notice_and_an_example():
     deprecated = [each for each in _declarations.native().values() if each.deprecation]
     assert deprecated
     for each in deprecated:
-        assert re.fullmatch(r"Use `\w+`.* removed in a future release\.", each.deprecation)
+        assert re.fullmatch(r"Use `\w+`.* will keep working\.", each.deprecation)
         assert f"ops.{each.name}(" in examples

@@ -9,8 +9,8 @@ namespace infini::ops {
 /// `weight` is `[D]` and the others are `[..., D]`. Each output may be exactly `input` or
 /// `residual`. An `eps` of `None` is 1e-6.
 ///
-/// \deprecated Use `fused_add_rms_norm`, which does the same in place. This operator will be
-/// removed in a future release.
+/// \deprecated Use `fused_add_rms_norm`, which does the same in place. This operator will keep
+/// working.
 struct AddRmsNorm : Operator<AddRmsNorm> {
   static constexpr std::string_view kSchemas[] = {
       "add_rms_norm(Tensor(a|b) input, Tensor(a|b) residual, Tensor weight, float? eps=1e-6, "

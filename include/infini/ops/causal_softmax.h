@@ -6,7 +6,7 @@ namespace infini::ops {
 
 /// The softmax of attention scores `[..., Q, K]` under a causal mask.
 ///
-/// \deprecated Use `causal_softmax_infinilm`. This name will be removed in a future release.
+/// \deprecated Use `causal_softmax_infinilm`. This name will keep working.
 struct CausalSoftmax : Operator<CausalSoftmax> {
   static constexpr std::string_view kSchemas[] = {
       "causal_softmax(Tensor(a) input, Tensor(a!) out) -> ()"};

@@ -11,7 +11,7 @@ namespace infini::ops {
 /// all the tokens are one sequence.
 ///
 /// \deprecated Use `scaled_dot_product_attention`, or `flash_attn_varlen_func` for packed or paged
-/// sequences. This operator will be removed in a future release.
+/// sequences. This operator will keep working.
 struct FlashAttention : Operator<FlashAttention> {
   static constexpr std::string_view kSchemas[] = {
       "flash_attention(Tensor query, Tensor key, Tensor value, Tensor? cu_seqlens_q, "

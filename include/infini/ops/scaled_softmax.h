@@ -6,7 +6,7 @@ namespace infini::ops {
 
 /// `out = softmax(input * scale)`, over the last dimension.
 ///
-/// \deprecated Use `scaled_softmax_infinilm`. This name will be removed in a future release.
+/// \deprecated Use `scaled_softmax_infinilm`. This name will keep working.
 struct ScaledSoftmax : Operator<ScaledSoftmax> {
   static constexpr std::string_view kSchemas[] = {
       "scaled_softmax(Tensor(a) input, float scale, Tensor(a!) out) -> ()"};

@@ -7,8 +7,7 @@ namespace infini::ops {
 /// `top_k_top_p_sample_infinilm` with a fresh seed for each call.
 ///
 /// \deprecated Use `top_k_top_p_sample_infinilm`. It is not a drop-in replacement: it takes a
-/// `seed` and an `offset`, which you must advance between calls. This name will be removed in a
-/// future release.
+/// `seed` and an `offset`, which you must advance between calls. This name will keep working.
 struct TopKTopPSampler : Operator<TopKTopPSampler> {
   static constexpr std::string_view kSchemas[] = {
       "top_k_top_p_sampler(Tensor logits, Tensor? k, Tensor? p, Tensor(a!) out) -> ()"};
