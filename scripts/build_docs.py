@@ -98,7 +98,7 @@ def write_reference(folder: Path) -> list[dict[str, str]]:
     folder.mkdir()
     calling = (
         "Each is `infini.ops.<name>` and `torch.ops.infini.<name>`. The first also takes the "
-        "keywords `stream` and `implementation_index`. A type with `?` may be `None`."
+        "keywords `stream`, `implementation_index` and `workspace`. A type with `?` may be `None`."
     )
     migration = "The [migration guide](../docs/migration.md) shows the replacement of each."
     pages = {

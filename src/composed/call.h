@@ -1,7 +1,7 @@
 #pragma once
 
 // Kernels for a platform that has an operator library instead of a kernel language. They are
-// composed from the few calls of vendor.h, which `src/<platform>/` implements.
+// composed from the few calls of vendor.h, which `composed/<platform>/` implements.
 
 #include <cstddef>
 #include <vector>

@@ -16,7 +16,7 @@ inline std::string DescribeForeignTag(std::string_view argument, std::int64_t ma
                ") that was not packed for this format, shape, platform and version"});
 }
 
-// In place of a limit: `index` is a group that more columns name than it has.
+// In place of a limit: `index` is a group that `g_idx` names more often than it has columns.
 inline constexpr std::int64_t kCrowdedGroup = -2;
 
 inline std::string DescribeCrowdedGroup(std::string_view argument, std::int64_t group) {

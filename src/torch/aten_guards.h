@@ -11,7 +11,7 @@ namespace infini::ops::torch_backend {
 
 using Guard = void (*)(const Context& context, const Arguments& arguments);
 
-// Null for most names, which are such as `aten::div_`.
+// Takes a name such as `aten::div_`. Null for most, which need no guard.
 Guard GuardOf(std::string_view aten_name);
 
 }  // namespace infini::ops::torch_backend

@@ -13,8 +13,11 @@ class Handle {
   void* stream() const { return stream_; }
   void set_stream(void* stream) { stream_ = stream; }
 
-  /// Device memory for a call's scratch; its contents do not matter. Without it the library
-  /// allocates scratch in stream order. One that is too small is an error naming the size needed.
+  /// Device memory for a call's scratch, apart from every argument; its contents do not matter.
+  /// Calls that may run at once each need their own. Without it the library allocates scratch in
+  /// stream order. With a short one, some operators take a slower way; one that is too small for
+  /// any way is an error that names the size needed so far. The CPU kernels and the PyTorch backend
+  /// leave it unused.
   void* workspace() const { return workspace_; }
   void set_workspace(void* workspace) { workspace_ = workspace; }
 

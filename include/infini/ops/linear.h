@@ -9,7 +9,8 @@ namespace infini::ops {
 /// `input` is `[..., K]`, `weight` is `[N, K]` and `out` is `[..., N]`; a `weight` of `[K]` leaves
 /// out the `N`. `bias` is `[N]`, or anything else that broadcasts to `out`. All are fp16, all bf16
 /// or all fp32, but `out` may always be fp32, as for logits. Sums are kept in fp32 and rounded
-/// once. `out` may overlap no input.
+/// once, but on NVIDIA cuBLASLt may round the product before it adds a `bias` that is a whole
+/// matrix. `out` may overlap no input.
 ///
 /// Matches `torch.nn.functional.linear`.
 struct Linear : Operator<Linear> {

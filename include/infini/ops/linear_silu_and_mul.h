@@ -11,7 +11,7 @@ namespace infini::ops {
 /// product is rounded to the dtype before the activation, as it is between the two operators. `out`
 /// may overlap no input.
 ///
-/// With few rows this is one kernel. Otherwise a GPU takes scratch memory for the product.
+/// On a GPU, a call that no fused kernel accepts takes scratch memory for the product.
 ///
 /// Matches `torch.nn.functional.linear` followed by vLLM's `silu_and_mul`.
 struct LinearSiluAndMul : Operator<LinearSiluAndMul> {

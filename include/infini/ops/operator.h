@@ -127,7 +127,8 @@ class Operator {
     return detail::ActiveSlots(Entry(), type);
   }
 
-  /// Drops cached plans and idle scratch memory. It is always safe, also under a captured graph.
+  /// Frees the whole library's idle scratch memory. It is always safe: a captured graph keeps what
+  /// it needs to replay.
   static void clear_cache() { detail::ClearCaches(); }
 
  private:
