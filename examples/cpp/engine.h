@@ -3,7 +3,6 @@
 
 #include <infini/ops.h>
 
-#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <new>

@@ -16,7 +16,6 @@
 
 #include <initializer_list>
 #include <string_view>
-#include <type_traits>
 #include <utility>
 
 #include "core/arguments.h"

@@ -61,7 +61,7 @@ bool DerivesFrom(PyTypeObject* type, const char* module_name, const char* class_
 
 Route MakeRoute(PyTypeObject* type) {
   const nb::handle type_object(reinterpret_cast<PyObject*>(type));
-  Route route{type};
+  Route route;
   if (DerivesFrom(type, "numpy", "ndarray")) {
     // A masked array's mask would be lost, so it goes the slow way and is refused there.
     route.is_numpy = !nb::hasattr(type_object, "mask");

@@ -12,7 +12,6 @@ namespace infini::ops::python {
 
 // How the objects of one Python type are read.
 struct Route {
-  PyTypeObject* type = nullptr;
   const DLPackExchangeAPI* exchange_api = nullptr;
   bool is_numpy = false;
   bool is_torch = false;

@@ -8,7 +8,6 @@
 
 #include <algorithm>
 
-#include "core/check.h"
 #include "core/dispatch.h"
 #include "core/platform.h"
 #include "core/torch_plugin.h"

@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "core/check.h"
-#include "core/data_types.h"
 #include "core/schema.h"
 #include "torch/tensors.h"
 

@@ -1,6 +1,5 @@
 // Operators that exist only in slot 16: vLLM's quantized experts, under vLLM's parameter names.
 
-#include <algorithm>
 #include <cstdint>
 #include <string_view>
 
