@@ -22,8 +22,7 @@ bool ProductThenGate(const Context& context, const Product::Args& args) {
 
   // The columns `first + j * step` of a view, as many as `out` has.
   const auto columns_of = [&](const MatrixView& view, std::int64_t first, std::int64_t step) {
-    const auto element_size = static_cast<std::int64_t>(kDataTypeToSize.at(args.dtype));
-    return Tensor(static_cast<char*>(view.data) + view.Offset(0, 0, first) * element_size,
+    return Tensor(Advanced(view.data, view.Offset(0, 0, first), args.dtype),
                   {static_cast<Tensor::Size>(matrices), static_cast<Tensor::Size>(args.m),
                    static_cast<Tensor::Size>(args.OutColumns())},
                   args.dtype, context.device,

@@ -57,9 +57,8 @@ void RunAlong(const Context& context, const Args& args, Span<BatchDimension> dim
     for (int operand = 0; operand < kOperands; ++operand) {
       void*& data = ViewOf(part, operand).data;
       if (data == nullptr) continue;
-      const auto element_size = static_cast<int64_t>(
-          kDataTypeToSize.at(operand == kOut ? args.OutDataType() : args.dtype));
-      data = static_cast<char*>(data) + index * dimensions[0].strides[operand] * element_size;
+      const DataType dtype = operand == kOut ? args.OutDataType() : args.dtype;
+      data = Advanced(data, index * dimensions[0].strides[operand], dtype);
     }
     RunAlong(context, part, {dimensions.data() + 1, dimensions.size() - 1});
   }

@@ -7,12 +7,6 @@
 namespace infini::ops {
 namespace {
 
-int64_t SizeOf(DataType dtype) { return static_cast<int64_t>(kDataTypeToSize.at(dtype)); }
-
-void Advance(void*& data, DataType dtype, int64_t elements) {
-  data = static_cast<char*>(data) + elements * SizeOf(dtype);
-}
-
 void RequireTagIfPacked(std::string_view name, const ProductFactor& weights, int expert) {
   if (weights.format) RequireOwnTag(name, weights.format, weights.At<char>(expert, 0, 0), expert);
 }
@@ -21,7 +15,7 @@ void RequireTagIfPacked(std::string_view name, const ProductFactor& weights, int
 
 int64_t ExpertLayer::Args::MaxSlotBytes() const {
   constexpr int64_t kIndexBytes = 64;
-  return 3 * (down.n + down.k) * SizeOf(dtype()) + kIndexBytes;
+  return 3 * (down.n + down.k) * static_cast<int64_t>(kDataTypeToSize.at(dtype())) + kIndexBytes;
 }
 
 int64_t ExpertLayer::Args::ChunkTokens() const {
@@ -34,10 +28,10 @@ ExpertLayer::Args ExpertLayer::Args::Chunk(int64_t first, int64_t count) const {
   Args chunk = *this;
   chunk.num_tokens = std::min(count, num_tokens - first);
   for (MatrixView* rows : {&chunk.input, &chunk.out}) {
-    Advance(rows->data, dtype(), first * rows->row_stride);
+    rows->data = Advanced(rows->data, first * rows->row_stride, dtype());
   }
   for (experts::Table* table : {&chunk.choices.ids, &chunk.choices.weights}) {
-    Advance(table->data, table->dtype, table->Offset(first));
+    table->data = Advanced(table->data, table->Offset(first), table->dtype);
   }
   return chunk;
 }

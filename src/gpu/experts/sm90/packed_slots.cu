@@ -252,8 +252,7 @@ void LaunchProduct(const Context& context, void (*kernel)(SlotProduct), SlotProd
   // H200 four times as much is up to 6% slower.
   constexpr std::int64_t kPrefetchedBytes = 4 << 20;
   const PackedFormat& format = product.args.b.format;
-  product.has_row_scales =
-      VisitTile(format.layout, [](auto tile) { return kHasRowScales<TypeOf<decltype(tile)>>; });
+  product.has_row_scales = HasRowScales(format.layout);
   product.strip_tiles = CeilDiv(format.k, kTileColumns);
   product.part_tiles = CeilDiv(product.strip_tiles, std::max(block.wanted_warps / block.strips, 1));
   product.parts = CeilDiv(product.strip_tiles, product.part_tiles);

@@ -96,9 +96,4 @@ struct RowRange {
   int64_t count;
 };
 
-// `data` moved on by `elements`.
-inline void* Advanced(void* data, int64_t elements, DataType dtype) {
-  return static_cast<char*>(data) + elements * static_cast<int64_t>(kDataTypeToSize.at(dtype));
-}
-
 }  // namespace infini::ops

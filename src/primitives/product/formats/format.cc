@@ -133,9 +133,8 @@ std::uint64_t TagOf(Parts... parts) {
 
 std::int64_t TrailerBytes(const PackedFormat& format) {
   if (format.is_permuted) return format.k * std::int64_t{sizeof(std::int32_t)};
-  const bool has_row_scales =
-      VisitTile(format.layout, [](auto tile) { return kHasRowScales<TypeOf<decltype(tile)>>; });
-  return has_row_scales ? RoundUp(format.n, kTileRows) * std::int64_t{sizeof(float)} : 0;
+  if (!HasRowScales(format.layout)) return 0;
+  return RoundUp(format.n, kTileRows) * std::int64_t{sizeof(float)};
 }
 
 }  // namespace

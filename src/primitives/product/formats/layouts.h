@@ -58,6 +58,10 @@ template <typename Tile>
 inline constexpr bool kHasRowScales =
     std::is_same_v<Tile, NvFp4Tile> || std::is_same_v<Tile, Fp8Tile>;
 
+inline bool HasRowScales(PackedLayout layout) {
+  return VisitTile(layout, [](auto tile) { return kHasRowScales<TypeOf<decltype(tile)>>; });
+}
+
 INFINI_OPS_HOST_DEVICE float NonLinearValue(int code) {
   const std::uint64_t values = code < 8 ? kNonLinearLow : kNonLinearHigh;
   return static_cast<std::int8_t>(values >> (code & 7) * 8);

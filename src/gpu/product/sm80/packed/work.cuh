@@ -38,8 +38,6 @@ inline Problem ProblemOf(const Context& context, const Product::Args& args, cons
   const bool has_aligned_out =
       out.column_stride == 1 &&
       (reinterpret_cast<uintptr_t>(out.data) / 2 | out.row_stride | args.OutColumns()) % 4 == 0;
-  const bool has_row_scales =
-      VisitTile(format.layout, [](auto tile) { return kHasRowScales<TypeOf<decltype(tile)>>; });
   return {args,
           plan,
           GroupGuard(context),
@@ -47,7 +45,7 @@ inline Problem ProblemOf(const Context& context, const Product::Args& args, cons
           format.TrailerOffset(),
           DividedRows(args),
           HasHalves(args),
-          has_row_scales,
+          HasRowScales(format.layout),
           has_aligned_out};
 }
 

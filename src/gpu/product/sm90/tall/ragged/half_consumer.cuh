@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "gpu/base/sm90/fragment.cuh"
 #include "gpu/product/sm90/tall/ragged/consumer.cuh"
 
 namespace infini::ops::gpu::tall::ragged {
@@ -128,14 +129,6 @@ class HalfConsumer : Consumer<Shape> {
                     {gated(0), gated(2), gated(4), gated(6)});
       writer.Write(first, 0);
     }
-  }
-
-  __device__ __forceinline__ static void StMatrixTrans(uint32_t row,
-                                                       const uint32_t (&matrices)[4]) {
-    asm volatile(
-        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-        "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
-        : "memory");
   }
 
   const bool is_gated_ = problem_.args.epilogue.is_gated;
