@@ -1,7 +1,8 @@
 #pragma once
 
-// From a finished sum to an element of `out`. Every product kernel ends here: those that load their
-// own addends or make their own stores take the first two functions, and the rest `StoreSum`.
+// From a finished sum to an element of `out`. `StoreSum` does all of it, and a kernel that loads
+// its own addends or makes its own stores takes the parts. The packed kernels, and Hopper's for
+// ragged groups or 8-bit factors, add at most a bias, and do so themselves.
 
 #include <cstdint>
 

@@ -60,7 +60,8 @@ struct Spans {
   Divisor strips;
 };
 
-// Few, since a span may be two whole rows, and a matrix then has work for only some thousand.
+// Small blocks, since a span may be two whole rows. A matrix then has work for only a few thousand
+// threads.
 constexpr int kRepackThreads = 64;
 
 template <typename Reader>

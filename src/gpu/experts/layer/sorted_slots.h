@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 
 #include "gpu/base/scratch.h"
 #include "primitives/experts/expert_layer.h"

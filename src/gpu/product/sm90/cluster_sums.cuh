@@ -2,7 +2,6 @@
 
 // Split-K within a cluster: its blocks each hold a part of the same sums, in registers.
 
-#include <cstdint>
 #include <type_traits>
 
 #include "gpu/base/sm90/cluster.cuh"

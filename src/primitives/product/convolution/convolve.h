@@ -2,7 +2,6 @@
 
 // The primitive behind every convolution.
 
-#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string_view>

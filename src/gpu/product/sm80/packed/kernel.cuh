@@ -5,7 +5,6 @@
 // few panels several blocks share one's sum, through scratch memory: the last of them to finish
 // adds the parts, in order.
 
-#include <cstdint>
 #include <optional>
 
 #include "gpu/base/scratch.h"

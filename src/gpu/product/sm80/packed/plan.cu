@@ -224,8 +224,8 @@ class Planner {
     plan.prefetched_steps = CeilDiv(prefetched_kib << 10, step_bytes);
     plan.closing_steps = (32 << 10) / step_bytes;
 
-    // If two blocks fit a multiprocessor, the next product's crowd onto those that come free first.
-    // That costs a model's step 15%.
+    // If two blocks fit a multiprocessor, the next product's blocks crowd onto the multiprocessors
+    // that come free first. That costs a model's step 15%.
     const int ring_bytes =
         std::max(plan.stages * plan.stage_bytes, std::min(116 << 10, room_bytes_));
     // While a block has more panels to come, its sums have only one stage to pass through.

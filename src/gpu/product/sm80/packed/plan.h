@@ -7,8 +7,6 @@
 // `depth_warps` tiles of each strip and the input that belongs to them. Its warps are a grid: a row
 // of it has strips of its own, and a column has one tile of each step.
 
-#include <cstdint>
-
 #include "core/context.h"
 #include "core/strided.h"
 #include "gpu/base/device.h"

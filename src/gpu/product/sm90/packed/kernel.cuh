@@ -5,8 +5,6 @@
 // the ring through TMA, and the other warps decode and multiply. With few panels, the blocks of a
 // cluster share one's sum.
 
-#include <cstdint>
-
 #include "gpu/product/sm80/packed/mma_sums.cuh"
 #include "gpu/product/sm80/packed/output.cuh"
 #include "gpu/product/sm90/cluster_sums.cuh"

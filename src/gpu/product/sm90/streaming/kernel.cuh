@@ -11,7 +11,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <type_traits>
 
 #include "gpu/product/layout.h"
 #include "gpu/product/sm90/streaming/problem.cuh"

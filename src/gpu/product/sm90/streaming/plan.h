@@ -57,8 +57,8 @@ struct Sizes {
 
 inline Plan PlanClusters(const Sizes& sizes, int most_clusters, int cluster_size) {
   const auto [m, rows, all_k_tiles, is_gated, is_scaled, is_fp8] = sizes;
-  // Over half of a multiprocessor's shared memory. If two blocks fit, the next product's crowd
-  // onto the multiprocessors that come free first, which costs 5 to 10%.
+  // Over half of a multiprocessor's shared memory. If two blocks fit, those of the next product
+  // crowd onto the multiprocessors that come free first, which costs 5 to 10%.
   constexpr int kRingBytes = 148 << 10;
   // Long runs of each row suit the memory: stages half this size cost 2%.
   constexpr int kStageBytes = 52 << 10;

@@ -4,8 +4,6 @@
 // first tile, and one warp runs only about 200 instructions in a microsecond. So all threads list
 // the tiles of tokens once, in shared memory, where a `GroupWalk` would search for each.
 
-#include <cstdint>
-
 #include "gpu/base/scan.cuh"
 #include "gpu/product/sm80/group_walk.cuh"
 #include "gpu/product/sm90/streaming/ragged/problem.cuh"

@@ -2,8 +2,6 @@
 
 // The ragged streaming product for an expert layer that has not sorted its slots.
 
-#include <cstdint>
-
 #include "gpu/experts/layer/expert_of_slot.cuh"
 #include "primitives/product/product.h"
 

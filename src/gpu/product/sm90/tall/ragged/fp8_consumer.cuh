@@ -5,8 +5,6 @@
 // the other warpgroup has the tensor cores meanwhile. Transposed, a thread would need the scales of
 // 32 rows and not of four, and shared memory is too busy to deliver them.
 
-#include <cstdint>
-
 #include "gpu/product/sm90/tall/ragged/consumer.cuh"
 #include "gpu/product/sm90/thread_scales.cuh"
 
