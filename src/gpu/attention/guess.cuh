@@ -1,11 +1,20 @@
 #pragma once
 
+// What a kernel may do with indices while the previous kernel may still be writing them.
+
 #include <cstdint>
 
-#include "gpu/base/device.h"
+#include "gpu/base/launch.h"
 #include "primitives/attention/attention.h"
 
 namespace infini::ops::gpu {
+
+__device__ __forceinline__ void PrefetchIndex(const attention::Indices& indices, int64_t row,
+                                              int64_t column = 0) {
+  const int64_t offset = row * indices.row_stride + column * indices.column_stride;
+  Prefetch(static_cast<const char*>(indices.data) +
+           offset * (indices.dtype == DataType::kInt64 ? 8 : 4));
+}
 
 // `Indices::At` before `WaitForPreviousKernel`: past the L1, where a stale copy would outlive the
 // wait.

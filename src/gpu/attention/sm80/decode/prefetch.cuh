@@ -18,16 +18,11 @@ namespace infini::ops::gpu::decode {
 // The start of the indices, which a layer's weights have displaced.
 __device__ __forceinline__ void PrefetchIndices(const Attention::Args& args, int item) {
   constexpr int kLineIndices = 16;  // Half a line if they are int32.
-  const auto prefetch = [](const attention::Indices& indices, int64_t row, int64_t column) {
-    const int64_t offset = row * indices.row_stride + column * indices.column_stride;
-    Prefetch(static_cast<const char*>(indices.data) +
-             offset * (indices.dtype == DataType::kInt64 ? 8 : 4));
-  };
   const attention::Indices& lengths = args.key_offsets ? args.key_offsets : args.key_lengths;
-  if (lengths && item * kLineIndices < args.batch) prefetch(lengths, item * kLineIndices, 0);
+  if (lengths && item * kLineIndices < args.batch) PrefetchIndex(lengths, item * kLineIndices);
   const int lines_per_row = CeilDiv(static_cast<int>(args.max_pages), kLineIndices);
   if (lines_per_row > 0 && item / lines_per_row < args.batch) {
-    prefetch(args.block_table, item / lines_per_row, item % lines_per_row * kLineIndices);
+    PrefetchIndex(args.block_table, item / lines_per_row, item % lines_per_row * kLineIndices);
   }
 }
 

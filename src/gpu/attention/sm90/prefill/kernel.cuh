@@ -12,6 +12,7 @@
 // The consumers' loop is sensitive to code generation: equivalent rewrites have cost 5%, so
 // benchmark any edit. That is why options beyond a positive scale go to a variant of their own.
 
+#include "gpu/attention/guess.cuh"
 #include "gpu/attention/sm90/prefill/block_producers.cuh"
 #include "gpu/attention/sm90/prefill/config.cuh"
 #include "gpu/attention/sm90/prefill/consumer.cuh"

@@ -6,17 +6,11 @@
 #include <climits>
 #include <cstdint>
 
+#include "gpu/attention/guess.cuh"
 #include "gpu/attention/sm90/prefill/pipeline.cuh"
 #include "gpu/attention/sm90/prefill/tile_finder.cuh"
 
 namespace infini::ops::gpu::prefill {
-
-__device__ __forceinline__ void PrefetchIndex(const attention::Indices& indices, int64_t row,
-                                              int64_t column = 0) {
-  const int64_t offset = row * indices.row_stride + column * indices.column_stride;
-  Prefetch(static_cast<const char*>(indices.data) +
-           offset * (indices.dtype == DataType::kInt64 ? 8 : 4));
-}
 
 // Brings the first 32 lines of a tile's page ids into the L2.
 __device__ __forceinline__ void PrefetchPageIds(const HopperParams& params,
