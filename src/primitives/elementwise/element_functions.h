@@ -3,7 +3,6 @@
 // The functions of `MapElements` on single values, for the host and for GPUs. Each `Dispatch...`
 // calls `map(T{}, function)`, where `T` is how the elements are stored.
 
-#include <cstdint>
 #include <type_traits>
 
 #include "primitives/elementwise/activation.h"

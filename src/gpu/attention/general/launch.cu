@@ -10,7 +10,6 @@
 #include <cstdint>
 
 #include "core/float_formats.h"
-#include "core/strided.h"
 #include "gpu/attention/general/plan.cuh"
 #include "gpu/attention/general/row_tile.cuh"
 #include "gpu/attention/general/schedule.cuh"

@@ -7,7 +7,6 @@
 
 #include "core/float_formats.h"
 #include "gpu/attention/sm80/tile/schedule.cuh"
-#include "gpu/attention/sm80/tile/softmax.cuh"
 #include "primitives/attention/attention.h"
 
 namespace infini::ops::gpu::prefill {

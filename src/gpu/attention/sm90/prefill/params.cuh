@@ -7,7 +7,6 @@
 #include <cstdint>
 
 #include "gpu/attention/sm80/tile/schedule.cuh"
-#include "gpu/attention/sm80/tile/softmax.cuh"
 #include "gpu/attention/sm90/prefill/mask_spans.cuh"
 #include "gpu/attention/sm90/prefill/parts.cuh"
 #include "gpu/attention/sm90/prefill/tiling.cuh"
