@@ -3,6 +3,7 @@
 // Tensor cores give a hidden value a weight of zero, and zero times NaN or infinity is NaN. So a
 // value that only some rows of a tile see can leak into the others. The general kernel skips hidden
 // values. It follows the tensor-core kernels and does such tiles again; with none it ends at once.
+// Only the Hopper prefill kernel needs no such pass: see sm90/prefill/redo.cuh.
 
 #include "gpu/base/device.h"
 #include "primitives/attention/attention.h"

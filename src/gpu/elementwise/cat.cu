@@ -1,5 +1,5 @@
-// `cat` of many tensors in one launch, where each is evenly spaced rows of aligned vectors, in
-// itself and in the output. Other calls are lowered to one copy for each tensor.
+// `cat` with one launch for every 16 tensors, where each is evenly spaced rows of aligned vectors,
+// in itself and in the output. Other calls are lowered to one copy for each tensor.
 
 #include "infini/ops/cat.h"
 

@@ -68,8 +68,8 @@ INFINI_OPS_HOST_DEVICE constexpr bool HasGateOrMean(Form form) {
   return form == Form::kGated || form == Form::kCentered;
 }
 
-// With `kFits`, a row fits the registers and the grid covers the rows. A few rows cost only
-// latency, of which the other cases' code would be a good part.
+// With `kFits`, a row fits the registers and the grid covers the rows. A call of few rows is
+// bound by latency, to which the code for the other cases would add much.
 template <typename T, bool kFits>
 struct Problem {
   using Index = std::conditional_t<kFits, std::uint32_t, std::int64_t>;

@@ -83,7 +83,7 @@ __device__ __forceinline__ void SumOverGroup(float (&values)[kCount], WarpSums (
   }
 }
 
-// With only one `WarpSums`, the values are not summed.
+// With one `WarpSums` it sums only the squares, and gives 0 for `values`.
 template <int kFold, int kCount>
 __device__ __forceinline__ RowSums SumOverGroup(const RowSums& own, WarpSums (&sums)[kCount]) {
   float totals[kCount] = {own.squares};

@@ -19,7 +19,8 @@
 
 namespace infini::ops::gpu {
 
-// Values in a thread: where a row has at most a warp, exactly one, and at least one.
+// The values that a thread holds. A row in narrow shares takes a warp or part of one, in middle
+// shares one warp, and in wide shares one or more.
 inline constexpr int kNarrowShare = 16;
 inline constexpr int kMiddleShare = 24;
 inline constexpr int kWideShare = 32;

@@ -154,7 +154,7 @@ INFINI_OPS_HOST_DEVICE constexpr T Max(T a, T b) {
 // anything.
 //
 // Kernels may assume `HasOutput()`, and on the CPU that every index has been checked. `head_dim`
-// and every key count may be 0, and a dimension of size 1 has stride 0.
+// and every key count may be 0, and a single entry, token or head has stride 0.
 struct Attention {
   static constexpr std::string_view kName = "attention";
   using Feature = attention::Feature;

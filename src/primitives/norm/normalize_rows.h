@@ -33,7 +33,7 @@ struct NormalizeRows {
   struct Args {
     const Tensor& input;
     const Tensor* residual;
-    const Tensor* weight;  // Of any float dtype. Null for a factor of 1, whatever the bias.
+    const Tensor* weight;  // Of any float dtype. Null for a factor of 1, whatever `weight_bias` is.
     float eps;
     const Tensor& out;
     const Tensor* sum = nullptr;  // Given exactly when `residual` is.

@@ -96,7 +96,7 @@ struct RandomStream {
     return Philox(key, {first + step, seed_per_row ? 0 : static_cast<std::uint64_t>(row)});
   }
 
-  std::uint64_t common_seed = 0;  // Each for want of its column.
+  std::uint64_t common_seed = 0;  // Each applies if its column is absent.
   std::uint64_t common_offset = 0;
   Column seed{}, offset{};
   bool seed_per_row = false;

@@ -106,7 +106,8 @@ __global__ void __launch_bounds__(kMaxBlockWarps* kWarpSize)
   }
   if (!is_listed) run.Start<StoredSequences>();
 
-  // Of the sequences that start in a worker only the last can be split, so either number names it.
+  // Of the sequences that start in a worker only the last can be split. So the merge's list can
+  // have an entry for each worker or for each sequence, whichever are fewer.
   const bool has_splits = splits.max_parts() > 0;
   const bool lists_by_worker = args.batch > gridDim.y;
   const bool lists_sequences = column_number == 0 && threadIdx.x == 0;

@@ -38,7 +38,7 @@ struct Float8Inputs {
   static constexpr int kNarrowStages = kStages;
 };
 
-// Heads are padded with zeros to these sizes. A step of the kernel takes one block of keys.
+// Heads are padded with zeros to the sizes in `Shape`. A step takes its `kBlockKeys` keys.
 template <typename Inputs, typename Shape>
 struct HopperConfig : Inputs, Shape {};
 
