@@ -62,5 +62,6 @@ def run(bench: Bench) -> None:
     for (form, function), (name, mode) in itertools.product(TORCH_OPS.items(), MODES.items()):
         case = f"host time, {form}, {name}"
         if bench.wants("add", case):
-            with mode():
+            # Suites run in inference mode, which would stay on within the other two.
+            with torch.inference_mode(False), mode():
                 compare(bench, "add", case, {OURS: f"{function}(a, b, out)", **PEERS})
