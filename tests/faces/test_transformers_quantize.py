@@ -166,7 +166,7 @@ def test_another_platform_rounds_the_weights_again(choice):
         up(torch.ones(1, 64, device="cuda"))
 
 
-@pytest.mark.parametrize("choice", ["int3", "", True, "nvfp4"])
+@pytest.mark.parametrize("choice", ["int3", "", True, "nvfp4", "q4_k"])
 def test_a_wrong_choice_changes_nothing(choice):
     model = small_model()
     before = logits(model)

@@ -133,6 +133,7 @@ def test_quantize_takes_only_floats_and_known_formats(gptq, folder, assert_refus
     assert_refused(gptq, "--quantize", "already quantized by gptq", flags=["--quantize", "int4"])
     assert_refused(folder, "--quantize", "int4, int8, fp8", "int3", flags=["--quantize", "int3"])
     assert_refused(folder, "quantize_weight", "nvfp4", flags=["--quantize", "nvfp4"])
+    assert_refused(folder, "--quantize must be", "q4_k", flags=["--quantize", "q4_k"])
 
 
 def test_random_weights(gptq, folder, capfd):

@@ -5,6 +5,8 @@ from infini.ops.errors import Error
 
 # docs/quantization.md has the perplexities behind these.
 _FORMATS = {"int4": "int4_g128_{}_zp", "int8": "int8_g128_{}", "fp8": "fp8"}
+# How the formats of `quantize_weight` begin. Others, such as `q4_k`, can only be read.
+_PREFIXES = ("int4_", "int8_", "fp8_", "q8_0", "q4_0")
 _WIDTH_OF_ANY_FORMAT = 256
 
 
@@ -27,7 +29,8 @@ def fits(format: str, k: int, device: str) -> bool:
 def complaint_about(choice: object, device: str) -> str | None:
     """What is wrong with `choice`, to follow the name of the argument."""
     if isinstance(choice, str) and (
-        choice in _FORMATS or fits(choice, _WIDTH_OF_ANY_FORMAT, device)
+        choice in _FORMATS
+        or (choice.startswith(_PREFIXES) and fits(choice, _WIDTH_OF_ANY_FORMAT, device))
     ):
         return None
     return f"must be {', '.join(_FORMATS)} or a format of quantize_weight, got {choice!r}"

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 
 from infini import ops
 from infini.ops import _rounding
-from infini.ops.transformers import _operands, _plan, _quantized, _replace
+from infini.ops.transformers import _mxfp4, _operands, _plan, _quantized, _replace
 from infini.ops.transformers._kinds import KINDS
 
 __all__ = ["Acceleration", "accelerate"]
@@ -73,7 +73,8 @@ def _check(model: PreTrainedModel, quantize: str | None) -> None:
         raise ValueError("accelerate: model is already accelerated")
     if quantize is None:
         return
-    if complaint := _rounding.complaint_about(quantize, model.device.type):
+    complaint = _rounding.complaint_about(quantize, model.device.type)
+    if complaint and quantize != _mxfp4.FORMAT:
         raise ValueError(f"accelerate: quantize {complaint}")
     if getattr(model, "is_quantized", False):
         raise ValueError(
