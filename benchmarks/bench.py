@@ -25,6 +25,10 @@ _HEATING_SECONDS = 0.25
 CostOf = Callable[..., Cost]
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def cost_of(operator: str, *names: str, **options: object) -> CostOf:
     """The cost that the operator's record gives, for inputs that have `names` in its schema.
 
@@ -87,6 +91,10 @@ class Bench:
             print("vLLM is not installed, so its kernels and DeepGEMM are not among the peers.")
         return is_installed
 
+    def ceiling(self, kind: str) -> float:
+        """As a `Result` takes it: 0 if `quick`."""
+        return 0 if self.quick else self.ceilings[kind]
+
     def wants(self, operator: str, case: str) -> bool:
         return re.search(self.only, f"{operator} {case}") is not None
 
@@ -99,7 +107,7 @@ class Bench:
         return values.repeat(-(-count // period))[:count].view(shape)
 
     def compiled(self, formula: Callable[..., object]) -> dict[str, Callable[..., object]]:
-        """The `torch.compile` peer for `formula`, where the method has one."""
+        """The `torch.compile` peer for `formula`. There is none on the CPU, or if `quick`."""
         if self.quick or self.device == "cpu":
             return {}
         torch.compiler.reset()
@@ -144,7 +152,7 @@ class Bench:
             if heats:
                 timer(calls, _HEATING_SECONDS)
             times[name] += timer(calls, seconds / 2) / 2
-        rate = self.ceilings[ceiling] if bytes_moved and not self.quick else 0
+        rate = self.ceiling(ceiling) if bytes_moved else 0
         self.record(Result(self.device, operator, case, times, bytes_moved, flops, rate))
 
     def record(self, result: Result) -> None:

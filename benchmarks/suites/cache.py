@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.bench import OURS, Bench, cost_of
+from benchmarks.bench import OURS, Bench, cost_of, dtype_name
 from infini import ops
 from infini.ops._records.cache.rotary import axes_of_pairs
 
@@ -99,7 +99,7 @@ class Layer:
             torch.testing.assert_close(list(inputs), expected, rtol=tolerance, atol=tolerance)
 
         shape = f"{self.tokens}x({self.heads}+{self.kv_heads})x{self.head_size}"
-        case = f"{shape} {str(self.dtype).removeprefix('torch.')}"
+        case = f"{shape} {dtype_name(self.dtype)}"
         if self.is_decoding:
             case += " decoding"
         contenders: dict[str, Callable[..., object]]
@@ -179,7 +179,7 @@ def compare_rotary_form(bench: Bench, form: RotaryForm, tokens: int, dtype: torc
         torch.testing.assert_close(list(tensors), expected, rtol=tolerance, atol=tolerance)
 
     shape = f"{tokens}x({form.heads[0]}+{form.heads[1]})x{size}"
-    case = f"{shape} {form.name} {str(dtype).removeprefix('torch.')}"
+    case = f"{shape} {form.name} {dtype_name(dtype)}"
     contenders: dict[str, Callable[..., object]]
     contenders = {OURS: ours, "eager": formula, **bench.compiled(formula)}
     cost = cost_of("rotary_embedding", "positions", "query", "key")

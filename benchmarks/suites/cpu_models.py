@@ -12,7 +12,7 @@ import torch
 
 from benchmarks import llama_cpp
 from benchmarks.bench import OURS, Bench, Result
-from benchmarks.suites.model import bytes_read_per_token
+from benchmarks.suites.model import bytes_read_per_token, require_finite
 from infini.ops.runner.checkpoint import PRESETS, RandomWeights, Sampling
 from infini.ops.runner.devices import Ranks, arrays_for
 from infini.ops.runner.engine import Engine
@@ -78,15 +78,13 @@ def compare(bench: Bench, name: str, folder: Path) -> None:
     rounds = [
         {who: run() for who, run in contenders.items()} for _ in range(1 if bench.quick else 3)
     ]
-    if not torch.from_numpy(engine.logits.astype("float32")).isfinite().all():
-        raise RuntimeError(f"{name}: the logits are not finite")
+    require_finite(name, engine.logits)
     prefills, decodes = (
         {who: min(r[who][i] for r in rounds) for who in contenders} for i in (0, 1)
     )
     bench.record(Result("cpu", "prefill", f"{name}, {len(PROMPT)} tokens", prefills))
-    ceiling = 0 if bench.quick else bench.ceilings["read"]
     size = bytes_read_per_token(weights)
-    bench.record(Result("cpu", "decode", name, decodes, size, ceiling=ceiling))
+    bench.record(Result("cpu", "decode", name, decodes, size, ceiling=bench.ceiling("read")))
 
 
 def run(bench: Bench) -> None:

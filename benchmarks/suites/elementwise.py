@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.bench import OURS, Bench, cost_of
+from benchmarks.bench import OURS, Bench, cost_of, dtype_name
 from infini import ops
 from infini.ops._records import Cost
 
@@ -78,7 +78,7 @@ def compare_all(bench: Bench, tokens: int, hidden: int, inner: int, dtype: torch
         compare(
             bench,
             name,
-            f"{tokens}x{widths[-1]} {str(dtype).removeprefix('torch.')}",
+            f"{tokens}x{widths[-1]} {dtype_name(dtype)}",
             lambda: tuple(bench.randn(tokens, width, dtype=dtype) for width in widths),
             ours,
             formula,
@@ -120,7 +120,7 @@ def compare_gate(
 
     contenders: dict[str, Callable[..., object]]
     contenders = {OURS: ours, "eager": formula, **bench.compiled(formula)}
-    case = f"{tokens}x{width} {activation} {str(dtype).removeprefix('torch.')}"
+    case = f"{tokens}x{width} {activation} {dtype_name(dtype)}"
     cost = cost_of("act_and_mul", "input", "out")
     bench.compare("act_and_mul", case, make_inputs, contenders, check, cost)
 

@@ -18,7 +18,7 @@ import torch
 
 from benchmarks import llama_cpp
 from benchmarks.bench import OURS, Bench, Result
-from benchmarks.suites.model import bytes_read_per_token, peak_memory_bytes
+from benchmarks.suites.model import bytes_read_per_token, peak_memory_bytes, require_finite
 from infini.ops.runner.blocks import Decoder
 from infini.ops.runner.checkpoint import Sampling, open_checkpoint
 from infini.ops.runner.devices import NumpyArrays, Ranks
@@ -69,10 +69,9 @@ def time_tokens(bench: Bench, path: Path, case: str) -> None:
             continue
         (engine := engine_for(model, context)).prefill()
         total = best_of(runs, partial(generate, engine))
-        if not torch.from_numpy(engine.logits.astype("float32")).isfinite().all():
-            raise RuntimeError(f"{case}: the logits are not finite")
+        require_finite(case, engine.logits)
         times = {OURS: total / NEW_TOKENS} | peer(f"-p 0 -n {NEW_TOKENS} -d {context}", NEW_TOKENS)
-        ceiling = 0 if bench.quick else bench.ceilings["read"]
+        ceiling = bench.ceiling("read")
         bench.record(Result("cpu", name, case, times, bytes_read_per_token(model), ceiling=ceiling))
 
 

@@ -17,7 +17,9 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from benchmarks import timing
 from benchmarks.bench import OURS, Bench, Result
@@ -115,6 +117,11 @@ def bytes_read_per_token(model: Decoder) -> int:
     return size
 
 
+def require_finite(case: str, logits: NDArray[Any]) -> None:
+    if not np.isfinite(logits.astype("float32")).all():
+        raise RuntimeError(f"{case}: the logits are not finite")
+
+
 def time_runner(
     bench: Bench, case: str, weights: Decoder, batch: int, peers: dict[str, float]
 ) -> None:
@@ -123,13 +130,11 @@ def time_runner(
     prompts = torch.randint(weights.config.vocab_size, (batch, PROMPT_TOKENS)).tolist()
     engine = Engine(weights, arrays, ranks, prompts, new_tokens(bench) + 1, Sampling())
     moments = [time.perf_counter() for _ in itertools.islice(engine.generate(), new_tokens(bench))]
-    if not torch.from_numpy(arrays.read(engine.logits).astype("float32")).isfinite().all():
-        raise RuntimeError(f"{case}: the logits are not finite")
+    require_finite(case, arrays.read(engine.logits))
 
-    ceiling = 0 if bench.quick else bench.ceilings["read"]
     times = {OURS: per_token(moments)} | peers
     size = bytes_read_per_token(weights)
-    bench.record(Result(bench.device, "generate", case, times, size, ceiling=ceiling))
+    bench.record(Result(bench.device, "generate", case, times, size, ceiling=bench.ceiling("read")))
     if bench.wants("step", case):
         engine.prefill()
         timer = timing.time_on_host if bench.device == "cpu" else timing.time_on_gpu

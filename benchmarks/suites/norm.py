@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, rms_norm, silu
 
-from benchmarks.bench import OURS, Bench, cost_of
+from benchmarks.bench import OURS, Bench, cost_of, dtype_name
 from infini import ops
 
 EPS = 1e-6
@@ -39,7 +39,7 @@ def compare(bench: Bench, tokens: int, width: int, dtype: torch.dtype) -> None:
         shapes = (tokens, width), (width,), (tokens, width)
         return tuple(bench.randn(*shape, dtype=dtype) for shape in shapes)
 
-    case = f"{tokens}x{width} {str(dtype).removeprefix('torch.')}"
+    case = f"{tokens}x{width} {dtype_name(dtype)}"
     contenders: dict[str, Callable[..., object]]
     contenders = {OURS: ops.rms_norm, "eager": torch_norm, **bench.compiled(torch_norm)}
     bench.compare(
@@ -87,7 +87,7 @@ def compare_form(
 
     contenders: dict[str, Callable[..., object]]
     contenders = {OURS: ours, "eager": formula, **bench.compiled(formula)}
-    case = f"{case} {str(dtype).removeprefix('torch.')}"
+    case = f"{case} {dtype_name(dtype)}"
     bench.compare(name, case, make_inputs, contenders, check, cost_of(name, *shapes, "out"))
 
 

@@ -3,7 +3,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from benchmarks.bench import OURS, Bench, cost_of
+from benchmarks.bench import OURS, Bench, cost_of, dtype_name
 from infini import ops
 
 SCALE = 1.25
@@ -45,7 +45,7 @@ def compare(
             out, peer(x, out), atol=0, rtol=max(torch.finfo(dtype).eps, 1e-4)
         )
 
-    case = f"{'x'.join(map(str, shape))} {str(dtype).removeprefix('torch.')}"
+    case = f"{'x'.join(map(str, shape))} {dtype_name(dtype)}"
     bench.compare(
         operator,
         case if dim == -1 else f"{case} dim={dim}",
@@ -70,7 +70,7 @@ def compare_argmax(bench: Bench, batch: int, dtype: torch.dtype) -> None:
 
     bench.compare(
         "argmax",
-        f"{batch}x128256 {str(dtype).removeprefix('torch.')}",
+        f"{batch}x128256 {dtype_name(dtype)}",
         make_inputs,
         {OURS: ours, "eager": lambda x, out: torch.argmax(x, -1, out=out)},
         check,

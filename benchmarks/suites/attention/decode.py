@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.bench import OURS, Bench, cost_of
+from benchmarks.bench import OURS, Bench, cost_of, dtype_name
+from benchmarks.suites.attention._batches import shuffled_table
 from infini import ops
 
 PAGE = 16
@@ -30,7 +31,7 @@ class Case:
         text = f"{count}x{first}" if first == last else f"{first}+{count - 1}x{last}"
         text += f" h{self.heads}/{self.kv_heads} d{self.dim}"
         text += f" q{self.queries}" if self.queries > 1 else ""
-        return f"{text} {str(self.cache_dtype or self.dtype).removeprefix('torch.')}"
+        return f"{text} {dtype_name(self.cache_dtype or self.dtype)}"
 
 
 def ours(q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, out: Tensor) -> None:
@@ -71,10 +72,7 @@ def compare(bench: Bench, case: Case) -> None:
         q = bench.randn(len(lengths), case.queries, case.heads, case.dim, dtype=case.dtype)
         shape = num_pages, PAGE, case.kv_heads, case.dim
         k, v = (bench.randn(*shape, dtype=case.dtype).to(cache_dtype) for _ in "kv")
-        used = torch.arange(0, max(case.lengths), PAGE, device=bench.device) < lengths[:, None]
-        pages = torch.randperm(num_pages, dtype=torch.int32, device=bench.device)
-        table = torch.zeros_like(used, dtype=torch.int32).masked_scatter_(used, pages)
-        return q, k, v, table, lengths.clone(), torch.empty_like(q)
+        return q, k, v, shuffled_table(lengths, PAGE), lengths.clone(), torch.empty_like(q)
 
     contenders: dict[str, Callable[..., object]] = {OURS: ours}
     if len(set(case.lengths)) == 1 and case.cache_dtype is None:

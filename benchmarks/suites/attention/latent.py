@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks import flash_attention_3
-from benchmarks.bench import OURS, Bench, cost_of
-from benchmarks.suites.attention.server import lengths
+from benchmarks.bench import OURS, Bench, cost_of, dtype_name
+from benchmarks.suites.attention._batches import lengths, shuffled_table
 from infini import ops
 
 LATENT, ROTATED = 512, 64
@@ -32,7 +32,7 @@ class Case:
         keys = str(longest) if shortest == longest else f"{shortest}..{longest}"
         text = f"{len(self.lengths)}x{keys} h{self.heads} page{self.page}"
         text += f" q{self.queries}" if self.queries > 1 else ""
-        dtype = str(self.dtype).removeprefix("torch.")
+        dtype = dtype_name(self.dtype)
         return f"{text} {dtype if self.cache == 'auto' else self.cache}"
 
 
@@ -77,15 +77,14 @@ def compare(bench: Bench, case: Case) -> None:
     if not bench.wants("latent_attention", str(case)):
         return
     seqlens = torch.tensor(case.lengths, dtype=torch.int32, device=bench.device)
-    used = torch.arange(0, max(case.lengths), case.page, device=bench.device) < seqlens[:, None]
-    pages = torch.randperm(int(used.sum()), dtype=torch.int32, device=bench.device)
-    table = torch.zeros_like(used, dtype=torch.int32).masked_scatter_(used, pages)
+    table = shuffled_table(seqlens, case.page)
+    num_pages = sum(-(-length // case.page) for length in case.lengths)
     scale = torch.ones(1, device=bench.device) if case.cache == "fp8" else None
 
     def make_inputs() -> tuple[Tensor, ...]:
         rows = len(seqlens), case.queries, case.heads
         q = bench.randn(*rows, LATENT + ROTATED, dtype=case.dtype)
-        cache = bench.randn(len(pages), case.page, LATENT + ROTATED, dtype=case.dtype)
+        cache = bench.randn(num_pages, case.page, LATENT + ROTATED, dtype=case.dtype)
         cache = cache.to(torch.float8_e4m3fn) if case.cache == "fp8" else cache
         return q, cache, q.new_empty(*rows, LATENT)
 

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks import flash_attention_3
-from benchmarks.bench import OURS, Bench, cost_of
+from benchmarks.bench import OURS, Bench, cost_of, dtype_name
 from infini import ops
 from infini.ops import _core
 
@@ -30,7 +30,7 @@ class Case:
 
     def __str__(self) -> str:
         shape = f"{self.batch}x{self.length} h{self.heads}/{self.kv_heads} d{self.dim}"
-        dtype = str(self.dtype).removeprefix("torch.")
+        dtype = dtype_name(self.dtype)
         words = [shape, "causal" if self.causal else "full", dtype, self.layout, self.level]
         return " ".join(filter(None, words))
 

@@ -5,7 +5,6 @@ The peer is FlashAttention-3 on a GPU, and PyTorch's attention for each sequence
 
 import dataclasses
 import itertools
-import random
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks import flash_attention_3
-from benchmarks.bench import OURS, Bench, cost_of
+from benchmarks.bench import OURS, Bench, cost_of, dtype_name
+from benchmarks.suites.attention._batches import lengths, shuffled_table
 from infini import ops
 
 PAGE = 16
@@ -43,7 +43,7 @@ class Case:
         text += f" window{self.window}" if self.window else ""
         text += " softcap" if self.softcap else ""
         text += " fp8" if self.has_fp8_queries else " fp8-cache" if self.has_fp8_cache else ""
-        return text + ("" if self.dtype == BF16 else f" {str(self.dtype).removeprefix('torch.')}")
+        return text + ("" if self.dtype == BF16 else f" {dtype_name(self.dtype)}")
 
     def visible(self, queries: int, keys: int, device: str) -> Tensor:
         seen = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
@@ -62,10 +62,8 @@ class Batch:
             torch.tensor(values, dtype=torch.int32, device=bench.device)
             for values in (self.first_queries, self.keys)
         )
-        used = torch.arange(0, max(self.keys), PAGE, device=bench.device) < self.seqused_k[:, None]
-        pages = torch.randperm(self.first_pages[-1], dtype=torch.int32, device=bench.device)
         self.options: dict[str, Any] = {
-            "block_table": torch.zeros_like(used, dtype=torch.int32).masked_scatter_(used, pages),
+            "block_table": shuffled_table(self.seqused_k, PAGE),
             "window_size": [case.window - 1, 0] if case.window else [-1, -1],
             "softcap": case.softcap,
         }
@@ -174,11 +172,6 @@ def compare(bench: Bench, case: Case) -> None:
     cost = None if case.window else cost_of("flash_attn_varlen_func", *"qkv", "out", **options)
     inputs, check = batch.make_inputs, batch.check
     bench.compare("server_attention", str(case), inputs, contenders, check, cost, ceiling="read")
-
-
-def lengths(count: int, shortest: int, longest: int) -> list[int]:
-    generator = random.Random(0)
-    return [generator.randint(shortest, longest) for _ in range(count)]
 
 
 def decodes(count: int, shortest: int, longest: int, queries: int = 1) -> list[Sequence]:

@@ -1,1 +1,1 @@
-"""Matrix products: dense, on packed weights, and in groups."""
+"""Matrix products: dense, scaled, on packed weights and in groups; and convolutions."""

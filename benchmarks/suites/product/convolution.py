@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.bench import OURS, Bench, cost_of
+from benchmarks.bench import OURS, Bench, cost_of, dtype_name
 from benchmarks.suites.product.dense import assert_near
 from infini import ops
 
@@ -62,7 +62,7 @@ def compare(bench: Bench, name: str, layer: Layer, dtype: torch.dtype) -> None:
         ours(*inputs)
         assert_near(inputs[-1], eager(*inputs))
 
-    case = f"{name} {str(dtype).removeprefix('torch.')}"
+    case = f"{name} {dtype_name(dtype)}"
     if not bench.wants("convolution", case):
         return
     result = eager(*make_factors())

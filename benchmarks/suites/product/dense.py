@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from benchmarks.bench import OURS, Bench, cost_of
+from benchmarks.bench import OURS, Bench, cost_of, dtype_name
 from infini import ops
 
 # n and k: Llama-3-8B's four products, then two of Qwen2-7B's, whose sizes are not powers of two.
@@ -14,7 +14,7 @@ QWEN = ((4608, 3584), (3584, 18944))
 
 
 def name(rows: int, n: int, k: int, dtype: torch.dtype) -> str:
-    return f"m{rows} n{n} k{k} {str(dtype).removeprefix('torch.')}"
+    return f"m{rows} n{n} k{k} {dtype_name(dtype)}"
 
 
 def assert_near(actual: Tensor, expected: Tensor) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv1d, silu
 
-from benchmarks.bench import OURS, Bench, cost_of
+from benchmarks.bench import OURS, Bench, cost_of, dtype_name
 from infini import ops
 
 CHANNELS, WIDTH = 8192, 4
@@ -53,7 +53,7 @@ def compare(bench: Bench, batch: int, length: int, dtype: torch.dtype = torch.bf
         contenders["shifts"] = with_shifts
     bench.compare(
         "causal_conv1d",
-        f"{batch}x{length} {str(dtype).removeprefix('torch.')}",
+        f"{batch}x{length} {dtype_name(dtype)}",
         make_inputs,
         contenders,
         check,

@@ -3,7 +3,7 @@ import functools
 import torch
 from torch import Tensor
 
-from benchmarks.bench import OURS, Bench, cost_of
+from benchmarks.bench import OURS, Bench, cost_of, dtype_name
 from benchmarks.suites.sampling._cases import fp32_logits, sizes
 from infini import ops
 
@@ -49,7 +49,7 @@ def compare(
         filters += f" std={spread}"
     bench.compare(
         "top_k_top_p_sample",
-        f"{batch}x{vocabulary} {str(dtype).removeprefix('torch.')} {filters}",
+        f"{batch}x{vocabulary} {dtype_name(dtype)} {filters}",
         make_inputs,
         {OURS: ours, "sort": functools.partial(sample_by_sorting, k=k)},
         check,
