@@ -63,6 +63,11 @@ class Run(NamedTuple):
     report: str
 
 
+def our_parts(report):
+    """The half of a report that names what we run."""
+    return report.partition("vLLM runs")[0]
+
+
 def _skip_triton_tuning():
     """Each kernel takes its first configuration. Stock's delta rule would try about 100."""
     from triton.runtime.autotuner import Autotuner

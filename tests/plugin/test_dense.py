@@ -32,7 +32,7 @@ def test_logits(tmp_path, family, config, is_eager):
     model.set_attn_implementation("eager")  # The default one leaves out a soft cap.
     run = engine.compare(tmp_path, model, enforce_eager=is_eager)
     assert run.answers[-1].cached_tokens >= 128
-    assert all(part in run.report.partition("vLLM runs")[0] for part in PARTS)
+    assert all(part in engine.our_parts(run.report) for part in PARTS)
 
 
 def test_alibi(tmp_path):

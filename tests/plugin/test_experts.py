@@ -12,28 +12,17 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from tests.plugin import engine, expert_layers
 from tests.plugin.engine import ON_GPU, two_ranks
 from tests.plugin.expert_layers import Case
+from tests.plugin.quantized_checkpoints import AWQ, FP8, GPTQ, compressed
 from tests.runner import quantized_checkpoints as q
 from tests.runner.support import edit
 
 pytestmark = pytest.mark.slow
 
-FP8_TENSORS = {"quant_method": "fp8", "activation_scheme": "static"}
-FP8_BLOCKS = {
-    "quant_method": "fp8",
-    "activation_scheme": "dynamic",
-    "weight_block_size": [128, 128],
-}
+FP8_TENSORS = FP8 | {"activation_scheme": "static"}
+FP8_BLOCKS = FP8 | {"weight_block_size": [128, 128]}
 MXFP4 = {"quant_method": "mxfp4"}
-GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
-AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True}
 SCALES = "bf16" if ON_GPU else "f16"
 SCALE_DTYPE = torch.bfloat16 if ON_GPU else torch.float16
-
-
-def compressed(layout, inputs=None, ignore=(), **weights):
-    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
-    config = {"quant_method": "compressed-tensors", "format": layout, "ignore": list(ignore)}
-    return config | {"config_groups": {"all": group}}
 
 
 def compressed_fp8(strategy, tokens="token", **weights):
@@ -41,12 +30,12 @@ def compressed_fp8(strategy, tokens="token", **weights):
     if tokens == "group":
         inputs["group_size"] = 128
     weights |= {"type": "float", "num_bits": 8, "strategy": strategy}
-    return compressed("float-quantized", inputs, **weights)
+    return compressed("float-quantized", weights, inputs)
 
 
 def compressed_integers(bits, group, **weights):
     weights |= {"strategy": "group", "group_size": group} if group > 0 else {"strategy": "channel"}
-    return compressed("pack-quantized", type="int", num_bits=bits, **weights)
+    return compressed("pack-quantized", weights | {"type": "int", "num_bits": bits})
 
 
 def integers(layout, bits, group, **options):
@@ -169,7 +158,7 @@ def test_layers():
 def lacking():
     """By the reason that is given."""
     int8 = {"type": "int", "num_bits": 8}
-    w8a8 = compressed("int-quantized", int8 | {"strategy": "token", "dynamic": True}, **int8)
+    w8a8 = compressed("int-quantized", int8, int8 | {"strategy": "token", "dynamic": True})
     return {
         "moe_backend=triton was asked for": Case(backend="triton"),
         "their activation is swiglustep": Case(options={"activation": "swiglustep"}),
@@ -272,7 +261,7 @@ def mxfp4(name, stack):
 
 
 def compare(folder, model, form, **options):
-    ours = engine.compare(folder, model, **options).report.partition("vLLM runs")[0]
+    ours = engine.our_parts(engine.compare(folder, model, **options).report)
     assert all(part in ours for part in ("attention", f"experts ({form})", "routing"))
 
 

@@ -51,7 +51,7 @@ def test_logits(tmp_path, is_eager):
     options = TEXT_ONLY | {"enforce_eager": is_eager, "enable_prefix_caching": True}
     run = engine.compare(tmp_path, save_qwen3_5(tmp_path), **options)
     assert run.answers[-1].cached_tokens >= 128
-    assert "delta rule" in run.report.partition("vLLM runs")[0]
+    assert "delta rule" in engine.our_parts(run.report)
 
 
 def test_a_prompt_of_one_token_does_not_inherit_a_state(tmp_path):

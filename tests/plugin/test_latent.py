@@ -44,7 +44,7 @@ def save(folder, **config):
 def test_logits(tmp_path, is_eager):
     run = engine.compare(tmp_path, save(tmp_path), enforce_eager=is_eager, **OPTIONS)
     assert run.answers[-1].cached_tokens == _PREFIX
-    assert "latent attention" in run.report.partition("vLLM runs")[0]
+    assert "latent attention" in engine.our_parts(run.report)
 
 
 def test_chunked_prompts_and_queries_projected_in_one_step(tmp_path):

@@ -44,7 +44,7 @@ def faults(name, result, model, tolerance):
     if isinstance(result, str):
         yield result
         return
-    if not re.search(rf"\b{CHECKPOINTS[name].codes}\b", result.report.partition("vLLM runs")[0]):
+    if not re.search(rf"\b{CHECKPOINTS[name].codes}\b", engine.our_parts(result.report)):
         yield result.report
     for part, layer in result.layers.items():
         expected = layers.expected(model, part)
