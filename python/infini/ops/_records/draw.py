@@ -18,7 +18,7 @@ _SIZES = [*range(1, 10), 15, 16, 17, 24, 31, 32, 33, 63, 64, 65, 96, 128, 129, 2
 class Draw:
     """Sizes and options come from `integer(low, high)`, so that Hypothesis can shrink them.
 
-    It only seeds the elements, which come from PyTorch's global generator.
+    Elements come from PyTorch's global generator, for which `integer` gives only the seed.
     """
 
     def __init__(self, integer: Callable[[int, int], int], device: TorchDevice) -> None:
