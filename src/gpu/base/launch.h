@@ -44,7 +44,8 @@ void Launch(const Context& context, void (*kernel)(Parameters...), const LaunchS
   LaunchKernel(context, GpuRuntime::HandleOf(kernel), shape, pointers);
 }
 
-// Until this returns, the previous kernel may be writing any argument: only `Prefetch` is safe.
+// Until this returns, the previous kernel may be writing any argument. Only `Prefetch` is safe, and
+// a `Guess` at an index, which must be read again afterwards.
 __device__ __forceinline__ void WaitForPreviousKernel() {
 #if defined(INFINI_OPS_PTX) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
