@@ -37,6 +37,9 @@ inline constexpr Level kLevel = Level::kI8mm;
 
 bool HasAvxVnni();
 
+// Of the processors with AVX-512, AMD's read memory fastest in fewer streams than Intel's.
+bool PrefersFewStreams();
+
 // Ice Lake and Zen 4 have AVX-512 but not AVX-VNNI, so being below the active level is not enough.
 constexpr Kernel WhereItRuns(Kernel kernel) {
   if (kernel.level == Level::kAvxVnni) kernel.is_available = HasAvxVnni;

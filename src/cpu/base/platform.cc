@@ -128,4 +128,12 @@ bool Register() noexcept {
 
 bool HasAvxVnni() { return std::ranges::count(LevelsOfThisCpu(), Level::kAvxVnni) != 0; }
 
+bool PrefersFewStreams() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd") != 0;
+#else
+  return false;
+#endif
+}
+
 }  // namespace infini::ops::cpu

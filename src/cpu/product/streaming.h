@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "cpu/base/kernel.h"
 #include "cpu/product/method.h"
 #include "cpu/product/words.h"
 #include "primitives/product/product.h"
@@ -41,7 +42,12 @@ class DotProducts {
   static void Multiply(const Factor& x, const Factor& y, int64_t depth, float* sums,
                        int64_t stride) {
     const int64_t whole = depth / kStep * kStep;
-    MultiplyRows<kMaxRows>(x, y, whole, sums, stride);
+    // On Zen 5, four streams read small matrices 1.2 times as fast as eight. Large ones tie.
+    if (kLanes == 16 && x.count == 1 && PrefersFewStreams()) {
+      MultiplyRows<1, 4>(x, y, whole, sums, stride);
+    } else {
+      MultiplyRows<kMaxRows>(x, y, whole, sums, stride);
+    }
     if (whole < depth) AddTails(x, y, whole, static_cast<int>(depth - whole), sums, stride);
   }
 

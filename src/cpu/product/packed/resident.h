@@ -15,6 +15,7 @@
 
 #include <cstdint>
 
+#include "cpu/base/kernel.h"
 #include "cpu/product/packed/strips.h"
 #include "primitives/product/product.h"
 
@@ -56,16 +57,21 @@ class ResidentWeights {
 
  private:
   using Run = typename Unit::Run;
-  // Up to here the speed of memory counts. Three streams read 1.2 times as fast as one on Zen 3,
-  // where more are slower, and eight 1.4 times on a Xeon.
-  static constexpr int64_t kFewRows = 16;
-  static constexpr int kStreams = kLanes == 16 ? 8 : 3;
+  static constexpr int64_t kFewRows = 16;  // Up to here the speed of memory counts.
   // Each tile prepares its rows anew, which takes about as long as multiplying them by a strip.
   static constexpr int64_t kMaxLines = 1024;
   static constexpr int64_t kMaxLinesOfFewRows = 2048;
   static constexpr int64_t kLoadCost = 64;
   // The runs of a block of the depth stay in L2.
   static constexpr int64_t kBlockBytes = 192 << 10;
+
+  // Three streams read 1.2 times as fast as one on Zen 3, where more are slower, and eight 1.4
+  // times on a Xeon. On Zen 5, one with a longer prefetch is up to 1.35 times as fast as eight.
+  static ReadAhead ReadAheadFor(int64_t rows) {
+    if (rows > kFewRows) return {};
+    if (kLanes < 16) return {.streams = 3};
+    return PrefersFewStreams() ? ReadAhead{.tiles = 4} : ReadAhead{.streams = 8};
+  }
 
   template <bool kHasOneRow>
   struct Task {
@@ -106,11 +112,10 @@ class ResidentWeights {
         Prepare(x.At<T>(i, begin), x.depth_stride, end - begin, &runs[i], x.count);
       }
       const RunRows<Run> rows{runs.data(), x.count, sums, stride};
-      const int streams = x.count > kFewRows ? 1 : kStreams;
       if (x.count == 1) {
-        VisitTiles({y, begin, end}, streams, Task<true>{rows});
+        VisitTiles({y, begin, end}, ReadAheadFor(1), Task<true>{rows});
       } else {
-        VisitTiles({y, begin, end}, streams, Task<false>{rows});
+        VisitTiles({y, begin, end}, ReadAheadFor(x.count), Task<false>{rows});
       }
     }
   }

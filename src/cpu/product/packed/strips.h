@@ -108,10 +108,14 @@ struct TileVisitor {
   void (*visit)(const TileVisit& visit, const Task& task);
 };
 
-// The strips are cut into `streams` ranges that are read side by side, which keeps more cache lines
-// in flight than one does.
+// Two ways to keep more cache lines in flight.
+struct ReadAhead {
+  int streams = 1;  // Ranges of the strips that are read side by side.
+  int tiles = 1;    // How far each is prefetched. At least 1, since a tile's scales are at its end.
+};
+
 template <typename Task>
-void VisitTiles(const StripBlock block, int streams, const Task& task) {
+void VisitTiles(const StripBlock block, ReadAhead ahead, const Task& task) {
   const auto visitor = TileVisitor<Task>::For(block.format);
   const int64_t tile_bytes = block.format.tile_bytes, strip_bytes = block.format.StripBytes();
   const int first_tile = block.first_run / kRunsPerTile;
@@ -119,13 +123,12 @@ void VisitTiles(const StripBlock block, int streams, const Task& task) {
   const int64_t gap_bytes = strip_bytes - (end_tile - first_tile) * tile_bytes;
   const std::uint8_t* const first_strip =
       block.matrix + TilePlace{block.format, block.first_row, 0}.TileOffset();
-  const int per_stream = CeilDiv(block.strips, streams);
+  const int per_stream = CeilDiv(block.strips, ahead.streams);
   TileVisit visit;
   visit.run_bytes = tile_bytes / kRunsPerTile;
   for (int first = 0; first < per_stream; ++first) {
     for (int index = first_tile; index < end_tile; ++index) {
-      // A tile's scales are at its end and are read first, so the whole next one is fetched.
-      visit.ahead = tile_bytes + (index + 1 < end_tile ? 0 : gap_bytes);
+      visit.ahead = ahead.tiles * tile_bytes + (index + ahead.tiles < end_tile ? 0 : gap_bytes);
       visit.run = index * kRunsPerTile - block.first_run;
       visit.first_run = visit.run < 0 ? -visit.run : 0;
       visit.end_run = Lesser(block.end_run - index * kRunsPerTile, kRunsPerTile);

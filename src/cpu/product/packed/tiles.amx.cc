@@ -51,7 +51,7 @@ struct PairWriter {
 template <>
 void PackLanes<DecodedPairs>(const Factor& factor, int64_t depth, uint32_t* packed,
                              int64_t group_stride) {
-  VisitTiles({factor, 0, depth}, /*streams=*/1, PairWriter{packed, group_stride});
+  VisitTiles({factor, 0, depth}, ReadAhead{}, PairWriter{packed, group_stride});
 }
 
 namespace {
