@@ -21,11 +21,18 @@ template <typename T>
                                    std::int64_t stride) {
   const std::int64_t end = chunk * kChunkSize + row.SizeOf(chunk);
   Vector sums{};
-  row.ForEachMassOf(chunk, [&](Vector masses, std::int64_t id) {
-    Prefetch(out, id + kWriteAhead);
-    sums += masses;
-    StoreStrided(out + id * stride, stride, masses, std::min<std::int64_t>(end - id, kLanes));
-  });
+  if (stride == 1 && end % kLanes == 0) {
+    row.ForEachMassOf(chunk, [&](Vector masses, std::int64_t id) {
+      Prefetch(out, id + kWriteAhead);
+      sums += masses;
+      Store(out + id, masses);
+    });
+  } else {
+    row.ForEachMassOf(chunk, [&](Vector masses, std::int64_t id) {
+      sums += masses;
+      StoreStrided(out + id * stride, stride, masses, std::min<std::int64_t>(end - id, kLanes));
+    });
+  }
   return ReduceSum(sums);
 }
 

@@ -117,11 +117,18 @@ class LogitRow {
     const float too_deep = too_deep_;
     const float floor = floor_;
     const int last_id = last_ == kLastKey ? INT32_MAX : static_cast<int>(IdOf(last_));
-    ForEachVectorOf(chunk, [&](Vector logits, std::int64_t id) {
+    const auto masses_of = [=](Vector logits) {
       const Vector depth = (best - logits) * depth_scale;
       const Vector share = Exp2(depth * (-1.0F / sampling::kBinsPerOctave));
       const Vector mass = (share * sampling::kBestMass + sampling::kRounder) - sampling::kRounder;
-      const Vector if_above = depth < too_deep ? mass : Vector{};
+      return depth < too_deep ? mass : Vector{};
+    };
+    if (floor == -kInfinity) {
+      return ForEachVectorOf(chunk,
+                             [&](Vector logits, std::int64_t id) { visit(masses_of(logits), id); });
+    }
+    ForEachVectorOf(chunk, [&](Vector logits, std::int64_t id) {
+      const Vector if_above = masses_of(logits);
       const Vector if_tied = LaneIndex() <= last_id - static_cast<int>(id) ? if_above : Vector{};
       const Vector unless_above = logits == floor ? if_tied : Vector{};
       visit(logits > floor ? if_above : unless_above, id);
