@@ -145,8 +145,9 @@ void NormalizeRow(const Op::Args& args, const RowOffsets& offsets, const Row<T, 
         return parameters.Apply(Fma(deviation, Broadcast(scale), shift), i, count);
       };
       if (!kDense || !streams) return store(result);
+      // This pass is too short for the next row to arrive: on Zen 5, two rows ahead gain a tenth.
       ForEachVector(width, [=](int64_t i, int /*count*/) {
-        Prefetch(input.data, to_next_input + i);
+        Prefetch(input.data, 2 * to_next_input + i);
         Stream(out.data + i, result(i, kLanes));
       });
     });
