@@ -42,7 +42,7 @@ class DotProducts {
   static void Multiply(const Factor& x, const Factor& y, int64_t depth, float* sums,
                        int64_t stride) {
     const int64_t whole = depth / kStep * kStep;
-    // On Zen 5, four streams read small matrices 1.2 times as fast as eight. Large ones tie.
+    // On Zen 5, four streams read small experts 1.2 times as fast as eight. Large matrices tie.
     if (kLanes == 16 && x.count == 1 && PrefersFewStreams()) {
       MultiplyRows<1, 4>(x, y, whole, sums, stride);
     } else {
