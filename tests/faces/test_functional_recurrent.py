@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import conv1d, silu
@@ -54,6 +55,25 @@ def test_packed_sequences_in_numpy():
         **options,
     )
     torch.testing.assert_close(actual, (out.flatten(0, 1)[None].numpy(), final_state.mT.numpy()))
+
+
+@cases("has_state", [False, True])
+def test_jax(has_state):
+    jax = pytest.importorskip("jax")
+    tensors = random_tokens(2, 5)
+    if has_state:
+        tensors["initial_state"] = torch.randn(2, 2, 8, 4)
+    expected = functional.chunk_gated_delta_rule(**tensors, output_final_state=True)
+    arrays = {name: jax.device_put(x.numpy(), jax.devices("cpu")[0]) for name, x in tensors.items()}
+    actual = functional.chunk_gated_delta_rule(**arrays, output_final_state=True)
+    assert all(isinstance(array, jax.Array) for array in actual)
+    torch.testing.assert_close([torch.from_numpy(np.array(x)) for x in actual], list(expected))
+
+
+def test_empty_offsets_are_refused():
+    tokens = {name: x.numpy() for name, x in random_tokens(1, 5).items()}
+    with pytest.raises(ops.ArgumentError, match="cu_seqlens"):
+        functional.chunk_gated_delta_rule(**tokens, cu_seqlens=np.zeros(0, np.int32))
 
 
 def test_tokens_of_another_length_are_refused():

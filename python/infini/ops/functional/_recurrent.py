@@ -4,7 +4,7 @@ from typing import Any
 
 from infini.ops._frameworks import Array, framework_of
 from infini.ops.errors import ArgumentError
-from infini.ops.functional._elementwise import cast, cat
+from infini.ops.functional._elementwise import cat
 from infini.ops.functional._outputs import compute, full, is_known, shape_of
 
 
@@ -137,14 +137,19 @@ def chunk_gated_delta_rule(
                 f"got shape {list(shape_of(array))}"
             )
     sequences, length, heads, value_dim = shape_of(v)
+    framework = framework_of("gated_delta_rule", q)
     if cu_seqlens is not None:
-        sequences = len(cu_seqlens) - 1
+        sequences = max(len(cu_seqlens) - 1, 0)
     elif not is_known(length == 1):
-        cu_seqlens = cat([full(q, (1,), i * length, "int64") for i in range(sequences + 1)])
+        offsets = [full(q, (1,), i * length, "int64") for i in range(sequences + 1)]
+        cu_seqlens = cat([framework.finish(offset) for offset in offsets])
+    # The state is finished only at the end, since JAX's arrays cannot be written.
     if initial_state is None:
         state = full(q, (sequences, heads, value_dim, shape_of(q)[3]), 0, "float32")
     else:
-        state = cast(initial_state if state_v_first else initial_state.swapaxes(-1, -2), "float32")
+        given = initial_state if state_v_first else initial_state.swapaxes(-1, -2)
+        state = framework.empty(q, shape_of(given), "float32")
+        framework.run("cast", given, state)
     q, k, v, g, beta = (x.reshape(x.shape[0] * length, *x.shape[2:]) for x in tokens.values())
     out = gated_delta_rule(
         *(q, k, v, g, beta, state),
@@ -153,6 +158,7 @@ def chunk_gated_delta_rule(
         scale=scale,
         use_qk_l2norm=use_qk_l2norm_in_kernel,
     )
+    state = framework.finish(state)
     final_state = state if state_v_first else state.swapaxes(-1, -2)
     return out.reshape(shape_of(tokens["v"])), final_state if output_final_state else None
 
