@@ -401,7 +401,9 @@ def test_numpy_number_formats_of_ml_dtypes():
         (lambda: F.cast(np.ones(2), "bfloat17"), TypeError, "dtype.*'bfloat17'"),
         (lambda: F.cat([rand(2)], 3), (ValueError, IndexError), "dim.*3"),
         (lambda: F.rms_norm(rand(2, 3), (2,)), ValueError, r"normalized_shape.*got \[2\]"),
-        (lambda: F.topk_softmax(rand(2, 3), -1), ValueError, "topk.*-1"),
+        (lambda: F.topk_softmax(rand(2, 3), -1), ValueError, "topk_softmax: topk.*-1"),
+        (lambda: F.top_k_top_p_sampling_from_logits(rand(2, 3), 1, 1, [0]), TypeError, "indices"),
+        (lambda: F.dequantize(int8(2, 48).byte(), format="q8_0", k=-1), ValueError, "dequantize"),
     ],
 )
 def test_errors_name_the_callers_argument(call, error, message):
@@ -436,6 +438,17 @@ def test_sampling_takes_numbers_and_arrays_alike():
     assert torch.equal(F.top_k_top_p_sample(logits, ints(20), 0.9 * UNIT, **arrays), tokens)
     assert torch.equal(F.top_k_top_p_sample(2 * logits, 20, 0.9, 2, seed=3, offset=4), tokens)
     assert not torch.equal(F.top_k_top_p_sample(logits, 20, 0.9, seed=3, offset=5), tokens)
+
+
+def test_sampling_takes_a_seed_of_64_bits_in_either_form():
+    logits, seed = rand(40, 50), 2**63 + 5
+    tokens = F.top_k_top_p_sample(logits, seed=seed)
+    assert torch.equal(F.top_k_top_p_sample(logits, temperature=1, seed=seed), tokens)
+
+
+def test_any_k_beyond_the_vocabulary_keeps_all():
+    logits = rand(2, 50)
+    assert torch.equal(F.sampling_probs(logits, k=2**63 - 1), F.sampling_probs(logits))
 
 
 def test_numpy_scalars_as_sampling_filters():

@@ -1,8 +1,8 @@
 """The operators as functions that allocate their outputs and return them.
 
 Signatures and defaults are those of PyTorch, vLLM, FlashAttention or FlashInfer, as each function
-says. A result has the array type of the first argument: PyTorch, NumPy, CuPy or JAX. Arguments are
-checked by the operator of the same name, and dtypes are never promoted.
+says. A result has the array type of the inputs: PyTorch, NumPy, CuPy or JAX. Arguments are checked
+by the operator that is called, and dtypes are never promoted.
 """
 
 import importlib as _importlib

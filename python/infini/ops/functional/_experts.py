@@ -8,9 +8,11 @@ from infini.ops.errors import ArgumentError
 from infini.ops.functional._outputs import compute, compute_many, is_known, shape_of
 
 
-def _choices(scores: Array, topk: int, *dtypes: DType) -> list[tuple[tuple[int, ...], DType]]:
+def _choices(
+    operator: str, scores: Array, topk: int, *dtypes: DType
+) -> list[tuple[tuple[int, ...], DType]]:
     if is_known(topk < 0):
-        raise ArgumentError(f"topk must not be negative, got {topk}")
+        raise ArgumentError(f"{operator}: topk must not be negative, got {topk}")
     return [((*shape_of(scores)[:1], topk), dtype) for dtype in dtypes]
 
 
@@ -24,7 +26,7 @@ def topk_softmax(
 
     Returns `topk_weights`, `topk_ids` and `token_expert_indices`, each `[T, topk]`.
     """
-    outputs = _choices(gating_output, topk, "float32", "int32", "int32")
+    outputs = _choices("topk_softmax", gating_output, topk, "float32", "int32", "int32")
     arguments = (gating_output, e_score_correction_bias, None, renormalize)
     weights, ids, sources = compute_many("topk_softmax", gating_output, outputs, *arguments)
     return weights, ids, sources
@@ -38,7 +40,7 @@ def topk_sigmoid(
     routed_scaling_factor: float = 1.0,
 ) -> tuple[Array, Array, Array]:
     """As `topk_softmax`, with sigmoid scores, and the weights times `routed_scaling_factor`."""
-    outputs = _choices(gating_output, topk, "float32", "int32", "int32")
+    outputs = _choices("topk_sigmoid", gating_output, topk, "float32", "int32", "int32")
     arguments = (gating_output, e_score_correction_bias, None, renormalize, routed_scaling_factor)
     weights, ids, sources = compute_many("topk_sigmoid", gating_output, outputs, *arguments)
     return weights, ids, sources
@@ -58,7 +60,7 @@ def grouped_topk(
     weights, ids = compute_many(
         "grouped_topk",
         scores,
-        _choices(scores, topk, "float32", "int32"),
+        _choices("grouped_topk", scores, topk, "float32", "int32"),
         *(scores, bias, num_expert_group, topk_group, topk, renormalize),
         *(routed_scaling_factor, scoring_func),
     )

@@ -115,7 +115,7 @@ def dequantize(
 ) -> Array:
     """The `[N, k]` weight that `pack_weight` packed, or the rows of it that `indices` names."""
     rows = shape_of(packed)[:-1] if indices is None else shape_of(indices)
-    return compute("dequantize", packed, (*rows, k), packed, indices, format, dtype=dtype)
+    return compute("dequantize", packed, (*rows, max(k, 0)), packed, indices, format, dtype=dtype)
 
 
 def quantized_linear(

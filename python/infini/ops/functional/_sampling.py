@@ -11,10 +11,17 @@ def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real)
 
 
+def _fitted(value: int, dtype: DType) -> int:
+    """Any `k` beyond the vocabulary means the same, and a seed or an offset is just 64 bits."""
+    if dtype == "int32":
+        return min(value, 2**31 - 1)
+    return value - 2**64 if dtype == "int64" and 2**63 <= value < 2**64 else value
+
+
 def _as_array(logits: Array, setting: Array | float | None, dtype: DType) -> Array | None:
     """A number becomes an array of one element, on the device of `logits`."""
     if isinstance(setting, numbers.Integral):
-        return full(logits, (1,), int(setting), dtype)
+        return full(logits, (1,), _fitted(int(setting), dtype), dtype)
     # A fraction is left for the operator to refuse where it wants integers.
     if isinstance(setting, numbers.Real) and dtype == "float32":
         return full(logits, (1,), float(setting), dtype)
@@ -100,7 +107,7 @@ def top_k_top_p_sampling_from_logits(
         shape_of(logits if indices is None else indices)[:1],
         *(logits, top_k, top_p, indices, filter_apply_order),
         *(deterministic, check_nan, seed, offset),
-        dtype="int32" if indices is None else indices.dtype,
+        dtype=getattr(indices, "dtype", "int32"),
     )
 
 
