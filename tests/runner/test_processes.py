@@ -153,14 +153,23 @@ def test_a_dying_rank_ends_the_job(endless):
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "OMP_NUM_THREADS": "1",
     }
-    command = [*GENERATE, *endless, "--device", "cpu", "--tensor-parallel"]
+    # A thread of gloo's that is left as Python exits aborts the process, but only now and then.
+    listing_threads = (
+        "import pathlib, sys, time; from infini.ops._commands import main; status = main(); "
+        "time.sleep(1); "  # Linux lists a thread for a moment after it has been joined.
+        "names = [comm.read_text() for comm in pathlib.Path('/proc/self/task').glob('*/comm')]; "
+        "print('threads:', *names, file=sys.stderr); sys.exit(status)"
+    )
+    flags = [*endless, "--device", "cpu", "--tensor-parallel"]
+    command = [sys.executable, "-c", listing_threads, "generate", *flags]
     with ExitStack() as stack:
         first, second = (stack.enter_context(started(command, RANK=r, **group)) for r in "01")
         assert first.stdout.read(20), first.stderr.read()
         second.kill()
         _, err = first.communicate(timeout=PATIENCE_S)
-    assert first.returncode == 1
+    assert first.returncode == 1, err
     assert "error: lost contact with another rank" in err
+    assert "gloo" not in err.split("threads:")[1]
     assert "Traceback" not in err
 
 

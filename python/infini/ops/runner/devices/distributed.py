@@ -41,8 +41,13 @@ def process_group(device: str) -> Iterator[Ranks]:
             distributed.init_process_group("gloo")
         else:
             distributed.init_process_group("nccl", device_id=torch.device(device))
-    yield DistributedRanks(device, distributed.get_rank(), distributed.get_world_size())
-    # Not after a failure: NCCL would wait for ranks that are stuck or gone. It also waits for
-    # every CUDA graph that holds one of its calls to be freed.
-    gc.collect()
+    try:
+        yield DistributedRanks(device, distributed.get_rank(), distributed.get_world_size())
+    except BaseException:
+        # A thread of gloo's that frees a tensor while Python exits would abort the process. NCCL
+        # is left as it is, since it would wait for ranks that are stuck or gone.
+        if device == "cpu":
+            distributed.destroy_process_group()
+        raise
+    gc.collect()  # NCCL waits for every CUDA graph that holds one of its calls to be freed.
     distributed.destroy_process_group()
