@@ -211,7 +211,9 @@ def _random_gguf(random: _Random, format: str, shape: tuple[int, ...]) -> Weight
         blocks[..., 0] = random.exponents(*count)
     for offset in kind.halves:
         unit = kind.exact_unit if random.kind == "exact" else kind.unit
-        halves = random.scales(unit, torch.float16, *count, 1)
+        # The view needs a last stride of 1, which a computed tensor lacks if it is empty.
+        halves = torch.empty(*count, 1, dtype=torch.float16)
+        halves.copy_(random.scales(unit, torch.float16, *count, 1))
         blocks[..., offset : offset + 2] = halves.view(torch.uint8)
     for first, size, choices in kind.exact_multipliers if random.kind == "exact" else ():
         chosen = random.integers(0, len(choices), *count, size)
