@@ -31,6 +31,10 @@ def _rounding(values: Tensor, dtype: torch.dtype) -> Tensor:
     return format_.eps / 2 * values.abs().clamp(min=format_.smallest_normal)
 
 
+def _int8_rounding(rows: Tensor) -> Tensor:
+    return rows.abs().amax(1, keepdim=True) / 254
+
+
 def _as_float8(rows: _Estimate, by_groups: bool, is_exact: bool) -> _Estimate:
     """After a dynamic `scaled_quant`. Only of exact rows is it known which way they round."""
     x, fp8 = rows.values, torch.float8_e4m3fn
@@ -53,9 +57,8 @@ def _project(a: Values, name: str, expert: int, rows: _Estimate) -> _Estimate:
         magnitudes = a.meaning[name].magnitudes[expert]
         magnitudes = magnitudes.clamp(min=torch.finfo(dtype).smallest_normal)
         term_error += torch.finfo(dtype).eps  # Its scale may be rounded, and then the weight.
-        if a.quantize_input:
-            steps = rows.values.abs().amax(1, keepdim=True) / 254
-            rows = _Estimate(rows.values, rows.radii.hypot(steps))
+        if a.quantize_input and name == "w2":  # See `_input_rounding` for `w1`.
+            rows = _Estimate(rows.values, rows.radii.hypot(_int8_rounding(rows.values)))
     elif scale is not None:
         weight = magnitudes = scaled(getattr(a, name)[expert], scale[expert])
         rows = _as_float8(rows, by_groups=scale.shape[2] > 1, is_exact=name == "w1")
@@ -85,6 +88,21 @@ def _activate(
     return _Estimate(values, radii)
 
 
+def _input_rounding(a: Values, expert: int, x: Tensor, sums: Tensor, results: Tensor) -> Tensor:
+    """The radii that rounding `x` to int8 gives an expert's `results`.
+
+    One rounding moves all of `w1`'s `sums` together, so each is followed through to the results.
+    """
+    columns, radii = a.meaning["w1"].values[expert].T, []
+    reach = _RADII * x.shape[1] ** 0.5  # As far as all of them go, which may be past a clamp.
+    for rounding, row, result in zip(_int8_rounding(x), sums, results, strict=True):
+        step = reach * rounding * columns
+        inner = gated(torch.cat([row - step, row + step]), a.activation, a.activation_params)
+        moved = _project(a, "w2", expert, _Estimate(inner, torch.zeros_like(inner))).values
+        radii.append((moved - result).abs().unflatten(0, (2, -1)).amax(0).norm(dim=0) / reach)
+    return torch.stack(radii)
+
+
 def mapped_ids(a: Values) -> Tensor:
     """`topk_ids` after `expert_map`, if there is one."""
     ids: Tensor = a.topk_ids.long()
@@ -99,9 +117,11 @@ def assert_layer(out: Tensor, a: Values) -> None:
         tokens = (ids == expert).any(1).nonzero()[:, 0]
         weights = a.topk_weights[tokens].double().where(ids[tokens] == expert, 0)
         x = a.hidden_states[tokens].double()
-        rows = _project(a, "w1", expert, _Estimate(x, torch.zeros_like(x)))
-        rows = _activate(rows, a.activation, a.activation_params, out.dtype)
+        sums = _project(a, "w1", expert, _Estimate(x, torch.zeros_like(x)))
+        rows = _activate(sums, a.activation, a.activation_params, out.dtype)
         inner, rows = rows.values.shape[1], _project(a, "w2", expert, rows)
+        if a.quantize_input and a.w1_format:
+            rows.radii = rows.radii.hypot(_input_rounding(a, expert, x, sums.values, rows.values))
         expected[tokens] += weights.sum(1, keepdim=True) * rows.values
         # A repeated id repeats its error too.
         radii = rows.radii + 2**-23 * rows.values.abs()
