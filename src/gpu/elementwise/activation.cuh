@@ -13,6 +13,7 @@ namespace infini::ops::gpu {
 
 struct NarrowSigmoid {
   __device__ __forceinline__ static float Of(float x) { return FastSigmoid(x); }
+  __device__ __forceinline__ static float Gaussian(float x) { return FastNormalCdf(x); }
 };
 
 template <typename Stored>

@@ -6,21 +6,10 @@
 namespace infini::ops::gpu {
 namespace {
 
-// A vector of `erf`s is one long chain, so a call that cannot fill the device spreads its elements.
-// On an H200 that takes one token from 1.25 µs to 0.75.
-bool WantsVectors(const Context& context, const MapElements::Args& args) {
-  if (args.function != MapElements::Function::kGate || args.gate.activation != Activation::kGelu)
-    return true;
-  const DeviceFacts& facts = FactsOf(context);
-  return static_cast<std::int64_t>(args.out.numel()) >
-         std::int64_t{facts.multiprocessors} * facts.threads_per_multiprocessor;
-}
-
 auto Launcher(const Context& context, const MapElements::Args& args) {
   return [&](auto zero, auto function) {
     using T = decltype(zero);
-    LaunchMap<T, T>(context, args.out, args.input, args.other, function,
-                    WantsVectors(context, args));
+    LaunchMap<T, T>(context, args.out, args.input, args.other, function);
   };
 }
 

@@ -82,7 +82,7 @@ inline bool HasVectors(const StridedSpace<3>& space, ElementOperand operand, con
 
 template <typename In, typename Out, typename Function>
 void LaunchMap(const Context& context, const Tensor& out, const Tensor& input, const Tensor& other,
-               const Function& function, bool wants_vectors = true) {
+               const Function& function) {
   ElementProblem<In, Out> problem{DataAs<Out>(out),
                                   {DataAs<In>(input), DataAs<In>(other)},
                                   0,
@@ -95,7 +95,7 @@ void LaunchMap(const Context& context, const Tensor& out, const Tensor& input, c
     // Below this size, a second launch for the last few elements costs more than vectors save.
     constexpr std::int64_t kWorthTwoLaunches = 1 << 19;
     const bool is_divisible = space.dimensions[0].size % kSize == 0;
-    if (wants_vectors && (is_divisible || (space.rank == 1 && space.count >= kWorthTwoLaunches)) &&
+    if ((is_divisible || (space.rank == 1 && space.count >= kWorthTwoLaunches)) &&
         HasVectors(space, kOutElement, out, kSize) &&
         HasVectors(space, kInputElement, input, kSize) &&
         HasVectors(space, kOtherElement, other, kSize)) {

@@ -23,6 +23,12 @@ struct ExactSigmoid {
   INFINI_OPS_HOST_DEVICE static T Of(T x) {
     return 1 / (1 + std::exp(-x));
   }
+
+  // The normal distribution function, which is GELU's curve.
+  template <typename T>
+  INFINI_OPS_HOST_DEVICE static T Gaussian(T x) {
+    return (1 + std::erf(x * static_cast<T>(kInverseSqrt2))) / 2;
+  }
 };
 
 // Unlike `fmin` and `fmax`, these keep a NaN in `x`.
@@ -46,7 +52,7 @@ INFINI_OPS_HOST_DEVICE T Activate([[maybe_unused]] const Gate& gate, T x) {
   } else if constexpr (kActivation == Activation::kSilu) {
     return x * Sigmoid::Of(x);
   } else if constexpr (kActivation == Activation::kGelu) {
-    return x / 2 * (1 + std::erf(x * static_cast<T>(kInverseSqrt2)));
+    return x * Sigmoid::Gaussian(x);
   } else if constexpr (kActivation == Activation::kGeluTanh) {
     // `(1 + tanh(y)) / 2` is `sigmoid(2 * y)`, which does not cancel for negative `y`.
     return x * Sigmoid::Of(x * (static_cast<T>(kGeluLinear) + static_cast<T>(kGeluCubic) * x * x));

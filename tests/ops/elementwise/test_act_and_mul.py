@@ -57,8 +57,10 @@ def test_each_layout(target, shape, layout, activation):
 
 
 @pytest.mark.one_width
-def test_so_many_gelus_that_a_gpu_thread_takes_a_vector(target):
-    check(target, rows_for((20, 14336), torch.bfloat16), ("gelu", []))
+@cases("dtype", [torch.float16, torch.bfloat16])
+def test_gelu_of_every_gate_value(target, dtype):
+    gate = torch.arange(-(2**15), 2**15).short().view(dtype).view(64, 1024)
+    check(target, torch.cat([gate, torch.ones_like(gate)], -1), ("gelu", []))
 
 
 @cases("dtype", FLOATS)
