@@ -123,8 +123,8 @@ struct TilePlace {
 
   // The codes of the run that begins here, at a multiple of its length: 4, 8 or 16. `codes` must
   // be zeros.
-  template <int kBits, int kCount>
-  INFINI_OPS_HOST_DEVICE void ReadRun(const TileCodes<kBits>& tile, int (&codes)[kCount]) const {
+  template <typename Codes, int kCount>
+  INFINI_OPS_HOST_DEVICE void ReadRun(const Codes& tile, int (&codes)[kCount]) const {
     const int first = TileColumn() & -kCount;
     if (!format.HasQuads()) return tile.Read(TileRow(), first, codes);
     for (int i = 0; i < kCount; i += kQuadColumns) {
@@ -133,8 +133,8 @@ struct TilePlace {
     }
   }
 
-  template <int kBits, int kCount>
-  INFINI_OPS_HOST_DEVICE void WriteRun(TileCodes<kBits>& tile, const int (&codes)[kCount]) const {
+  template <typename Codes, int kCount>
+  INFINI_OPS_HOST_DEVICE void WriteRun(Codes& tile, const int (&codes)[kCount]) const {
     const int first = TileColumn() & -kCount;
     if (!format.HasQuads()) return tile.Write(TileRow(), first, codes);
     for (int i = 0; i < kCount; i += kQuadColumns) {

@@ -125,6 +125,50 @@ struct TileCodes<4> : CodePlane<4> {};
 template <>
 struct TileCodes<8> : CodePlane<8> {};
 
+// Codes of e2m1. For tensor cores, the bits of a word's four pairs are so mingled that each pair
+// reaches its place in two bf16 in two instructions on average, where nibbles take over three.
+struct Fp4Plane : TileCodes<4> {
+  static constexpr std::uint32_t kSigns = 0x8000'8000, kMagnitudes = 0x01c0'01c0;
+
+  // A word that has pair `place` in `kSigns` and `kMagnitudes`. Its other bits mean nothing.
+  INFINI_OPS_HOST_DEVICE static constexpr std::uint32_t Align(std::uint32_t word, int place) {
+    if (place < 2) return word << 3 * place;
+    const std::uint32_t rotated = word << 6 | word >> 26;
+    // The last pair has the bits that are left, and three copies of them do not collide.
+    return place == 2 ? rotated : (rotated & kLeftOver) * (1 << 3 | 1 << 8 | 1 << 14);
+  }
+
+  template <int kCount>
+  INFINI_OPS_HOST_DEVICE void Read(int row, int column, int (&codes)[kCount]) const {
+    for (int i = 0; i < kCount; ++i) {
+      const int pair = PairOf(row, column) + PairOf(0, i);
+      const std::uint32_t word = words[IndexOf(LaneOf(row, column) + LaneOf(0, i), pair / 4)];
+      const std::uint32_t bits = Align(word, pair % 4) >> i % 2 * 16;
+      codes[i] = static_cast<int>((bits >> 6 & 7) | (bits >> 12 & 8));
+    }
+  }
+
+  template <int kCount>
+  INFINI_OPS_HOST_DEVICE void Write(int row, int column, const int (&codes)[kCount]) {
+    for (int i = 0; i < kCount; i += 2) {
+      const int pair = PairOf(row, column) + PairOf(0, i);
+      const std::uint32_t both = (codes[i] & kMask) | (codes[i + 1] & kMask) << 16;
+      words[IndexOf(LaneOf(row, column) + LaneOf(0, i), pair / 4)] |=
+          Mingle((both << 12 & kSigns) | (both << 6 & kMagnitudes), pair % 4);
+    }
+  }
+
+ private:
+  static constexpr std::uint32_t kLeftOver = 0x001b'001b;
+
+  // The reverse of `Align`, for bits that are otherwise zeros.
+  INFINI_OPS_HOST_DEVICE static constexpr std::uint32_t Mingle(std::uint32_t bits, int place) {
+    if (place < 3) return bits >> 3 * place;
+    const std::uint32_t rotated = (bits >> 3 | bits >> 8 | bits >> 14) & kLeftOver;
+    return rotated >> 6 | rotated << 26;
+  }
+};
+
 // A value for each row of a tile, in the order of the rows on the CPU. A lane of a GPU has rows `r`
 // and `r + 8`, which lie side by side there.
 template <typename T>

@@ -78,13 +78,13 @@ struct Iq4XsTile {
 
 // `fp4 * 2^(exponent - 127)`.
 struct MxFp4Tile {
-  TileCodes<4> codes;
+  Fp4Plane codes;
   RowValues<std::uint8_t> exponents[4];
 };
 
 // `fp4 * scale * row_scale`. The trailer holds an fp32 `row_scale` for each row of the matrix.
 struct NvFp4Tile {
-  TileCodes<4> codes;
+  Fp4Plane codes;
   RowValues<Float8E4M3> scales[8];
 };
 

@@ -213,15 +213,14 @@ class MxFp4Decoder : public TileDecoder<MxFp4Tile> {
     codes_.Load(tile_.codes, block);
     Fill(fragments, block, [&](int pair, int) {
       // Folded into the scale, the codes' deficit could overflow it.
-      return Multiply<T>(UnscaledFp4<T>(codes_.WordOf(pair), codes_.BitOf(pair)),
-                         PowerOfTwo<T>(kFp4Deficit<T>));
+      return Multiply<T>(codes_.UnscaledOf(pair), PowerOfTwo<T>(E2M1Reader<T>::kLog2Deficit));
     });
     const uint32_t exponents = OwnBytes(tile_.exponents[block]);
     Scale<T>(fragments, Convert<T, BFloat16>(exponents << kMantissaBits<BFloat16>));
   }
 
  private:
-  PlaneReader<4> codes_;
+  E2M1Reader<T> codes_;
 };
 
 // The scales make up as much of the codes' deficit as they have room for. The weights are exact.
@@ -230,15 +229,14 @@ class NvFp4Decoder : public TileDecoder<NvFp4Tile> {
   static constexpr int kScaleRoom = kExponentBias<T> - 8;
 
  public:
-  static constexpr float kDeficit = 1 << (kFp4Deficit<T> - kScaleRoom);
+  static constexpr float kDeficit = 1 << (E2M1Reader<T>::kLog2Deficit - kScaleRoom);
   using TileDecoder::TileDecoder;
 
   __device__ __forceinline__ void Decode(int block, Fragments& fragments) {
     codes_.Load(tile_.codes, block);
     const uint32_t scales[] = {ScalesOf(2 * block), ScalesOf(2 * block + 1)};
     Fill(fragments, block, [&](int pair, int row) {
-      return Multiply<T>(UnscaledFp4<T>(codes_.WordOf(pair), codes_.BitOf(pair)),
-                         Broadcast(scales[pair / 4 % 2], row));
+      return Multiply<T>(codes_.UnscaledOf(pair), Broadcast(scales[pair / 4 % 2], row));
     });
   }
 
@@ -248,7 +246,7 @@ class NvFp4Decoder : public TileDecoder<NvFp4Tile> {
     return Multiply<T>(WidenFp8<T>(bytes, 0, 1, &marks), PowerOfTwo<T>(kScaleRoom));
   }
 
-  PlaneReader<4> codes_;
+  E2M1Reader<T> codes_;
 };
 
 template <typename T>

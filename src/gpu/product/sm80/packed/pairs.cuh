@@ -100,25 +100,6 @@ struct Integers {
   }
 };
 
-// The e2m1 at bit `first` of each half, moved into the fields of `T`. That makes it too small by 2
-// to the difference of their exponent biases, denormals included.
-template <typename T>
-inline constexpr int kFp4Deficit = kExponentBias<T> - 1;
-
-template <typename T>
-__device__ __forceinline__ uint32_t UnscaledFp4(uint32_t bits, int first) {
-  constexpr int kBody = kMantissaBits<T> - 1, kSign = 12;
-  constexpr uint32_t kBodies = Twice(7 << kBody);
-  if constexpr (kIsHalf<T>) {
-    return MaskOr(ShiftLeft(bits, kBody - first), kBodies, ShiftLeft(bits, kSign - first) & kSigns);
-  } else {
-    // The copies for the sign and the body do not overlap, so one multiplication makes both.
-    const int within = first % 8;
-    const uint32_t codes = bits >> (first - within) & Twice(15 << within);
-    return codes * ((1U << kSign | 1U << kBody) >> within) & (kSigns | kBodies);
-  }
-}
-
 // `__byte_perm` on one word, where 8 added to a selector asks for that byte's sign, eight times.
 __device__ __forceinline__ uint32_t BytesOrSigns(uint32_t bytes, uint32_t selectors) {
   uint32_t result;

@@ -116,6 +116,21 @@ class AffineReader : public IntegerReader<T, kBits> {
   }
 };
 
+// The bits of an e2m1 in the fields of `T` are too small by 2 to the difference of their exponent
+// biases, denormals included.
+template <typename T>
+class E2M1Reader : public PlaneReader<4> {
+ public:
+  static constexpr int kLog2Deficit = kExponentBias<T> - 1;
+
+  __device__ __forceinline__ uint32_t UnscaledOf(int pair) const {
+    constexpr int kShift = kMantissaBits<T> - kMantissaBits<BFloat16>;
+    const uint32_t bits = Fp4Plane::Align(WordOf(pair), pair % 4);
+    if constexpr (kShift == 0) return bits & (kSigns | Fp4Plane::kMagnitudes);
+    return MaskOr(bits << kShift, Fp4Plane::kMagnitudes << kShift, bits & kSigns);
+  }
+};
+
 // A NaN anywhere in a row spoils all of its sums. So it is enough that the row's last pair in the
 // tile becomes NaN, which takes half the instructions.
 template <typename T>
