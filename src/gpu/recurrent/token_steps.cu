@@ -17,6 +17,7 @@ namespace {
 
 using recurrent::Sequence;
 
+constexpr int64_t kAnyLength = INT64_MAX;
 constexpr int kColumns = 8;
 // The rows of a lane. On an H200, two are 1.1 times as fast with 4 warps for each multiprocessor
 // (one sequence of 32 heads), and four from 8 such sequences on.
@@ -51,6 +52,8 @@ struct Problem {
   IndexGuard guard;
   Divisor group_lanes, warps_per_head, heads, heads_per_key;
   int64_t warps, early_warps, length_limit;
+
+  __device__ bool is_beside_chunks() const { return length_limit != kAnyLength; }
 };
 
 template <typename T, typename State, typename Shape>
@@ -272,12 +275,12 @@ class LaneRows {
 template <typename T, typename State, typename Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
     TokenStepsKernel(const Problem<T, State> problem) {
-  constexpr int kWarps = Shape::kThreads / kWarpSize;
   AllowNextKernel();
   const recurrent::Batch& batch = problem.rule.batch;
-  const int64_t first = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
+  const int64_t block_warps = blockDim.x / kWarpSize;
+  const int64_t first = blockIdx.x * block_warps + threadIdx.x / kWarpSize;
 #pragma unroll 1
-  for (int64_t warp = first; warp < problem.warps; warp += int64_t{gridDim.x} * kWarps) {
+  for (int64_t warp = first; warp < problem.warps; warp += gridDim.x * block_warps) {
     int64_t index = warp;
     const int warp_in_head = static_cast<int>(problem.warps_per_head.Split(index));
     const int64_t head = problem.heads.Split(index);
@@ -287,7 +290,11 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
       if (Shape::kIsDecode && warp_in_head == 0) rows.PrefetchToken(index);
       rows.PrefetchState(GuessState(batch, index));
     }
-    WaitForPreviousKernel();
+    if (Shape::kIsDecode || !problem.is_beside_chunks()) {
+      WaitForPreviousKernel();
+    } else {
+      __threadfence();  // Acquires what the previous kernel has waited for.
+    }
     const Sequence sequence =
         Shape::kIsDecode ? batch.ResolveSingleToken(index) : batch.Resolve(index);
     if (Shape::kIsDecode && sequence.length > 0) {
@@ -300,6 +307,8 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
       rows.Walk(sequence);
     }
   }
+  // The next kernel waits only for this one, which therefore must not end before the previous one.
+  if (!Shape::kIsDecode && first == 0) WaitForPreviousKernel();
 }
 
 template <typename T, typename State>
@@ -322,9 +331,11 @@ void LaunchTyped(const Context& context, const GatedDeltaRule::Args& args, int64
                                     warps,
                                     kEarlyWarpsPerMultiprocessor * multiprocessors,
                                     length_limit};
+    // On an H200, halved blocks are 1.08 times as fast for one sequence, and slower for many.
+    const bool spreads = Shape::kIsDecode && warps <= problem.early_warps;
+    const unsigned threads = spreads ? Shape::kThreads / 2 : Shape::kThreads;
     Launch(context, TokenStepsKernel<T, State, Shape>,
-           {GridFor(CeilDiv<int64_t>(warps, Shape::kThreads / kWarpSize)), Shape::kThreads},
-           problem);
+           {GridFor(CeilDiv<int64_t>(warps, threads / kWarpSize)), threads}, problem);
   };
 
   const bool has_vectors = rule.key_dim % kVectorColumns == 0 &&
@@ -345,7 +356,7 @@ void LaunchTyped(const Context& context, const GatedDeltaRule::Args& args, int64
 }
 
 bool DeltaRuleByToken(const Context& context, const GatedDeltaRule::Args& args) {
-  LaunchTokenSteps(context, args, INT64_MAX);
+  LaunchTokenSteps(context, args, kAnyLength);
   return true;
 }
 

@@ -85,7 +85,7 @@ def test_a_decode_step(target, value_dim, dtype, state_dtype):
 
 
 @pytest.mark.one_width
-def test_a_decode_step_of_so_many_sequences_that_warps_share_a_block(target):
+def test_a_decode_step_of_so_many_sequences_that_a_gpu_takes_whole_blocks(target):
     check(target, single_tokens(range(36), 128))
 
 

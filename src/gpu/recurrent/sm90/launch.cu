@@ -55,6 +55,7 @@ bool LaunchChunks(const Context& context, const GatedDeltaRule::Args& args) {
   const auto grid = static_cast<unsigned>(slots * rule.key_heads * pairs);
   Launch(context, PrepareChunksKernel<T>, {grid, kWarpgroupThreads, sizeof(PrepareShared<T>)},
          prepare);
+  LaunchTokenSteps(context, args, kLeastTokens);
 
   const int consumers = ConsumersFor(context, rule, args.max_seqlen);
   const int parts = CeilDiv(rule.value_dim, consumers * kConsumerRows);
@@ -73,8 +74,6 @@ bool LaunchChunks(const Context& context, const GatedDeltaRule::Args& args) {
   Launch(context, CarryStatesKernel<T>,
          {GridFor(blocks), dim3((1 + consumers) * kWarpgroupThreads), sizeof(CarryShared<T>)},
          carry);
-
-  LaunchTokenSteps(context, args, kLeastTokens);
   return true;
 }
 

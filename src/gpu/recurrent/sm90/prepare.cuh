@@ -268,8 +268,8 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 4)
   extern __shared__ __align__(1024) char chunked_shared[];
   auto& shared = *reinterpret_cast<PrepareShared<T>*>(chunked_shared);
   const recurrent::Batch& batch = params.rule.batch;
-  AllowNextKernel();
   WaitForPreviousKernel();
+  AllowNextKernel();  // No sooner: see `LaunchTokenSteps`.
   int64_t slot = blockIdx.x;
   const int64_t pair = params.pairs.Split(slot), key_head = params.key_heads.Split(slot);
   const recurrent::Sequence sequence = batch.Resolve(Chunks::SequenceOf(batch, slot));
