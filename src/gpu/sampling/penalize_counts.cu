@@ -1,5 +1,5 @@
 // A thread owns a few groups of tokens. It loads all their counts and marks at once, and then the
-// logits of only those that were seen.
+// logits of only those that were seen. A small call has no time for that second round of loads.
 
 #include "gpu/base/index_guard.h"
 #include "gpu/base/vector.cuh"
@@ -43,11 +43,6 @@ __global__ void __launch_bounds__(kItemThreads)
                          const IndexGuard guard) {
   ForEachPlannedItem(groups.items(), [&](std::int64_t row) {
     const std::int64_t first = groups.Split(row);
-    if (groups.is_small()) {
-      Prefetch(args.counts.At(row, first));
-      Prefetch(args.logits.At<T>(row, first));
-      if (args.prompt_mask.data != nullptr) Prefetch(args.prompt_mask.At(row, first));
-    }
     return [&, row, first] {
       const auto penalties = args.PenaltiesOf<T>(row);
       unsigned seen = FindSeen<kSize>(args, row, first, groups.Step());
@@ -69,6 +64,36 @@ __global__ void __launch_bounds__(kItemThreads)
   });
 }
 
+// For groups that are `is_small`, of which a thread has one.
+template <typename T, int kSize>
+__global__ void __launch_bounds__(kItemThreads)
+    PenalizeFewCountsKernel(const PenalizeCounts::Args args, const TokenGroups groups,
+                            const IndexGuard guard) {
+  ForEachPlannedItem(groups.items(), [&](std::int64_t row) {
+    const std::int64_t first = groups.Split(row);
+    const bool has_marks = args.prompt_mask.data != nullptr;
+    Prefetch(args.counts.At(row, first));
+    Prefetch(args.logits.At<T>(row, first));
+    if (has_marks) Prefetch(args.prompt_mask.At(row, first));
+    return [&, row, first, has_marks] {
+      const auto counts = Vector<std::int32_t, kSize>::Load(args.counts.At(row, first));
+      Vector<std::uint8_t, kSize> marks{};
+      if (has_marks) marks = marks.Load(args.prompt_mask.At(row, first));
+      T logits[kSize];
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) logits[i] = *args.logits.At<T>(row, first + i);
+      const auto penalties = args.PenaltiesOf<T>(row);
+      const std::int64_t last = penalties.last_token;
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+        if ((counts[i] | marks[i]) == 0 && first + i != last) continue;
+        args.Apply(penalties, row, first + i, {logits[i], counts[i], marks[i] != 0});
+      }
+      if (first == 0 && last != sampling::kNone) guard.Check(last, args.logits.vocabulary);
+    };
+  });
+}
+
 // Whether each row is whole groups, each of which is one load.
 template <typename T>
 bool HasWideGroups(const RankedView<T, 2>& view, const sampling::Logits& logits) {
@@ -79,12 +104,15 @@ bool HasWideGroups(const RankedView<T, 2>& view, const sampling::Logits& logits)
 bool PenalizeGroups(const Context& context, const PenalizeCounts::Args& args) {
   const bool is_wide = args.HasDenseRows() && HasWideGroups(args.counts, args.logits) &&
                        HasWideGroups(args.prompt_mask, args.logits);
-  const auto kernel = sampling::DispatchAnyFloat(args.logits.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    return is_wide ? PenalizeCountsKernel<T, kWideGroup> : PenalizeCountsKernel<T, 1>;
-  });
   const TokenGroups groups(context, args.logits.rows, args.logits.vocabulary,
                            is_wide ? kWideGroup : 1);
+  const auto kernel = sampling::DispatchAnyFloat(args.logits.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    if (groups.is_small()) {
+      return is_wide ? PenalizeFewCountsKernel<T, kWideGroup> : PenalizeFewCountsKernel<T, 1>;
+    }
+    return is_wide ? PenalizeCountsKernel<T, kWideGroup> : PenalizeCountsKernel<T, 1>;
+  });
   Launch(context, kernel, ShapeForItems(groups.items()), args, groups,
          IndexGuard(context, "last_tokens"));
   return true;

@@ -26,7 +26,7 @@ class TokenGroups {
   INFINI_OPS_HOST_DEVICE std::int64_t items() const { return items_; }
 
   // Whether all threads run at once, so that latency counts and bandwidth does not.
-  __device__ bool is_small() const { return is_small_; }
+  INFINI_OPS_HOST_DEVICE bool is_small() const { return is_small_; }
 
   // Turns an item into its row, and gives the first token of its first group.
   __device__ std::int64_t Split(std::int64_t& item) const {

@@ -28,6 +28,14 @@ struct PenalizeCounts {
     std::int64_t last_token;
   };
 
+  // What is stored for one token.
+  template <typename T>
+  struct Token {
+    T logit;
+    std::int32_t count;
+    bool is_in_prompt;
+  };
+
   struct Args {
     template <typename T>
     INFINI_OPS_HOST_DEVICE Penalties<T> PenaltiesOf(std::int64_t row) const {
@@ -50,23 +58,30 @@ struct PenalizeCounts {
     template <typename T>
     INFINI_OPS_HOST_DEVICE void Apply(const Penalties<T>& penalties, std::int64_t row,
                                       std::int64_t token) const {
+      Apply(penalties, row, token,
+            {*logits.At<T>(row, token), *counts.At(row, token), IsInPrompt(row, token)});
+    }
+
+    template <typename T>
+    INFINI_OPS_HOST_DEVICE void Apply(const Penalties<T>& penalties, std::int64_t row,
+                                      std::int64_t token, const Token<T>& loaded) const {
       using Number = typename Penalties<T>::Number;
-      T& logit = *logits.At<T>(row, token);
       Number value;
       if constexpr (std::is_same_v<T, double>) {
-        value = logit;
+        value = loaded.logit;
       } else {
-        value = ToFloat(logit);
+        value = ToFloat(loaded.logit);
       }
-      const bool is_in_prompt = IsInPrompt(row, token);
-      std::int32_t count = *counts.At(row, token);
+      std::int32_t count = loaded.count;
       if (token == penalties.last_token && count < INT32_MAX) *counts.At(row, token) = ++count;
 
-      if (is_in_prompt || count > 0) value = WithRepetitionPenalty(value, penalties.repetition);
+      if (loaded.is_in_prompt || count > 0)
+        value = WithRepetitionPenalty(value, penalties.repetition);
       if (count != 0) {
         value -=
             penalties.frequency * static_cast<Number>(count) + (count > 0 ? penalties.presence : 0);
       }
+      T& logit = *logits.At<T>(row, token);
       if constexpr (std::is_same_v<T, double>) {
         logit = value;
       } else {
