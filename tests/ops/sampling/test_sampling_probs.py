@@ -58,6 +58,21 @@ def test_sampling_probs(target, size, shape, layout, dtype, has_k):
     )
 
 
+@pytest.mark.one_width
+@cases("size, dtype", [(16388, torch.float32), (33004, torch.bfloat16), (70000, torch.float16)])
+def test_long_rows_with_nothing_to_search_for(target, size, dtype):
+    logits = torch.randn(4, size).to(dtype)
+    logits[3, :9000], logits[3, -1] = -math.inf, 9
+    run_and_verify(
+        target,
+        ops.sampling_probs,
+        logits=target.input(logits),
+        min_p=target.input([0, 0.1, 1e-3, 0]),
+        temperature=target.input([0.7, 1, -2, 1]),
+        out=target.output(logits.shape, torch.float32),
+    )
+
+
 def test_a_negative_temperature_reverses_the_order(target):
     out = probabilities(target, target.input([[1.0, 2, 3]]), k=[2], temperature=[-1 / math.log(3)])
     assert_close(out, [[0.75, 0.25, 0]])
@@ -108,6 +123,16 @@ def test_a_row_that_is_greedy_or_has_no_softmax_is_one_hot(target, padding, dtyp
     settings = {"k": [0] * 6 + [1], "p": [1.0] * 5 + [0, 1], "temperature": [1.0] * 4 + [0, 1, 1]}
     out = probabilities(target, target.input(logits), **settings)
     assert torch.equal(out, torch.eye(3, 3 + padding)[[0, 0, 2, 1, 1, 1, 1]])
+
+
+@pytest.mark.one_width
+def test_so_is_a_long_row_with_nothing_to_search_for(target):
+    logits = torch.randn(5, 20000)
+    logits[0], logits[1], logits[2, 5] = math.nan, -math.inf, math.nan
+    logits[2:, [12000, 19999]] = torch.tensor([[9], [math.inf], [9]])
+    out = probabilities(target, target.input(logits), temperature=[1.0] * 4 + [0])
+    assert out.nonzero()[:, 1].tolist() == [0, 0, 12000, 12000, 12000]
+    assert out.sum(1).tolist() == [1] * 5
 
 
 @pytest.mark.cuda
