@@ -11,6 +11,7 @@
 #include "cpu/attention/row_states.h"
 #include "cpu/attention/task_view.h"
 #include "cpu/base/parallel.h"
+#include "cpu/base/simd/transpose.h"
 
 namespace infini::ops::cpu::INFINI_OPS_CPU_LEVEL {
 
@@ -82,20 +83,6 @@ inline void LoadQuery(const TaskView& view, int row, bool in_pairs, float* query
   }
 }
 
-// Lane `i` of the result is the sum of the lanes of `vectors[i]`, which are overwritten.
-template <int kHalf = kLanes / 2>
-INFINI_OPS_SIMD_INLINE Vector SumEach(Vector* vectors) {
-  const IntVector is_upper = (LaneIndex() & kHalf) != 0;
-#pragma GCC unroll 8
-  for (int i = 0; i < kHalf; ++i) {
-    const Vector a = vectors[i];
-    const Vector b = vectors[i + kHalf];
-    vectors[i] = Select(is_upper, b, a) + SwapLanes<kHalf>(Select(is_upper, a, b));
-  }
-  if constexpr (kHalf > 1) return SumEach<kHalf / 2>(vectors);
-  return vectors[0];
-}
-
 // `products[row][key]`. Meanwhile it prefetches the keys of `ahead`.
 template <typename T, int kRows>
 void MultiplyKeys(const Tile& tile, const Tile& ahead, const float* queries, int head_dim,
@@ -140,7 +127,7 @@ void MultiplyKeys(const Tile& tile, const Tile& ahead, const float* queries, int
       }
     }
     for (int64_t row = 0; row < kRows; ++row) {
-      Store(products + row * kTileKeys + first, SumEach(partial[row]));
+      Store(products + row * kTileKeys + first, ReduceEach<Plus>(partial[row]));
     }
   }
 }

@@ -4,10 +4,10 @@
 
 #include <cstdint>
 #include <type_traits>
-#include <utility>
 
 #include "cpu/base/parallel.h"
 #include "cpu/base/simd.h"
+#include "cpu/base/simd/unzip.h"
 #include "cpu/elementwise/activation.h"
 #include "primitives/product/product.h"
 
@@ -95,13 +95,6 @@ void WriteGatedRow(const Product::Args& args, const RowOfSums& row) {
   });
 }
 
-// Every second lane of `low` and then `high`, from lane `kFirst` on.
-template <int kFirst, int... kLane>
-INFINI_OPS_SIMD_INLINE Vector EverySecond(Vector low, Vector high,
-                                          std::integer_sequence<int, kLane...> /*lanes*/) {
-  return Shuffle<(2 * kLane + kFirst)...>(low, high);
-}
-
 template <typename T>
 void WriteInterleavedRow(const Product::Args& args, const RowOfSums& row) {
   const ScaleAndAdd<T> finish(args.epilogue, row, row.column);
@@ -117,9 +110,8 @@ void WriteInterleavedRow(const Product::Args& args, const RowOfSums& row) {
     const int beyond = 2 * count - kLanes;
     const Vector low = rounded(2 * j, beyond > 0 ? kLanes : 2 * count);
     const Vector high = beyond > 0 ? rounded(2 * j + kLanes, beyond) : Vector{};
-    constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
-    return ApplyGate(gate, EverySecond<0>(low, high, kEachLane),
-                     EverySecond<1>(low, high, kEachLane));
+    const auto [gates, ups] = Unzip(low, high);
+    return ApplyGate(gate, gates, ups);
   });
 }
 
