@@ -23,13 +23,13 @@ MODELS = (
     ("qwen3-30b-a3b", "bf16", 61.1),
 )
 _CACHE_GB = 6.6  # Enough for 64 requests of 768 tokens.
-_OTHER_GB = 4.5  # Activations, graphs and CUDA's own.
+_OTHER_GB = 5  # Activations, graphs and CUDA's own.
 _OPTIONS = {
     "load_format": "random",
     "skip_tokenizer_init": True,
     "dtype": "bfloat16",
     "max_model_len": 2048,
-    "max_num_seqs": 64,
+    "max_num_seqs": 256,  # With fewer, vLLM would capture fewer graphs than by default.
     "max_num_batched_tokens": 8192,
     "enable_prefix_caching": False,  # The workloads repeat their prompts.
     "kv_cache_memory_bytes": int(_CACHE_GB * 1e9),
