@@ -8,7 +8,7 @@ EXPERTS, TOP_K, HIDDEN, BLOCK_SIZE = 128, 8, 2048, 64  # Qwen3-30B-A3B
 
 
 def torch_route(logits: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
-    weights, ids = logits.softmax(-1).topk(TOP_K)
+    weights, ids = logits.softmax(-1, torch.float32).topk(TOP_K)
     return weights / weights.sum(-1, keepdim=True), ids
 
 
@@ -50,8 +50,8 @@ def compare(bench: Bench, tokens: int) -> None:
         return torch.randint(EXPERTS, shape, dtype=torch.int32, device=bench.device)
 
     def route_inputs() -> tuple[Tensor, ...]:
-        floats = (bench.randn(tokens, size, dtype=torch.float32) for size in (EXPERTS, TOP_K))
-        return *floats, integers(tokens, TOP_K), integers(tokens, TOP_K)
+        weights = bench.randn(tokens, TOP_K, dtype=torch.float32)
+        return bench.randn(tokens, EXPERTS), weights, *integers(2, tokens, TOP_K)
 
     def sum_inputs() -> tuple[Tensor, ...]:
         return bench.randn(tokens, TOP_K, HIDDEN), bench.randn(tokens, HIDDEN)

@@ -20,6 +20,10 @@ CASES = [
     (0, 8, 2, "contiguous"),
     (3, 8, 0, "contiguous"),
 ]
+AROUND_A_WARPS_REGISTERS = [
+    (3, experts, top_k, "contiguous")
+    for experts, top_k in [(32, 32), (128, 8), (129, 8), (512, 10), (513, 10)]
+]
 
 
 def best_first(merits, count):
@@ -60,6 +64,26 @@ def test_topk_softmax(target, tokens, experts, top_k, layout, dtype, biased):
     target.run(ops.topk_softmax, *inputs, None, biased, *actual)
     scores = x.double().softmax(1)
     assert_routed(actual, routing(scores, scores + bias, top_k, biased), experts)
+
+
+@cases("dtype", [torch.float16, torch.bfloat16])
+@cases("tokens, experts, top_k, layout", [*CASES, *AROUND_A_WARPS_REGISTERS])
+def test_renormalized_narrow_logits_with_ties(target, tokens, experts, top_k, layout, dtype):
+    x = (torch.randn(tokens, experts) * 20).round().div(8).to(dtype)
+    x[1:2] *= 2**-20  # Denormal in fp16.
+    x[2:3, 1::2] = -math.inf
+    actual = outputs(target, tokens, top_k, layout)
+    target.run(ops.topk_softmax, target.input(x, layout), None, None, True, *actual)
+    assert_routed(actual, routing(x.double().softmax(1), x, top_k, True), experts)
+
+
+@cases("dtype", FLOATS)
+def test_a_row_without_a_softmax_has_nan_weights(target, dtype):
+    rows = [[1, 2, math.nan, 0], [1, 2, math.inf, 0], [-math.inf] * 4, [-0.0, 0, -1, 0]]
+    x, actual = target.input(torch.tensor(rows, dtype=dtype)), outputs(target, 4, 2)
+    target.run(ops.topk_softmax, x, None, target.input([False] * 2 + [True, False]), True, *actual)
+    assert_close(actual[0], [[math.nan] * 2] * 3 + [[0.5] * 2])
+    assert actual[1].tolist() == [[1, 0], [2, 1], [-1, -1], [0, 1]]
 
 
 @cases("dtype, biased", [(torch.float32, False), (torch.bfloat16, True)])
