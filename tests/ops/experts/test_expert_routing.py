@@ -73,8 +73,10 @@ def test_renormalized_narrow_logits_with_ties(target, tokens, experts, top_k, la
     x[1:2] *= 2**-20  # Denormal in fp16.
     x[2:3, 1::2] = -math.inf
     actual = outputs(target, tokens, top_k, layout)
-    target.run(ops.topk_softmax, target.input(x, layout), None, None, True, *actual)
+    kernels = target.run(ops.topk_softmax, target.input(x, layout), None, None, True, *actual)
     assert_routed(actual, routing(x.double().softmax(1), x, top_k, True), experts)
+    if target.counts_as != "cpu" and (experts, layout) == (128, "contiguous"):
+        assert kernels == ["portable/RouteInRegisters"]
 
 
 @cases("dtype", FLOATS)
