@@ -91,6 +91,27 @@ def test_min_p_comes_after_the_temperature(target, temperature, expected):
     assert_close(out[0], [x / sum(expected) for x in expected], scale=1)
 
 
+@cases("temperature", [0.3, 1.0, 1.7])
+def test_where_min_p_cuts(target, temperature):
+    min_p, temperature = torch.logspace(-9, -0.5, 35), torch.tensor([temperature])
+    depths = torch.tensor([0, 1, 1 + 2**-22, 1 + 2**-20]).double()
+    logits = target.input((min_p.double().log()[:, None] * depths * temperature).float())
+    out = target.output(logits.shape, torch.float32)
+    settings = {"min_p": target.input(min_p), "temperature": target.input(temperature)}
+    run_and_verify(target, ops.sampling_probs, logits=logits, out=out, **settings)
+    assert out[:, 1].all()
+    assert not out[:, 3].any()
+
+
+@cases("sign", [1.0, -1.0])
+def test_fp64_logits_tie_if_their_fp32_distances_do(target, sign):
+    rows = torch.tensor([[9, 8, 8 + 1e-9], [9, 8, 8 + 1e-6]], dtype=torch.float64)
+    logits, out = target.input(sign * rows), target.output([2, 3], torch.float32)
+    settings = {"k": target.input([2]), "temperature": target.input([sign])}
+    run_and_verify(target, ops.sampling_probs, logits=logits, out=out, **settings)
+    assert (out > 0).tolist() == [[True, True, False], [True, False, True]]
+
+
 @cases("min_p, k, p", [(0.05, 1000, 1.0), (0.01, 40, 1.0), (0.02, 200, 0.8), (0.0, 1000, 0.9)])
 def test_the_filters_are_those_of_transformers(target, min_p, k, p):
     transformers = pytest.importorskip("transformers")

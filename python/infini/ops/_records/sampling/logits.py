@@ -18,6 +18,7 @@ from infini.ops._records import (
     poisoned,
     size_bytes,
 )
+from infini.ops._records.sampling.reference import as_compared
 from infini.ops._records.sampling.samplers import random_logits
 
 
@@ -202,10 +203,8 @@ class TopLogprobs(Record):
         return call
 
     def verify(self, a: Values, r: Values) -> None:
-        logits, logprobs = a.logits, a.logits.double().log_softmax(1)
-        if logits.dtype == torch.float64:
-            logits = (logits - logits.amax(1, keepdim=True)).float()
-        first = logits.double().sort(dim=1, descending=True, stable=True)[1][:, : a.values.shape[1]]
+        logits, logprobs = as_compared(a.logits), a.logits.double().log_softmax(1)
+        first = logits.sort(dim=1, descending=True, stable=True)[1][:, : a.values.shape[1]]
         assert_close(r.indices, first)
         assert_close(r.values, logprobs.gather(1, first), scale=1)
         if a.token_logprobs is not None:

@@ -13,6 +13,8 @@ from infini.ops._records import require
 SLACK = 2e-6
 # Of a probability, as a part of its row's largest.
 RESOLUTION = 2**-31
+# Min-p compares fp32 logarithms, so its limit may lie deeper by this part of `log(min_p)`.
+DEPTH_SLACK = 2**-20
 
 
 def philox(key: int, counter: int) -> list[int]:
@@ -40,13 +42,21 @@ def uniforms(seed: int, offset: int, row: int) -> list[float]:
     return [(words[i] + (words[i + 1] << 32)) / 2**64 for i in (0, 2)]
 
 
+def as_compared(logits: torch.Tensor) -> torch.Tensor:
+    """What orders the tokens: for fp64 logits, their fp32 distances from the row's largest."""
+    if logits.dtype == torch.float64:
+        logits = (logits - logits.amax(-1, keepdim=True)).float()
+    return logits.double()
+
+
 class Distribution:
     """The tokens that min-p leaves of one row of logits, in the order of sampling."""
 
     def __init__(self, logits: torch.Tensor, temperature: float = 1.0, min_p: float = 0.0) -> None:
         self.vocabulary = len(logits)
-        scaled = logits.cpu().double().numpy() / temperature
-        order = np.argsort(-scaled, kind="stable")
+        signed = logits.cpu() if temperature > 0 else -logits.cpu()
+        order = np.argsort(-as_compared(signed).numpy(), kind="stable")
+        scaled = signed.double().numpy() / abs(temperature)
         masses = np.exp(scaled[order] - scaled.max())
         stays = masses >= min(min_p, 1)
         self.order, self.masses = order[stays], masses[stays]
@@ -103,7 +113,9 @@ def roundings(
     logits: torch.Tensor, temperature: float | None, min_p: float | None
 ) -> list[Distribution]:
     """A row with the fewest and with the most tokens that a rounded `min_p` could leave."""
-    limits = [min_p * (1 + SLACK), min_p * (1 - SLACK)] if min_p and min_p < 1 else [min_p or 0]
+    limits = [min_p or 0]
+    if min_p and 0 < min_p < 1:
+        limits = [min_p * (1 + SLACK), min_p ** (1 + DEPTH_SLACK) * (1 - SLACK)]
     return [Distribution(logits, temperature or 1.0, limit) for limit in limits]
 
 
