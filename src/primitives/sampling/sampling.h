@@ -29,11 +29,31 @@ inline constexpr float kBestMass = 0x1p31F;
 // Adding this and taking it away again rounds a mass to an integer without converting it.
 inline constexpr float kRounder = 0x1p23F;
 
-// The least depth that min-p drops. It lies a few rounding errors too deep, so that a token of just
-// `min_p` times the best one's probability stays.
-INFINI_OPS_HOST_DEVICE float DepthOfMinP(float min_p) {
+inline constexpr float kBinsPerNat = kLog2E * kBinsPerOctave;
+inline constexpr auto kBinsPerNatError =
+    static_cast<float>(kBinsPerNat - 1.4426950408889634 * kBinsPerOctave);
+
+// Turns a distance between logits into bins.
+INFINI_OPS_HOST_DEVICE float DepthScaleAt(float temperature) {
+  const float scale = kBinsPerNat / fabsf(temperature);
+  return scale < FLT_MAX ? scale : FLT_MAX;
+}
+
+// The least depth that min-p drops. One rounding of a deep limit is already 7e-7 of a probability,
+// so the exponent joins last, and the limit shares the error of the tokens' scale.
+INFINI_OPS_HOST_DEVICE float DepthOfMinP(float min_p, float temperature) {
   if (!(min_p > 0)) return kBins;
-  const float depth = log2f(min_p) * (-kBinsPerOctave * (1 + 0x1p-21F));
+  if (min_p >= 1) return FLT_MIN;
+  // Half a step of the deepest limits. It centres those, and keeps a token just at a shallow one.
+  constexpr float kMargin = 0x1p-14F / kBinsPerOctave;
+  int exponent = 0;
+  const float fraction = log2f(frexpf(min_p, &exponent));
+  const auto whole = static_cast<float>(exponent);
+  const float drift =
+      (fmaf(fabsf(temperature), DepthScaleAt(temperature), -kBinsPerNat) + kBinsPerNatError) /
+      kBinsPerNat;
+  const float depth =
+      (whole + (fraction + ((whole + fraction) * drift - kMargin))) * -kBinsPerOctave;
   if (depth < FLT_MIN) return FLT_MIN;
   return depth < kBins ? depth : kBins;
 }
@@ -72,11 +92,7 @@ struct Settings {
   // A negative temperature reverses the order.
   INFINI_OPS_HOST_DEVICE float Sign() const { return temperature < 0 ? -1.0F : 1.0F; }
 
-  // Turns a distance between logits into bins.
-  INFINI_OPS_HOST_DEVICE float DepthScale() const {
-    const float scale = kLog2E * kBinsPerOctave / (temperature * Sign());
-    return scale < FLT_MAX ? scale : FLT_MAX;
-  }
+  INFINI_OPS_HOST_DEVICE float DepthScale() const { return DepthScaleAt(temperature); }
 
   // The mass that top-p asks for, at most `top_k_mass`.
   INFINI_OPS_HOST_DEVICE std::uint64_t TopPGoal(std::uint64_t top_k_mass,
@@ -122,12 +138,17 @@ struct Filters {
     } else if (part == 1) {
       settings.p = p ? p.Part(row) : common.p;
     } else if (part == 2) {
-      settings.too_deep = min_p ? DepthOfMinP(min_p.Real(row)) : common.too_deep;
+      settings.too_deep =
+          min_p ? DepthOfMinP(min_p.Real(row), TemperatureOf(row)) : common.too_deep;
     } else {
-      settings.temperature = temperature ? temperature.Real(row) : common.temperature;
+      settings.temperature = TemperatureOf(row);
       settings.filter = common.filter;
       settings.given_draw = common.given_draw;
     }
+  }
+
+  INFINI_OPS_HOST_DEVICE float TemperatureOf(std::int64_t row) const {
+    return temperature ? temperature.Real(row) : common.temperature;
   }
 
   // Whether any row may have one.

@@ -5,6 +5,7 @@ import torch
 
 from infini import ops
 from infini.ops import _core, functional
+from infini.ops._records.sampling.reference import SLACK
 from tests.support import FLOATS, LAYOUTS, assert_close, cases, smoke
 from tests.support.sampling import (
     FILTERS,
@@ -91,16 +92,19 @@ def test_min_p_comes_after_the_temperature(target, temperature, expected):
     assert_close(out[0], [x / sum(expected) for x in expected], scale=1)
 
 
-@cases("temperature", [0.3, 1.0, 1.7])
+@cases("temperature", [0.3, 1.0, -1.7])
 def test_where_min_p_cuts(target, temperature):
-    min_p, temperature = torch.logspace(-9, -0.5, 35), torch.tensor([temperature])
-    depths = torch.tensor([0, 1, 1 + 2**-22, 1 + 2**-20]).double()
-    logits = target.input((min_p.double().log()[:, None] * depths * temperature).float())
-    out = target.output(logits.shape, torch.float32)
-    settings = {"min_p": target.input(min_p), "temperature": target.input(temperature)}
-    run_and_verify(target, ops.sampling_probs, logits=logits, out=out, **settings)
-    assert out[:, 1].all()
-    assert not out[:, 3].any()
+    """Sixteen neighbouring floats lie around each limit."""
+    min_p, temperature = torch.logspace(-9, -0.01, 60), torch.tensor([temperature])
+    best = torch.linspace(-1, 1, len(min_p))[:, None]
+    limit = (best + min_p.double().log()[:, None] * temperature).float()
+    around = (limit.view(torch.int32) + torch.arange(-8, 8).int()).view(torch.float32)
+    out = probabilities(
+        target, torch.cat([best, around], 1), min_p=min_p.tolist(), temperature=temperature.tolist()
+    )
+    shares = ((around.double() - best) / temperature).exp() / min_p[:, None]
+    assert out[:, 1:][shares > 1 + SLACK].all()
+    assert not out[:, 1:][shares < 1 - SLACK].any()
 
 
 @cases("sign", [1.0, -1.0])

@@ -13,8 +13,6 @@ from infini.ops._records import require
 SLACK = 2e-6
 # Of a probability, as a part of its row's largest.
 RESOLUTION = 2**-31
-# Min-p compares fp32 logarithms, so its limit may lie deeper by this part of `log(min_p)`.
-DEPTH_SLACK = 2**-20
 
 
 def philox(key: int, counter: int) -> list[int]:
@@ -113,9 +111,7 @@ def roundings(
     logits: torch.Tensor, temperature: float | None, min_p: float | None
 ) -> list[Distribution]:
     """A row with the fewest and with the most tokens that a rounded `min_p` could leave."""
-    limits = [min_p or 0]
-    if min_p and 0 < min_p < 1:
-        limits = [min_p * (1 + SLACK), min_p ** (1 + DEPTH_SLACK) * (1 - SLACK)]
+    limits = [min_p * (1 + SLACK), min_p * (1 - SLACK)] if min_p and min_p < 1 else [min_p or 0]
     return [Distribution(logits, temperature or 1.0, limit) for limit in limits]
 
 
