@@ -76,7 +76,7 @@ class RowRanker {
   __device__ static int ListFirstTokens(Row& row, const Survey& survey, int count) {
     // The bins then reach 88 below the best logit, where the sampler's end at 22.
     constexpr float kTemperature = 4;
-    row.depth_scale = kLog2E * sampling::kBinsPerOctave / kTemperature;
+    row.depth_scale = sampling::DepthScaleAt(kTemperature);
     const int listed = 2 * count <= Row::Threads() ? Search::GatherTopK(row, survey, count)
                                                    : Search::GatherManyTopK(row, survey, count);
     if (listed >= count && listed <= Search::List::kCapacity) return listed;
