@@ -99,9 +99,8 @@ def test_where_min_p_cuts(target, temperature):
     best = torch.linspace(-1, 1, len(min_p))[:, None]
     limit = (best + min_p.double().log()[:, None] * temperature).float()
     around = (limit.view(torch.int32) + torch.arange(-8, 8).int()).view(torch.float32)
-    out = probabilities(
-        target, torch.cat([best, around], 1), min_p=min_p.tolist(), temperature=temperature.tolist()
-    )
+    logits = target.input(torch.cat([best, around], 1))
+    out = probabilities(target, logits, min_p=min_p.tolist(), temperature=temperature.tolist())
     shares = ((around.double() - best) / temperature).exp() / min_p[:, None]
     assert out[:, 1:][shares > 1 + SLACK].all()
     assert not out[:, 1:][shares < 1 - SLACK].any()
