@@ -50,8 +50,9 @@ bool Merge(BatchDimension& inner, const BatchDimension& outer) {
   return true;
 }
 
-void RunAlong(const Context& context, const Args& args, Span<BatchDimension> dimensions) {
-  if (dimensions.empty()) return Run<Product>(context, Oriented(args));
+template <typename Visit>
+void ForEachSlice(const Args& args, Span<BatchDimension> dimensions, const Visit& visit) {
+  if (dimensions.empty()) return visit(Oriented(args));
   for (int64_t index = 0; index < dimensions[0].size; ++index) {
     Args part = args;
     for (int operand = 0; operand < kOperands; ++operand) {
@@ -60,7 +61,7 @@ void RunAlong(const Context& context, const Args& args, Span<BatchDimension> dim
       const DataType dtype = operand == kOut ? args.OutDataType() : args.dtype;
       data = Advanced(data, index * dimensions[0].strides[operand], dtype);
     }
-    RunAlong(context, part, {dimensions.data() + 1, dimensions.size() - 1});
+    ForEachSlice(part, {dimensions.data() + 1, dimensions.size() - 1}, visit);
   }
 }
 
@@ -103,7 +104,12 @@ void RunOnTensors(const Context& context, Args& args, const Tensor* const (&tens
     }
     longest = batch[--rank];
   }
-  RunAlong(context, args, {batch, rank});
+  // Slices differ in alignment, so a later one may need a workspace that the first does not.
+  if (rank > 0 && context.handle.workspace() != nullptr) {
+    ForEachSlice(args, {batch, rank},
+                 [&](const Args& slice) { Rehearse<Product>(context, slice); });
+  }
+  ForEachSlice(args, {batch, rank}, [&](const Args& slice) { Run<Product>(context, slice); });
 }
 
 }  // namespace

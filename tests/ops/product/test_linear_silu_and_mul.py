@@ -54,6 +54,19 @@ def test_the_product_is_rounded_before_the_activation(target):
     assert out.item() == -torch.inf
 
 
+def test_a_workspace_too_short_for_one_slice_is_refused_before_another_writes(target):
+    """Hopper fuses the gate of the first slice, which is aligned, and not that of the second."""
+    if target.platform == "cpu":
+        pytest.skip("the CPU takes no workspace")
+    slices = target.input(eighths(2, 3 * 131 * 64 + 1, dtype=torch.bfloat16))
+    input = slices[:, :-1].unflatten(1, (3, 131, 64))[:, :, :130]
+    weight = target.input(eighths(256, 64, dtype=torch.bfloat16))
+    arguments = input, weight, None, target.output((2, 3, 130, 128), torch.bfloat16)
+    short = target.output([100_000], torch.uint8)
+    pattern = "workspace must have at least"
+    target.refuses(ops.ArgumentError, pattern, ops.linear_silu_and_mul, *arguments, workspace=short)
+
+
 @cases(
     "change, error, pattern",
     [
