@@ -1,7 +1,9 @@
+import functools
+
 import torch
 from torch import Tensor
 
-from benchmarks.bench import OURS, Bench, cost_of
+from benchmarks.bench import OURS, Bench, cost_of, dtype_name
 from infini import ops
 
 EXPERTS, TOP_K, HIDDEN, BLOCK_SIZE = 128, 8, 2048, 64  # Qwen3-30B-A3B
@@ -49,9 +51,9 @@ def compare(bench: Bench, tokens: int) -> None:
     def integers(*shape: int) -> Tensor:
         return torch.randint(EXPERTS, shape, dtype=torch.int32, device=bench.device)
 
-    def route_inputs() -> tuple[Tensor, ...]:
+    def route_inputs(dtype: torch.dtype) -> tuple[Tensor, ...]:
         weights = bench.randn(tokens, TOP_K, dtype=torch.float32)
-        return bench.randn(tokens, EXPERTS), weights, *integers(2, tokens, TOP_K)
+        return bench.randn(tokens, EXPERTS, dtype=dtype), weights, *integers(2, tokens, TOP_K)
 
     def sum_inputs() -> tuple[Tensor, ...]:
         return bench.randn(tokens, TOP_K, HIDDEN), bench.randn(tokens, HIDDEN)
@@ -62,7 +64,10 @@ def compare(bench: Bench, tokens: int) -> None:
 
     case = f"{tokens} tokens, {TOP_K} of {EXPERTS}"
     contenders = {OURS: our_route, "eager": torch_route, **bench.compiled(torch_route)}
-    bench.compare("topk_softmax", case, route_inputs, contenders, check_route)
+    for dtype in (torch.bfloat16, torch.float32):
+        inputs = functools.partial(route_inputs, dtype)
+        name = f"{case} {dtype_name(dtype)}"
+        bench.compare("topk_softmax", name, inputs, contenders, check_route)
     contenders = {OURS: ops.moe_sum, "eager": torch_sum}
     bench.compare(
         "moe_sum", case, sum_inputs, contenders, check_sum, cost_of("moe_sum", "input", "output")

@@ -2,6 +2,8 @@
 
 // Reductions in a fixed order, for any warp width. Blocks are one-dimensional and whole warps.
 
+#include <cstdint>
+
 #include "gpu/base/device.h"
 
 namespace infini::ops::gpu {
@@ -33,6 +35,22 @@ __device__ __forceinline__ T WarpReduce(T value, Combine combine) {
     value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
   }
   return value;
+}
+
+// The least of the warp's values. NVIDIA has an instruction for that.
+__device__ __forceinline__ std::uint32_t WarpMin(std::uint32_t value) {
+#ifdef INFINI_OPS_PTX
+  return __reduce_min_sync(kAllLanes, value);
+#else
+  return ~WarpReduce(~value, Max{});
+#endif
+}
+
+__device__ __forceinline__ std::uint64_t WarpMin(std::uint64_t value) {
+  const auto high = static_cast<std::uint32_t>(value >> 32);
+  const std::uint32_t least_high = WarpMin(high);
+  return std::uint64_t{least_high} << 32 |
+         WarpMin(high == least_high ? static_cast<std::uint32_t>(value) : UINT32_MAX);
 }
 
 // `WarpReduce` with a group size that is known only at run time.

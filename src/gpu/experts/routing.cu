@@ -32,17 +32,6 @@ __device__ experts::SoftmaxTerms SoftmaxTermsOf(const float* logits, int size, i
   return {maximum, WarpReduce(sum, Sum{})};
 }
 
-__device__ OrderKey FirstInWarp(OrderKey key) {
-#ifdef INFINI_OPS_PTX
-  const auto high = static_cast<std::uint32_t>(key >> 32);
-  const std::uint32_t first_high = __reduce_min_sync(kAllLanes, high);
-  return OrderKey{first_high} << 32 |
-         __reduce_min_sync(kAllLanes, high == first_high ? IdOf(key) : UINT32_MAX);
-#else
-  return ~WarpReduce(~key, Max{});
-#endif
-}
-
 // Gives the keys of some merits, best first, and leaves out NaN. A lane owns the merits that are
 // its own number modulo the warp's size, and starts with the best two in registers. After those,
 // the whole warp finds the lane's next, so taking all is hardly more than linear.
@@ -60,7 +49,7 @@ class BestFirst {
   }
 
   __device__ OrderKey Take() {
-    const OrderKey taken = FirstInWarp(best_);
+    const OrderKey taken = WarpMin(best_);
     const auto owner = static_cast<int>(IdOf(taken) % kWarpSize);
     const bool is_own = lane_ == owner;
     if (__shfl_sync(kAllLanes, second_ == kUnknown ? 1 : 0, owner) != 0) {
@@ -69,7 +58,7 @@ class BestFirst {
       for (int i = owner + lane_ * kWarpSize; i < size_; i += kWarpSize * kWarpSize) {
         if (const OrderKey key = KeyAt(i); key > taken) next = std::min(next, key);
       }
-      next = FirstInWarp(next);
+      next = WarpMin(next);
       if (is_own) second_ = next;
     }
     if (is_own) {

@@ -22,7 +22,7 @@ CASES = [
 ]
 AROUND_A_WARPS_REGISTERS = [
     (3, experts, top_k, "contiguous")
-    for experts, top_k in [(32, 32), (128, 8), (129, 8), (512, 10), (513, 10)]
+    for experts, top_k in [(32, 32), (33, 4), (128, 8), (129, 8), (257, 8), (512, 10), (513, 10)]
 ]
 
 
@@ -66,9 +66,9 @@ def test_topk_softmax(target, tokens, experts, top_k, layout, dtype, biased):
     assert_routed(actual, routing(scores, scores + bias, top_k, biased), experts)
 
 
-@cases("dtype", [torch.float16, torch.bfloat16])
+@cases("dtype", FLOATS)
 @cases("tokens, experts, top_k, layout", [*CASES, *AROUND_A_WARPS_REGISTERS])
-def test_renormalized_narrow_logits_with_ties(target, tokens, experts, top_k, layout, dtype):
+def test_renormalized_logits_with_ties(target, tokens, experts, top_k, layout, dtype):
     x = (torch.randn(tokens, experts) * 20).round().div(8).to(dtype)
     x[1:2] *= 2**-20  # Denormal in fp16.
     x[2:3, 1::2] = -math.inf
@@ -77,6 +77,16 @@ def test_renormalized_narrow_logits_with_ties(target, tokens, experts, top_k, la
     assert_routed(actual, routing(x.double().softmax(1), x, top_k, True), experts)
     if target.counts_as != "cpu" and (experts, layout) == (128, "contiguous"):
         assert kernels == ["portable/RouteInRegisters"]
+
+
+@cases("dtype", FLOATS)
+@cases("middle", [-3, 3])
+def test_logits_that_differ_in_their_last_bit_keep_their_order(target, middle, dtype):
+    steps = torch.stack([torch.randperm(60) for _ in range(4)])
+    x = (middle + steps * 2 * torch.finfo(dtype).eps).to(dtype)
+    actual = outputs(target, 4, 20)
+    target.run(ops.topk_softmax, target.input(x), None, None, True, *actual)
+    assert_routed(actual, routing(x.double().softmax(1), steps, 20, True), 60)
 
 
 @cases("dtype", FLOATS)

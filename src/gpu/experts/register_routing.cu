@@ -1,9 +1,9 @@
-// The commonest routing: a renormalized softmax of 16-bit logits, with no bias. Its weights need
-// only the chosen logits, and a logit and its id fit one word. So a warp holds a token's keys in
-// registers, and takes each expert with one reduction.
+// The commonest routing: a renormalized softmax with no bias. Its weights need only the chosen
+// logits. So a warp holds a token's keys in registers, and takes each expert with one reduction.
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include "gpu/base/launch.h"
 #include "gpu/base/reduce.cuh"
@@ -13,38 +13,42 @@ namespace infini::ops::gpu {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kFewKeys = 4, kMostKeys = 16;  // Of a lane.
+constexpr int kMostKeys = 16;  // Of a lane.
+constexpr std::uint32_t kIdBits = experts::kMaxExperts - 1;
 
-// The upper half of an `OrderKey`, with the id in the low bits that a 16-bit float leaves unused.
-using NarrowKey = std::uint32_t;
-constexpr NarrowKey kIdBits = experts::kMaxExperts - 1;
+// A 16-bit logit needs only the upper half of an `OrderKey`, and leaves room there for the id.
+template <typename T>
+using KeyFor = std::conditional_t<sizeof(T) == 2, std::uint32_t, OrderKey>;
 
-__device__ NarrowKey NarrowKeyOf(float logit, int expert) {
-  const float merit = logit > -HUGE_VALF ? logit + 0.0F : -HUGE_VALF;
-  return (Descending(BitCast<std::uint32_t>(merit)) & ~kIdBits) | expert;
+template <typename Key>
+__device__ Key KeyOfLogit(float logit, int expert) {
+  const OrderKey key = KeyOf(logit > -HUGE_VALF ? logit + 0.0F : -HUGE_VALF, expert);
+  if constexpr (std::is_same_v<Key, OrderKey>) {
+    return key;
+  } else {
+    return (static_cast<Key>(key >> 32) & ~kIdBits) | expert;
+  }
 }
 
-__device__ float LogitOf(NarrowKey key) { return BitCast<float>(Descending(key) & ~kIdBits); }
-
-__device__ NarrowKey LeastInWarp(NarrowKey key) {
-#ifdef INFINI_OPS_PTX
-  return __reduce_min_sync(kAllLanes, key);
-#else
-  return ~WarpReduce(~key, Max{});
-#endif
-}
+__device__ float LogitOf(OrderKey key) { return ValueOf(key); }
+__device__ float LogitOf(std::uint32_t key) { return BitCast<float>(Descending(key) & ~kIdBits); }
 
 // The first of a warp's keys from `floor` on. Those below it wrap around, and so come last.
-template <int kKeys>
-__device__ __forceinline__ NarrowKey FirstFrom(NarrowKey floor, const NarrowKey (&keys)[kKeys]) {
-  NarrowKey distance = UINT32_MAX;
+template <typename Key, int kKeys>
+__device__ __forceinline__ Key FirstFrom(Key floor, const Key (&keys)[kKeys]) {
+  Key distances[kKeys];
 #pragma unroll
-  for (const NarrowKey key : keys) distance = std::min(distance, key - floor);
-  return floor + LeastInWarp(distance);
+  for (int i = 0; i < kKeys; ++i) distances[i] = keys[i] - floor;
+#pragma unroll
+  for (int i = kKeys - 1; i > 0; --i) {  // As a tree, since a lone warp waits for each step.
+    distances[i & (i - 1)] = std::min(distances[i & (i - 1)], distances[i]);
+  }
+  return floor + WarpMin(distances[0]);
 }
 
 template <typename T, int kKeys>
-__global__ void NarrowRouteKernel(const ExpertRouting::Args args) {
+__global__ void RegisterRouteKernel(const ExpertRouting::Args args) {
+  using Key = KeyFor<T>;
   const int lane = threadIdx.x % kWarpSize;
   AllowNextKernel();
   WaitForPreviousKernel();
@@ -52,19 +56,19 @@ __global__ void NarrowRouteKernel(const ExpertRouting::Args args) {
   for (std::int64_t token = std::int64_t{kWarps} * blockIdx.x + threadIdx.x / kWarpSize;
        token < args.num_tokens; token += std::int64_t{kWarps} * gridDim.x) {
     const T* logits = static_cast<const T*>(args.logits.data) + args.logits.Offset(token);
-    NarrowKey keys[kKeys];
+    Key keys[kKeys];
     bool has_nan = false;
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
       // Past the row's end, the last expert's key comes again, and is still taken only once.
       const int expert = std::min(i * kWarpSize + lane, args.num_experts - 1);
       const float logit = ToFloat(logits[expert]);
-      keys[i] = NarrowKeyOf(logit, expert);
+      keys[i] = KeyOfLogit<Key>(logit, expert);
       has_nan |= isnan(logit);
     }
 
-    const NarrowKey best = FirstFrom(0, keys);
-    NarrowKey taken = best, own = best;  // Lane `i` keeps the expert of place `i`.
+    const Key best = FirstFrom(Key{0}, keys);
+    Key taken = best, own = best;  // Lane `i` keeps the expert of place `i`.
 #pragma unroll 1
     for (int place = 1; place < args.top_k; ++place) {
       taken = FirstFrom(taken + 1, keys);
@@ -77,15 +81,16 @@ __global__ void NarrowRouteKernel(const ExpertRouting::Args args) {
 }
 
 bool RouteInRegisters(const Context& context, const ExpertRouting::Args& args) {
+  const int keys = CeilDiv(args.num_experts, kWarpSize);
   if (args.scoring != experts::Scoring::kSoftmax || !args.renormalize || args.top_k > kWarpSize ||
-      args.num_experts > kMostKeys * kWarpSize || args.logits.column_stride != 1 ||
-      args.logits.dtype == DataType::kFloat32) {
+      keys > kMostKeys || args.logits.column_stride != 1) {
     return false;
   }
-  const auto kernel = DispatchHalfFloat(args.logits.dtype, [&](auto zero) {
+  const auto kernel = DispatchFloat(args.logits.dtype, [&](auto zero) {
     using T = decltype(zero);
-    return args.num_experts <= kFewKeys * kWarpSize ? NarrowRouteKernel<T, kFewKeys>
-                                                    : NarrowRouteKernel<T, kMostKeys>;
+    if (keys <= 1) return RegisterRouteKernel<T, 1>;
+    if (keys <= 4) return RegisterRouteKernel<T, 4>;
+    return keys <= 8 ? RegisterRouteKernel<T, 8> : RegisterRouteKernel<T, kMostKeys>;
   });
   Launch(context, kernel,
          {GridFor(CeilDiv<std::int64_t>(args.num_tokens, kWarps)), kWarps * kWarpSize}, args);
