@@ -59,26 +59,29 @@ def compare(
 
 
 def compare_min_p(bench: Bench, batch: int, vocabulary: int, k: int) -> None:
-    """Against the same call without it."""
+    """Against the same call without it. The time depends on the draw, so each input has its own."""
     top_k = torch.full((batch,), k, device=bench.device) if k else None
     top_p, min_p, temperature = (
         torch.full((batch,), value, device=bench.device) for value in (TOP_P, MIN_P, 1.0)
     )
-    seed, offset = torch.tensor([[1], [0]], device=bench.device)
+    seed = torch.tensor([1], device=bench.device)
     out = torch.empty(batch, dtype=torch.int32, device=bench.device)
 
-    def sample(logits: Tensor, min_p: Tensor | None = min_p) -> None:
+    def make_inputs() -> tuple[Tensor, ...]:
+        return fp32_logits(bench, batch, vocabulary), torch.randint_like(seed, 2**32)
+
+    def sample(logits: Tensor, offset: Tensor, min_p: Tensor | None = min_p) -> None:
         ops.top_k_top_p_sample_infinilm(logits, top_k, top_p, min_p, temperature, seed, offset, out)
 
-    def check(logits: Tensor) -> None:
-        sample(logits)
+    def check(logits: Tensor, offset: Tensor) -> None:
+        sample(logits, offset)
         drawn = logits.gather(1, out[:, None].long())[:, 0]
         assert ((drawn - logits.amax(1)).exp() > 0.999 * MIN_P).all()
 
     bench.compare(
         "top_k_top_p_sample",
         f"{batch}x{vocabulary} {f'k={k} ' if k else ''}p={TOP_P} min_p={MIN_P}",
-        lambda: (fp32_logits(bench, batch, vocabulary),),
+        make_inputs,
         {OURS: sample, "without min-p": functools.partial(sample, min_p=None)},
         check,
         cost_of("top_k_top_p_sample_infinilm", "logits"),
