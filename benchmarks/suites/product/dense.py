@@ -11,6 +11,7 @@ from infini import ops
 # n and k: Llama-3-8B's four products, then two of Qwen2-7B's, whose sizes are not powers of two.
 LLAMA = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 QWEN = ((4608, 3584), (3584, 18944))
+ROUTERS = ((32, 2880), (128, 2048), (256, 7168))  # gpt-oss-20b, Qwen3-30B-A3B and DeepSeek-V3.
 
 
 def name(rows: int, n: int, k: int, dtype: torch.dtype) -> str:
@@ -111,6 +112,8 @@ def run(bench: Bench) -> None:
                 compare_linear(bench, rows, n, k, torch.bfloat16)
         # Narrow weights, then depths that are not whole tiles or whole vectors.
         for rows, (n, k) in itertools.product((1, 64), ((1024, 4096), (4096, 4104), (4096, 4099))):
+            compare_linear(bench, rows, n, k, torch.bfloat16)
+        for rows, (n, k) in itertools.product((1, 16), ROUTERS):
             compare_linear(bench, rows, n, k, torch.bfloat16)
         for rows in (8, 64):
             compare_linear(bench, rows, *LLAMA[1], torch.float32)

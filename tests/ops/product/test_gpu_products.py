@@ -31,7 +31,10 @@ def exact_linear(input, weight, bias=0):
 @cases(
     "m, k, dtype, portable, sm80, sm90",
     [
-        (1, 128, BF16, "Dot", "Skinny", "Streaming"),
+        (1, 128, BF16, "Dot", "Skinny", "BlockDot"),
+        (4, 16384, FP16, "Dot", "Skinny", "BlockDot"),
+        (1, 16392, BF16, "Dot", "Skinny", "Streaming"),
+        (7, 128, BF16, "Dot", "Skinny", "Streaming"),
         (16, 128, BF16, "Dot", "Skinny", "Streaming"),
         (17, 128, BF16, "Dot", "Split", "Streaming"),
         (64, 128, BF16, "Tiled", "Split", "Streaming"),
@@ -57,6 +60,20 @@ def test_the_kernel_that_runs(target, m, k, dtype, portable, sm80, sm90):
     expected = {"portable": portable, "sm80": sm80, "sm90": sm90}[target.level]
     assert kernel.endswith(f"/{expected}Product")
     assert_same_bits(out, exact_linear(input, weight, bias))
+
+
+@cases("dtype, out_dtype", [(BF16, BF16), (BF16, FP32), (FP16, FP16), (FP16, FP32)])
+@cases("k", [8, 2040, 2048, 2056, 4096, 4104, 7168])
+@cases("m, n", [(1, 257), (3, 32), (64, 2)])
+def test_a_routers_few_results(target, m, n, k, dtype, out_dtype):
+    input, weight, bias = (
+        target.input(integers(*shape, dtype=dtype).cpu(), "padded")
+        for shape in ((m, k), (n, k), (n,))
+    )
+    out = target.output((m, n), out_dtype, "odd")
+    kernels = target.run(ops.linear, input, weight, bias, out)
+    assert_same_bits(out, exact_linear(input.to(out_dtype), weight, bias))
+    assert (kernels == ["sm90/BlockDotProduct"]) == (target.level == "sm90")
 
 
 # From one short tile to several tiles per block, with ragged last ones.
@@ -145,10 +162,10 @@ def test_infinity_survives_a_long_fp16_sum(target):
     assert_close(out, input.cpu().double() @ weight.cpu().double().T)
 
 
-@cases("m", [1, 16, 64, 200])
-def test_weights_may_come_from_the_kernel_just_before(m):
+@cases("m, n", [(1, 128), (1, 2048), (16, 2048), (64, 2048), (200, 2048)])
+def test_weights_may_come_from_the_kernel_just_before(m, n):
     """Launches overlap, so a product that read its weights early would see the old ones."""
-    input, weight, step = integers(m, 2048), integers(2048, 2048), integers(2048, 2048)
+    input, weight, step = integers(m, 2048), integers(n, 2048), integers(n, 2048)
     expected = [exact_linear(input, weight + (i + 1) * step) for i in range(repeats(8))]
     outs = [torch.full_like(one, torch.nan) for one in expected]
     graph = torch.cuda.CUDAGraph()
