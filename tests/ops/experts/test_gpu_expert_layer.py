@@ -62,6 +62,8 @@ def test_one_token_in_every_packed_format(target, format, dtype):
         ((17, 136, 48, 272, 2), False),
         ((2, 136, 48, 4, 2), False),
         ((1, 136, 40, 4, 2), False),
+        ((1, 904, 1440, 8, 8), True),  # So many blocks that each gets fewer warps.
+        ((1, 648, 2816, 8, 8), True),
         ((1, 24, 2816, 8, 8), True),
         ((1, 24, 2832, 8, 8), False),
     ],

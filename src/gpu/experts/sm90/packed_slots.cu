@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cuda/annotated_ptr>
 
 #include "gpu/base/sm90/bulk_copy.cuh"
 #include "gpu/experts/layer/expert_of_slot.cuh"
@@ -22,6 +23,7 @@ constexpr int kMostSlots = 32;
 // Of the chosen weights. Beyond it, the two launches saved are little beside the time to read them.
 constexpr std::int64_t kMostWeightBytes = 64 << 20;
 constexpr int kMostWarps = 32;
+constexpr int kGateUpWarps = 36;  // That a multiprocessor holds, at 56 registers for a thread.
 constexpr int kMostVectorBytes = 44 << 10;  // Of a block, which then needs no larger limit.
 
 // One of the two products. Its `a` has the vectors.
@@ -96,7 +98,10 @@ class StripPart {
           BulkPrefetch(tile + product_.prefetched_tiles * format.tile_bytes, format.tile_bytes);
         }
         __syncwarp();
-        AddTile(Decoder(tile, format), columns, sums);
+        // Or the weights would push the other kernels' code out of L2: 7% of a token on an H100.
+        const char* const read_once =
+            cuda::associate_access_property(tile, cuda::access_property::streaming{});
+        AddTile(Decoder(read_once, format), columns, sums);
         tile += format.tile_bytes;
         columns += kTileColumns * sizeof(T);
       }
@@ -171,7 +176,7 @@ __device__ __forceinline__ void CopyVector(const SlotProduct& product, int row, 
 
 // The grid is `[strips of the result, slots]`.
 template <typename T>
-__global__ void __launch_bounds__(kMostWarps* kWarpSize)
+__global__ void __launch_bounds__(kGateUpWarps / 3 * kWarpSize, 3)
     GateUpKernel(const __grid_constant__ SlotProduct product) {
   __shared__ BlockSums sums;
   T* const vector = DynamicSharedMemory<T>();
@@ -237,6 +242,13 @@ struct BlockShape {
   int wanted_warps;
 };
 
+// Blocks shrink so that all run at once. For 720 of them, that saves a seventh on an H100.
+BlockShape GateUpShape(const Context& context, std::int64_t blocks) {
+  const auto sharing = CeilDiv<std::int64_t>(blocks, FactsOf(context).multiprocessors);
+  const auto warps = static_cast<int>(kGateUpWarps / std::max<std::int64_t>(sharing, 1));
+  return {.strips = 2, .vectors = 1, .wanted_warps = std::clamp(warps, 4, 8)};
+}
+
 std::size_t VectorBytes(const experts::Projection& args, const BlockShape& block) {
   return block.vectors * RoundUp<std::int64_t>(args.k, kTileColumns) * sizeof(Half);
 }
@@ -270,12 +282,12 @@ bool PackedSlotsExpertLayer(const Context& context, const ExpertLayer::Args& arg
   if (!HasFewSlots(args) || args.num_tokens * top_k > kMostSlots || args.down.k % kTileRows != 0) {
     return false;
   }
-  const BlockShape first{.strips = 2, .vectors = 1, .wanted_warps = 8};
-  const BlockShape second{.strips = top_k, .vectors = top_k, .wanted_warps = 18};
   experts::Projection gate_up = args.gate_up, down = args.down;
   gate_up.m = down.m = args.num_tokens * top_k;
   static_cast<MatrixView&>(gate_up.a) = args.input;
   down.SetRows(nullptr);
+  const BlockShape first = GateUpShape(context, down.k / kTileRows * down.m);
+  const BlockShape second{.strips = top_k, .vectors = top_k, .wanted_warps = 18};
   if (!Suits(down, second) || !Suits(gate_up, first)) return false;
   const std::int64_t expert_bytes =
       gate_up.b.format.TrailerOffset() + down.b.format.TrailerOffset();
