@@ -5,6 +5,9 @@
 
 import copy
 import inspect
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import ml_dtypes
@@ -294,6 +297,24 @@ def test_torch_compile(case):
     torch.compiler.reset()
     compiled = torch.compile(getattr(F, case.name), fullgraph=True, backend="aot_eager")
     assert_agrees(case, case.call(compiled))
+
+
+def test_torch_compile_while_another_thread_imports(monkeypatch):
+    """A trace that reads `sys.modules` walks all of it, and fails if it changes meanwhile."""
+    done, names = threading.Event(), [f"imported_{i}" for i in range(20_000)]
+
+    def keep_importing():
+        while not done.wait(0.001):
+            monkeypatch.setitem(sys.modules, names.pop(), sys)
+
+    torch.compiler.reset()
+    compiled = torch.compile(F.add, fullgraph=True, dynamic=True, backend="eager")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(keep_importing)
+        try:
+            assert compiled(torch.ones(2, 3), torch.ones(3)).tolist() == [[2] * 3] * 2
+        finally:
+            done.set()
 
 
 @cases()

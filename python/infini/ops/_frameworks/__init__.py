@@ -15,6 +15,16 @@ def unknown_dtype(name: str) -> ops.ArgumentTypeError:
     return ops.ArgumentTypeError(f"dtype must name a dtype, got {name!r}")
 
 
+def is_imported(module: str) -> bool:
+    """For code that `torch.compile` traces. It would walk all of `sys.modules`, and fail if another
+    thread imported something meanwhile."""
+    return module in sys.modules
+
+
+# The mark of `torch.compiler.assume_constant_result`, set without importing torch.
+is_imported._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 class Framework:
     """NumPy, and the base of the others."""
 
@@ -70,10 +80,13 @@ class _Cupy(Framework):
 
 def framework_of(operator: str, array: Array) -> Framework:
     """Finds the library of an operator's argument among those already imported."""
-    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
-        from infini.ops._frameworks.torch import TORCH
+    if is_imported("torch"):
+        import torch
 
-        return TORCH
+        if isinstance(array, torch.Tensor):
+            from infini.ops._frameworks.torch import TORCH
+
+            return TORCH
     if "numpy" in sys.modules and isinstance(array, sys.modules["numpy"].ndarray):
         return Framework()
     if "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray):

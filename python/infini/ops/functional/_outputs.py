@@ -5,10 +5,9 @@ Under a tracer a size may depend on data, like the number of tokens routed to an
 on ranks and options, and on a size only through `is_known`.
 """
 
-import sys
 from collections.abc import Sequence
 
-from infini.ops._frameworks import Array, DType, framework_of
+from infini.ops._frameworks import Array, DType, framework_of, is_imported
 from infini.ops.errors import ArgumentError
 
 # No size is symbolic before something has imported this.
@@ -24,11 +23,12 @@ def shape_of(array: Array) -> tuple[int, ...]:
 
 def is_known(condition: bool) -> bool:
     """Whether a condition on sizes holds for certain. One that a tracer cannot tell does not."""
-    if _SYMBOLIC_SHAPES in sys.modules and isinstance(
-        condition, (bool, sys.modules["torch"].SymBool)
-    ):
-        certain: bool = sys.modules[_SYMBOLIC_SHAPES].statically_known_true(condition)
-        return certain
+    if is_imported(_SYMBOLIC_SHAPES):
+        import torch
+
+        if isinstance(condition, (bool, torch.SymBool)):
+            certain: bool = torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
+            return certain
     return bool(condition)
 
 
@@ -40,7 +40,9 @@ def is_same_shape(first: Sequence[int], second: Sequence[int]) -> bool:
         if is_known(one != other):
             return False
         if not is_known(one == other):
-            sys.modules["torch"]._check(one == other)
+            import torch
+
+            torch._check(one == other)
     return True
 
 
@@ -51,8 +53,9 @@ def _broadcast_size(one: int, other: int) -> int:
         return one
     if is_known(other != 1):
         return other
+    import torch
+
     # Either may turn out to be 1. The result is the larger, unless the other is 0.
-    torch = sys.modules["torch"]
     size: int = torch.sym_max(one, other) * torch.sym_min(torch.sym_min(one, other), 1)
     return size
 
