@@ -84,6 +84,7 @@ CASES = [
 
 @pytest.mark.filterwarnings("ignore:size_average and reduce")
 @pytest.mark.parametrize(("name", "arguments"), CASES, ids=[name for name, _ in CASES])
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)  # Our own convolutions never use it.
 def test_matches_torch(device, name, arguments):
     arguments = tree_map_only(torch.Tensor, lambda t: t.to(device), arguments)
     torch_name = f"conv{arguments['input'].ndim - 2}d" if name == "conv_infinilm" else name

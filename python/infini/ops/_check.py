@@ -57,7 +57,9 @@ def _find_fault(record: Record, dtype: str, device: TorchDevice, slot: int) -> s
     The reference allows one rounding to the dtype, and other libraries' kernels take several.
     """
     call = Call(record.name, record.sample(Make(dtype, device)))
-    results = device.execute(call, slot)
+    # The slots that call PyTorch follow its settings, by which fp32 convolutions use TF32.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        results = device.execute(call, slot)
     if stray := _stray_write(call, results):
         return stray
     complaint = _complaint(record.verify, call.values, results)
