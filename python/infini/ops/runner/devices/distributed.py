@@ -1,6 +1,7 @@
 """`Ranks` over `torch.distributed`: NCCL between GPUs, gloo between CPUs."""
 
 import gc
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,8 @@ def _talking_to_other_ranks() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        # Those frames hold the process group, whose threads end only once nothing does.
+        traceback.clear_frames(error.__traceback__)
         cause = str(error).partition("\n")[0]
         raise RunnerError(f"lost contact with another rank: {cause}") from error
 
