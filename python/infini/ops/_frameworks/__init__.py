@@ -18,7 +18,7 @@ def unknown_dtype(name: str) -> ops.ArgumentTypeError:
 def is_imported(module: str) -> bool:
     """For code that `torch.compile` traces. It would walk all of `sys.modules`, and fail if another
     thread imported something meanwhile."""
-    return module in sys.modules
+    return sys.modules.get(module) is not None
 
 
 # The mark of `torch.compiler.assume_constant_result`, set without importing torch.
