@@ -3,6 +3,7 @@
 import operator
 
 from infini.ops import _core, _devices
+from infini.ops._tracing import assume_constant_result
 from infini.ops.errors import ArgumentError, ArgumentTypeError
 
 
@@ -27,9 +28,6 @@ def _size(name: str, value: int) -> int:
     return size
 
 
+@assume_constant_result
 def _row_size(format: str, n: int, k: int, device: object) -> int:
     return _core.packed_row_size(format, n, k, _devices.parse(device)[0])
-
-
-# The mark of `torch.compiler.assume_constant_result`, set without importing torch.
-_row_size._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from infini import ops
+from infini.ops._tracing import assume_constant_result
 
 Array: TypeAlias = Any  # A torch tensor, or a NumPy, CuPy or JAX array.
 DType: TypeAlias = Any  # The library's own object, or a name such as "bfloat16".
@@ -15,14 +16,11 @@ def unknown_dtype(name: str) -> ops.ArgumentTypeError:
     return ops.ArgumentTypeError(f"dtype must name a dtype, got {name!r}")
 
 
+@assume_constant_result
 def is_imported(module: str) -> bool:
     """For code that `torch.compile` traces. It would walk all of `sys.modules`, and fail if another
     thread imported something meanwhile."""
     return sys.modules.get(module) is not None
-
-
-# The mark of `torch.compiler.assume_constant_result`, set without importing torch.
-is_imported._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 class Framework:
